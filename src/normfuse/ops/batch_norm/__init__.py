@@ -1,0 +1,194 @@
+"""Batch norm with its residual and activation."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.ops.batch_norm import function, twin
+from normfuse.ops.batch_norm.checks import check_batch_norm
+from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
+from normfuse.ops.shared.memory import conform, same_places
+from normfuse.runtime import backend, torch_private
+from normfuse.runtime.plans import PlanCache, signature
+from normfuse.runtime.profiles import Profile
+
+
+class Route(NamedTuple):
+    plan: Plan | str
+    """The kernels' plan, or the reason that PyTorch runs."""
+    fuses_residual: bool = True
+    """False where the residual broadcasts, promotes or has other strides: PyTorch then adds it and activates."""
+    ready: bool = True
+    """Whether the kernels can use every tensor as it is, with no copy."""
+
+    def describe(self) -> tuple[str | None, str | None]:
+        """The kernels' route, and what they leave to PyTorch and why."""
+        if isinstance(self.plan, str):
+            return None, self.plan
+        return self.plan.route, None if self.fuses_residual else "the residual differs in shape, dtype or strides"
+
+
+_routes: PlanCache[Route] = PlanCache()
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    process_group: Any = None,
+) -> Tensor:
+    """`activation(F.batch_norm(...) + residual)`, fused.
+
+    Args:
+        input, running_mean, running_var, weight, bias, training, momentum, eps: as for `F.batch_norm`.
+        residual: added before the activation. It broadcasts and promotes as `+` does.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "gelu" or "hardswish".
+        negative_slope: the slope of "leaky_relu".
+        process_group: in training, take the statistics over the data of all ranks of this group.
+    """
+    arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return chain(*arguments, residual, activation, negative_slope)
+
+
+def chain(
+    x: Tensor,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Maybe,
+    activation: str | None,
+    slope: float,
+    counter: Maybe = None,
+    fork: bool = False,
+    stock: bool = False,
+) -> Any:
+    """`batch_norm` with what modules and fused graphs need besides.
+
+    Args:
+        counter: a batch counter to increment.
+        fork: return the output twice. Neither may be written to, and each gets only its own users' gradient.
+        stock: leave bad arguments to PyTorch, so that the caller gets PyTorch's own exception.
+    """
+    arguments = (x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
+    if torch.compiler.is_compiling() or torch_private.transformed():
+        if not stock:
+            check_batch_norm(*arguments)
+        plan: Plan | str = "PyTorch is tracing or transforming this call"
+    else:
+        plan, fuses_residual, ready = route(*arguments, counter, stock)
+    if isinstance(plan, str):
+        if counter is not None:
+            counter.add_(1)
+        y = F.batch_norm(x, running_mean, running_var, weight, bias, bool(training), momentum, eps)
+    else:
+        buffers = (running_mean, running_var, counter)
+        scalars = (float(momentum), float(eps), float(slope))
+        added = residual if fuses_residual else None
+        forks = fork and fuses_residual
+        if not ready or x.is_neg() or (added is not None and added.is_neg()):
+            y = _run_on_copies(plan, x, weight, bias, added, buffers, scalars, forks)
+        else:
+            y = _run(plan, x, weight, bias, added, buffers, scalars, forks)
+        if counter is not None:
+            torch.autograd.graph.increment_version(counter)
+        if fuses_residual:
+            return y
+    out = twin.add_and_activate(y, residual, activation, slope)
+    return (out, out) if fork else out
+
+
+def _run(
+    plan: Plan, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, fork: bool
+) -> Any:
+    if plan.differentiable:
+        return function.apply(x, weight, bias, residual, (plan, buffers, scalars, fork))
+    out = plan.forward(x, weight, bias, residual, buffers, scalars)[0]
+    return (out, out) if fork else out
+
+
+def _run_on_copies(
+    plan: Plan, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, fork: bool
+) -> Any:
+    weight, bias, mean, variance = (
+        None if tensor is None else conform(tensor, (1,)) for tensor in (weight, bias, *buffers[:2])
+    )
+    residual = None if residual is None else residual.resolve_neg()
+    out = _run(plan, conform(x, plan.strides), weight, bias, residual, (mean, variance, buffers[2]), scalars, fork)
+    for buffer, copy in zip(buffers[:2], (mean, variance), strict=True):
+        if plan.training and copy is not buffer:
+            buffer.data.copy_(copy)  # Like PyTorch's batch norm, this leaves the version counter alone.
+    return out
+
+
+def route(
+    x: Tensor,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Maybe,
+    activation: str | None,
+    slope: float,
+    counter: Maybe,
+    stock: bool,
+) -> Route:
+    """Checks the arguments and plans the call, once for each signature."""
+    key = (
+        signature(x), signature(running_mean), signature(running_var), signature(weight), signature(bias),
+        signature(residual), signature(counter), training, type(momentum), eps, activation, type(slope), stock,
+        torch.is_grad_enabled(), backend.settings(),
+    )  # fmt: skip
+    try:
+        return _routes[key]
+    except (KeyError, TypeError):  # An argument that cannot be hashed gets its error from the checks.
+        pass
+    try:
+        check_batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if stock:
+            return Route(str(error))
+        raise
+    per_channel = (weight, bias, running_mean, running_var)
+
+    def make(profile: Profile) -> Route:
+        strides = output_strides(x, weight, bias)
+        fuses = residual is None or (
+            (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device)
+            and same_places(x.shape, residual.stride(), strides)
+        )
+        inputs = (x, weight, bias, residual if fuses else None)
+        plan = Plan(
+            profile,
+            x,
+            strides,
+            training=bool(training),
+            activation=activation if fuses else None,
+            residual=fuses and residual is not None,
+            differentiable=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs),
+        )
+        ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.is_contiguous() for t in per_channel)
+        return Route(plan, fuses, ready)
+
+    if counter is not None and (counter.device, counter.dtype, counter.numel()) != (x.device, torch.int64, 1):
+        found: Route | str = "the batch counter is not one int64 on the input's device"
+    else:
+        found = backend.plan_or_reason(make, x, *per_channel, residual)
+    return _routes.remember(key, Route(found) if isinstance(found, str) else found)

@@ -1,0 +1,149 @@
+"""The statistics finalize step on its own: from raw sums to a scale and a shift."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.batch_norm.checks import check_running_statistics, check_scalars
+from normfuse.ops.batch_norm.plan import Maybe
+from normfuse.ops.shared import checks
+from normfuse.ops.shared.memory import cdiv
+from normfuse.runtime import backend, profiles, torch_private
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.plans import PlanCache, accumulator, signature
+from normfuse.runtime.profiles import Profile
+
+_BLOCK = 128
+_NAMES = ("sum", "sum_of_squares", "running_mean", "running_var", "weight", "bias")
+_launches: PlanCache[Launch | str] = PlanCache()
+
+
+class BatchNormStatistics(NamedTuple):
+    """Batch norm's output is `input * scale + shift`."""
+
+    mean: Tensor
+    invstd: Tensor
+    scale: Tensor
+    shift: Tensor
+
+
+def batch_norm_finalize(
+    sum: Tensor | None,
+    sum_of_squares: Tensor | None,
+    count: int | Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    unbiased: bool = True,
+    dtype: torch.dtype | None = None,
+) -> BatchNormStatistics:
+    """Turns per-channel sums into batch norm's statistics, and moves the running statistics. Not differentiable.
+
+    Args:
+        sum, sum_of_squares: over `count` values of each channel. Per-channel tensors are (C,) or (1, 1, 1, C), and
+            the results have the shape of the first one used.
+        count: an int or a 0-d tensor.
+        training: if False, the running statistics are folded and left alone, and the sums and `count` are ignored.
+        unbiased: whether `running_var` moves towards `var * count / (count - 1)`, or towards `var`.
+        dtype: that of `scale` and `shift`; float32 by default.
+    """
+    if not training:
+        sum = sum_of_squares = count = None
+    tensors = [sum, sum_of_squares, running_mean, running_var, weight, bias]
+    dtype = torch.float32 if dtype is None else dtype
+    first = _check(tensors, count, training, momentum, eps, unbiased, dtype)
+    if isinstance(count, Tensor) and count.device != first.device:
+        count = count.item()  # type: ignore[assignment]
+    dtypes = (accumulator(first.dtype), accumulator(first.dtype), dtype, dtype)
+    scalars = (float(momentum), float(eps))
+    with torch.no_grad():
+        flat = [None if tensor is None else tensor.reshape(-1).contiguous().resolve_neg() for tensor in tensors]
+        launch = _plan(tensors, count, first, unbiased, dtype)
+        if isinstance(launch, str):
+            results = [value.to(to, copy=True) for value, to in zip(_twin(flat, count, *scalars, unbiased), dtypes, strict=True)]
+        else:
+            results = [torch.empty(first.numel(), dtype=to, device=first.device) for to in dtypes]
+            on_device, on_host = (count, 0) if isinstance(count, Tensor) else (None, count or 0)
+            launch((*flat[:2], on_device, *flat[2:], *results), (*scalars, float(on_host)))
+        for buffer, moved in zip(tensors[2:4], flat[2:4], strict=True):
+            if training and buffer is not None and moved is not None:
+                if buffer.is_contiguous() and not isinstance(launch, str):
+                    torch.autograd.graph.increment_version(buffer)
+                else:
+                    buffer.copy_(moved.view(buffer.shape))
+    return BatchNormStatistics(*(result.view(first.shape) for result in results))
+
+
+def _check(
+    tensors: list[Any], count: Any, training: bool, momentum: Any, eps: Any, unbiased: bool, dtype: Any
+) -> Tensor:
+    """Returns the first per-channel tensor."""
+    check_scalars(training, momentum, eps)
+    check_running_statistics(tensors[2], tensors[3], training)
+    if dtype not in backend.FLOATS:
+        raise TypeError(f"dtype is {dtype}, but must be float16, bfloat16, float32 or float64")
+    given = [(n, t) for n, t in zip(_NAMES, tensors, strict=True) if t is not None or (training and "sum" in n)]
+    first_name, first = given[0]
+    for name, tensor in given:
+        checks.floating(name, tensor)
+        checks.same_device(name, tensor, first_name, first)
+        channels = first.shape[-1] if first.dim() else 1
+        if tensor.shape not in ((channels,), (1, 1, 1, channels)):
+            raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but needs ({channels},) or (1, 1, 1, {channels})")
+    if not training:
+        return first
+    if isinstance(count, Tensor) and count.dim() == 0 and not count.is_complex():
+        if count.device.type != "cpu":
+            checks.same_device("count", count, first_name, first)
+            return first
+    elif not isinstance(count, numbers.Integral | torch.SymInt):
+        raise TypeError(f"count is {count!r}, but must be an int or a 0-d tensor")
+    least = 2 if unbiased and tensors[3] is not None else 1
+    if not (isinstance(count, Tensor) and torch.compiler.is_compiling()) and count < least:  # type: ignore[operator]
+        raise ValueError(f"count is {count}, but must be at least {least} in training")
+    return first
+
+
+def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: torch.dtype) -> Launch | str:
+    if torch.compiler.is_compiling() or torch_private.transformed():
+        return "PyTorch is tracing or transforming this call"
+
+    def make(profile: Profile) -> Launch:
+        from normfuse.ops.batch_norm.kernels_statistics import finalize_kernel
+
+        channels = first.numel()
+        profile.needs_int64(channels)
+        return Launch(
+            finalize_kernel, profile, first.device, programs=min(cdiv(channels, _BLOCK), profile.max_grid), warps=4,
+            tile=_BLOCK, double=profile.float64,
+            channels=channels, UNBIASED=bool(unbiased), BLOCK=_BLOCK, DOUBLE=profile.float64,
+        )  # fmt: skip
+
+    key = (*map(signature, tensors), signature(count), bool(unbiased), dtype, backend.settings())
+    return _launches.get(key) or _launches.remember(key, backend.plan_or_reason(make, *tensors))
+
+
+def _twin(flat: list[Maybe], count: Any, momentum: float, eps: float, unbiased: bool) -> tuple[Tensor, ...]:
+    wide = torch.float64 if profiles.has_float64(next(t for t in flat if t is not None).device) else torch.float32
+    sums, squares, old_mean, old_variance, weight, bias = (None if t is None else t.to(wide) for t in flat)
+    if sums is None or squares is None:
+        assert old_mean is not None and old_variance is not None
+        mean, variance = old_mean, old_variance
+    else:
+        n = count.to(wide) if isinstance(count, Tensor) else sums.new_full((), count)
+        mean = sums / n
+        variance = (squares / n - mean * mean).clamp_min(0)
+        targets = (mean, variance * (n / (n - 1)) if unbiased else variance)
+        for buffer, old, target in zip(flat[2:4], (old_mean, old_variance), targets, strict=True):
+            if buffer is not None and old is not None:
+                buffer.copy_(torch.where(n > int(unbiased), (1 - momentum) * old + momentum * target, old))
+    invstd = 1 / torch.sqrt(variance + eps)
+    scale = invstd if weight is None else weight * invstd
+    return mean, invstd, scale, (0 if bias is None else bias) - mean * scale

@@ -1,0 +1,277 @@
+"""The batch norm kernels, one for each direction.
+
+A kernel gets its per-channel numbers from the data, or from the `partials` of an earlier launch. It then stores them
+in `merged` for a later launch, or applies them to the data. Which pointers are None decides, so the same code serves
+routes of one, two and three launches. The apply pass walks backwards, because the end of the data is still in L2.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.activations.kernels import activate, gated_gradient, gradient, is_open
+from normfuse.ops.batch_norm.kernels_layout import locate, row_starts, spread, spread_bits
+from normfuse.ops.batch_norm.kernels_statistics import (
+    affine,
+    choose_pivot,
+    merge_lanes,
+    merge_partials,
+    move_average,
+    sum_partials,
+    total,
+)
+from normfuse.ops.shared.kernels import (
+    await_predecessor,
+    inverse_sqrt,
+    load,
+    pack_bits,
+    scalar,
+    store,
+    unpack_bits,
+    zeros,
+)
+
+_SIZES = ["rows", "width", "positions", "copies", "magic", "shift", "blocks", "depth", "span", "reach", "step", "sample"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward_kernel(
+    x: tl.tensor,
+    partials: tl.tensor,
+    merged: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    counter: tl.tensor,
+    saved: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    slope: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    copies: tl.tensor,
+    magic: tl.tensor,
+    shift: tl.tensor,
+    blocks: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,
+    reach: tl.tensor,
+    step: tl.tensor,
+    sample: tl.tensor,
+    TRAINING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    split, first, room, channel, copy, live = locate(
+        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+    )
+    geometry = (first, rows, width, channels, magic, shift)
+    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    begin = split * span
+    end = tl.minimum(begin + reach, tiles)
+    await_predecessor(DEPENDENT)
+
+    if not TRAINING:
+        mean, variance = load(running_mean, channel, live, DOUBLE), load(running_var, channel, live, DOUBLE)
+    elif partials is not None:
+        count, mean, m2 = merge_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
+    else:
+        heads = channel * positions
+        pivot = choose_pivot(load(x, heads, live, DOUBLE), load(x + sample, heads, live, DOUBLE))
+        # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
+        count, mean = zeros(BLOCK_ROWS, 1, DOUBLE), zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        m2, seen = mean, zeros(1, 1, DOUBLE)
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+            value = load(x, offsets, mask, DOUBLE) - pivot
+            seen += 1
+            delta = tl.where(exists, value - mean, 0)
+            mean += delta * (1 / seen)
+            m2 += delta * (value - mean)
+            count += exists.to(count.dtype)
+        count, mean, m2 = merge_lanes(tl.broadcast_to(count, mean.shape), mean, m2, LAYOUT == "planes")
+        if merged is None:
+            mean += pivot
+
+    if merged is not None:
+        slot = channel
+        if partials is None:
+            store(merged, channel, pivot, live & (split == 0) & (copy == 0))
+            slot += ((split * copies + copy) * 3 + 1) * channels
+        store(merged, slot, count, live)
+        store(merged + channels, slot, mean, live)
+        store(merged + channels + channels, slot, m2, live)
+    else:
+        if TRAINING:
+            variance = m2 / count
+        invstd = inverse_sqrt(variance + scalar(eps, DOUBLE))
+        scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+        if split == 0:
+            owned = live & (copy == 0)
+            if saved is not None:
+                store(saved, channel, mean, owned)
+                store(saved + channels, channel, invstd, owned)
+            if TRAINING:
+                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, owned, DOUBLE)
+                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, owned, DOUBLE)
+            if counter is not None:
+                if tl.program_id(0) == 0:
+                    tl.atomic_add(counter, 1, sem="relaxed")
+        leak = scalar(slope, DOUBLE)
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+            z = tl.fma(load(x, offsets, mask, DOUBLE, EVICT) - mean, scale, offset)
+            if residual is not None:
+                z += load(residual, offsets, mask, DOUBLE, EVICT)
+            store(out, offsets, activate(z, leak, ACTIVATION), mask)
+            if gates is not None:
+                bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
+                tl.store(gates + bit_offsets, pack_bits(is_open(z, ACTIVATION), VECTOR), bit_mask)
+
+
+@triton.jit
+def _load_gradient(
+    grad: tl.tensor,
+    fork_grad: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    gates: tl.tensor,
+    place: tl.tuple,
+    numbers: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    """For one tile: the gradient before the activation, `x - mean`, and the offsets and mask."""
+    start, exists, room = place
+    mean, scale, offset, leak = numbers
+    offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+    dz = load(grad, offsets, mask, DOUBLE, EVICT)
+    if fork_grad is not None:
+        dz += load(fork_grad, offsets, mask, DOUBLE, EVICT)
+    centred = load(x, offsets, mask, DOUBLE, EVICT) - mean
+    if gates is not None:
+        bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
+        dz = gated_gradient(dz, unpack_bits(tl.load(gates + bit_offsets, bit_mask), VECTOR), leak, ACTIVATION)
+    else:
+        z = tl.fma(centred, scale, offset)  # The same bits as in forward, so that both see a kink alike.
+        if residual is not None:
+            z += load(residual, offsets, mask, DOUBLE, EVICT)
+        dz = gradient(dz, z, leak, ACTIVATION)
+    return dz, centred, offsets, mask
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_kernel(
+    grad: tl.tensor,
+    fork_grad: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    saved: tl.tensor,
+    partials: tl.tensor,
+    merged: tl.tensor,
+    dresidual: tl.tensor,
+    dx: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    slope: tl.tensor,
+    share: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    copies: tl.tensor,
+    magic: tl.tensor,
+    shift: tl.tensor,
+    blocks: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,
+    reach: tl.tensor,
+    step: tl.tensor,
+    sample: tl.tensor,
+    TRAINING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """`share` is one over the number of values in a channel."""
+    split, first, room, channel, copy, live = locate(
+        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+    )
+    geometry = (first, rows, width, channels, magic, shift)
+    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    begin = split * span
+    end = tl.minimum(begin + reach, tiles)
+    await_predecessor(DEPENDENT)
+
+    invstd = load(saved + channels, channel, live, DOUBLE)
+    scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+    numbers = (load(saved, channel, live, DOUBLE), scale, offset, scalar(slope, DOUBLE))
+
+    if partials is not None:
+        sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
+    else:
+        sum_dz = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        sum_product = sum_dz
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            dz, centred, offsets, mask = _load_gradient(
+                grad, fork_grad, x, residual, gates, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE, False,
+            )  # fmt: skip
+            if dresidual is not None:
+                store(dresidual, offsets, dz, mask)
+            if not TRAINING and dx is not None:
+                store(dx, offsets, dz * scale, mask)
+            sum_dz += dz
+            sum_product += dz * centred
+        sum_dz, sum_product = total(sum_dz, LAYOUT == "planes"), total(sum_product, LAYOUT == "planes")
+
+    if merged is not None:
+        slot = (split * copies + copy) * 2 * channels + channel
+        store(merged, slot, sum_dz, live)
+        store(merged + channels, slot, sum_product, live)
+    if split == 0:
+        if dweight is not None:
+            store(dweight, channel, sum_product * invstd, live & (copy == 0))
+        if dbias is not None:
+            store(dbias, channel, sum_dz, live & (copy == 0))
+    if TRAINING and dx is not None:
+        mean_dz = sum_dz * scalar(share, DOUBLE)
+        projection = sum_product * scalar(share, DOUBLE) * invstd * invstd
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            dz, centred, offsets, mask = _load_gradient(
+                grad, fork_grad, x, residual, gates, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE, EVICT,
+            )  # fmt: skip
+            store(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask)

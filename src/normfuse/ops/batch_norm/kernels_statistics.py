@@ -1,0 +1,172 @@
+"""Device code for per-channel statistics: merging moments, the finalize step, and its kernel of its own.
+
+Moments are a count, a mean and a sum of squared deviations (m2). Per-channel values are tiles of one row.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.shared.kernels import at_least, inverse_sqrt, load, scalar, store, widen, zeros
+
+
+@triton.jit
+def total(tile: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
+    """The sum for each channel. In the planes layout the whole tile is one channel."""
+    if PLANES:
+        return tl.full((1, 1), tl.sum(tile), tile.dtype)
+    else:
+        return tl.sum(tile, 0, keep_dims=True)
+
+
+@triton.jit
+def choose_pivot(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """What to subtract from a channel before taking its moments, given two of its values.
+
+    If they nearly agree, the mean is large against the spread, and partial means would round away the variance's last
+    digits. Asking for agreement keeps a lone outlier from becoming the pivot.
+    """
+    return tl.where(4 * tl.abs(first - second) < tl.abs(first), first, 0)
+
+
+@triton.jit
+def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
+    """Merges a tile of moments into one set for each channel, by Chan's formula."""
+    merged = total(count, PLANES)
+    share = 1 / at_least(merged, 1)
+    rough = total(count * mean, PLANES) * share
+    # A second sum, of deviations, recovers the bits that the first loses when the mean is large.
+    deviation = mean - rough
+    correction = total(count * deviation, PLANES) * share
+    m2 = total(m2 + count * deviation * deviation, PLANES) - merged * correction * correction
+    return merged, rough + correction, at_least(m2, 0)
+
+
+@triton.jit
+def merge_partials(
+    partials: tl.tensor,
+    depth: tl.tensor,
+    channel: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_DEPTH: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tuple:
+    """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them.
+
+    With BLOCK_DEPTH 1 they are merged already: (3, channels), with no pivots.
+    """
+    if BLOCK_DEPTH == 1:
+        count = load(partials, channel, live, DOUBLE)
+        mean = load(partials + channels, channel, live, DOUBLE)
+        m2 = load(partials + channels + channels, channel, live, DOUBLE)
+    else:
+        count = zeros(BLOCK_DEPTH, channel.shape[1], DOUBLE)
+        mean, m2 = count, count
+        pivot = load(partials, channel, live, DOUBLE)
+        for first in range(0, depth, BLOCK_DEPTH):
+            slot = first + tl.arange(0, BLOCK_DEPTH)[:, None]
+            offsets, mask = (slot * 3 + 1) * channels + channel, (slot < depth) & live
+            added = load(partials, offsets, mask, DOUBLE)
+            delta = load(partials + channels, offsets, mask, DOUBLE) - mean
+            share = tl.where(count == 0, 1, added / (count + added))
+            m2 += load(partials + channels + channels, offsets, mask, DOUBLE) + count * share * delta * delta
+            mean += delta * share
+            count += added
+        count, mean, m2 = merge_lanes(count, mean, m2, False)
+        mean += pivot
+    return count, mean, m2
+
+
+@triton.jit
+def sum_partials(
+    partials: tl.tensor,
+    depth: tl.tensor,
+    channel: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_DEPTH: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tuple:
+    """Adds up pairs of sums stored as (depth, 2, channels), in a fixed order."""
+    if BLOCK_DEPTH == 1:
+        left, right = load(partials, channel, live, DOUBLE), load(partials + channels, channel, live, DOUBLE)
+    else:
+        left = zeros(BLOCK_DEPTH, channel.shape[1], DOUBLE)
+        right = left
+        for first in range(0, depth, BLOCK_DEPTH):
+            slot = first + tl.arange(0, BLOCK_DEPTH)[:, None]
+            offsets, mask = slot * 2 * channels + channel, (slot < depth) & live
+            left += load(partials, offsets, mask, DOUBLE)
+            right += load(partials + channels, offsets, mask, DOUBLE)
+        left, right = total(left, False), total(right, False)
+    return left, right
+
+
+@triton.jit
+def affine(
+    weight: tl.tensor, bias: tl.tensor, invstd: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.constexpr
+) -> tl.tuple:
+    """`scale, offset` such that the normalized value is `(x - mean) * scale + offset`."""
+    scale = invstd
+    if weight is not None:
+        scale = invstd * load(weight, channel, live, DOUBLE)
+    offset = tl.zeros_like(invstd)
+    if bias is not None:
+        offset = load(bias, channel, live, DOUBLE)
+    return scale, offset
+
+
+@triton.jit
+def move_average(
+    average: tl.tensor, value: tl.tensor, momentum: tl.tensor, channel: tl.tensor, mask: tl.tensor, DOUBLE: tl.constexpr
+) -> None:
+    if average is not None:
+        moved = (1 - momentum) * load(average, channel, mask, DOUBLE) + momentum * value
+        store(average, channel, moved, mask)
+
+
+@triton.jit(do_not_specialize=["channels"])
+def finalize_kernel(
+    sums: tl.tensor,
+    squares: tl.tensor,
+    count: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mean_out: tl.tensor,
+    invstd_out: tl.tensor,
+    scale_out: tl.tensor,
+    shift_out: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    host_count: tl.tensor,
+    channels: tl.tensor,
+    UNBIASED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> None:
+    """Statistics from raw sums, or from the running statistics where `sums` is None."""
+    for first in range(tl.program_id(0) * BLOCK, channels, tl.num_programs(0) * BLOCK):
+        channel = first + tl.arange(0, BLOCK)
+        live = channel < channels
+        if sums is None:
+            mean, variance = load(running_mean, channel, live, DOUBLE), load(running_var, channel, live, DOUBLE)
+        else:
+            if count is None:
+                n = scalar(host_count, DOUBLE)
+            else:
+                n = widen(tl.load(count), DOUBLE)
+            mean = load(sums, channel, live, DOUBLE) / n
+            variance = at_least(load(squares, channel, live, DOUBLE) / n - mean * mean, 0)
+            # The host cannot refuse a count that is on the device, so too small a one moves nothing.
+            enough = live & (n > (1 if UNBIASED else 0))
+            target = variance * (n / (n - 1)) if UNBIASED else variance
+            move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, enough, DOUBLE)
+            move_average(running_var, target, scalar(momentum, DOUBLE), channel, enough, DOUBLE)
+        invstd = inverse_sqrt(variance + scalar(eps, DOUBLE))
+        scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+        store(mean_out, channel, mean, live)
+        store(invstd_out, channel, invstd, live)
+        store(scale_out, channel, scale, live)
+        store(shift_out, channel, offset - mean * scale, live)

@@ -1,0 +1,236 @@
+"""Turns a call signature into kernel launches, and runs them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.ops import activations
+from normfuse.ops.batch_norm import tuning
+from normfuse.ops.batch_norm.layout import Layout, as_columns
+from normfuse.ops.batch_norm.tuning import Pass
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, is_dense
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.plans import accumulator
+from normfuse.runtime.profiles import Profile
+
+Maybe = Tensor | None
+
+
+class Steps(NamedTuple):
+    """The launches of one direction. `apply` reads what `merge` wrote, or else what `reduce` wrote, or else neither."""
+
+    reduce: Launch | None
+    merge: Launch | None
+    apply: Launch
+    depth: int
+    """Partial results that `reduce` writes for each channel."""
+
+
+class Wanted(NamedTuple):
+    """Which gradients a backward pass must produce."""
+
+    input: bool
+    weight: bool
+    bias: bool
+    residual: bool
+
+
+def output_strides(x: Tensor, weight: Maybe, bias: Maybe) -> tuple[int, ...]:
+    """The strides of PyTorch's output for `x`."""
+    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
+    if x.is_contiguous() or x.is_contiguous(memory_format=channels_last):
+        return x.stride()
+    # For other strides it depends on the device and on whether cuDNN takes the call, so ask with a miniature.
+    shape = [min(size, 2) for size in x.shape]
+    gap = 1 if is_dense(x) else 2
+    strides = [gap * new if old else 0 for new, old in zip(dense_strides(shape, x.stride()), x.stride(), strict=True)]
+    with torch.no_grad():
+        miniature = x.new_zeros(2 ** (x.dim() + 1)).as_strided(shape, strides)
+        like = next((tensor for tensor in (weight, bias) if tensor is not None), x)
+        ones = like.new_ones(shape[1])
+        output = F.batch_norm(miniature, ones, ones, None if weight is None else ones, None if bias is None else ones)
+    return dense_strides(x.shape, output.stride())
+
+
+class Plan:
+    """The launches for one signature. It keeps no tensor, and any number of threads and streams may share it."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        x: Tensor,
+        strides: tuple[int, ...],
+        *,
+        training: bool,
+        activation: str | None,
+        residual: bool,
+        differentiable: bool,
+    ) -> None:
+        self.profile, self.device, self.dtype, self.shape = profile, x.device, x.dtype, x.shape
+        self.training, self.activation, self.differentiable = training, activation, differentiable
+        self.accumulator = accumulator(x.dtype)
+        self.strides = strides
+        self.channels = x.shape[1]
+        self.count = x.numel() // self.channels
+        positions = self.strides[1] if self.channels > 1 else 1
+        self.layout = tuning.choose_layout(self.count // positions, self.channels, positions, x.element_size())
+        self.saves_gates = differentiable and residual and activation in activations.GATED
+        self.saves_residual = differentiable and residual and activation is not None and not self.saves_gates
+        self.forward_steps = self.steps(backward=False, activation=activation, reduces=training)
+        self._backward_steps: dict[tuple[Wanted, bool], Steps] = {}
+        if differentiable:
+            self.steps(backward=True, activation=activation, reduces=True)  # Beyond the profile? Say so now.
+
+    @property
+    def route(self) -> str:
+        launches = sum(step is not None for step in self.forward_steps[:3])
+        return f"{self.layout.kind}, {launches} launch{'es' if launches > 1 else ''}"
+
+    def new_output(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def scratch(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.accumulator, device=self.device)
+
+    def forward(
+        self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple[Maybe, ...], scalars: tuple
+    ) -> tuple[Tensor, Maybe, Maybe]:
+        """The output, and for backward the mean and invstd, and the gate bits.
+
+        `buffers` are the running mean and variance and the batch counter; `scalars` are momentum, eps and the slope.
+        Only the last launch writes to the buffers, so that an error leaves them as they were.
+        """
+        reduce, merge, apply, depth = self.forward_steps
+        partials = saved = gates = None
+        if reduce:
+            partials = self.scratch(3 * depth + 1, self.channels)
+            reduce((x, None, partials, None, None, None, None, None, None, None, None, None), scalars)
+        if merge:
+            unmerged, partials = partials, self.scratch(3, self.channels)
+            merge((None, unmerged, partials, None, None, None, None, None, None, None, None, None), scalars)
+        out = self.new_output()
+        if self.differentiable:
+            saved = self.scratch(2, self.channels)
+        if self.saves_gates:
+            gates = torch.empty(self.layout.numel // self.layout.vector, dtype=torch.uint8, device=self.device)
+        apply((x, partials, None, residual, out, gates, weight, bias, *buffers, saved), scalars)
+        return out, saved, gates
+
+    def backward(
+        self, grad: Tensor, fork_grad: Maybe, kept: tuple[Maybe, ...], wanted: Wanted, slope: float
+    ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+        """The gradients of the input, weight, bias and residual. `kept` is x, residual, gates, weight, bias, saved."""
+        x, _, _, weight, bias, saved = kept
+        forked = fork_grad is not None
+        # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
+        stores_dz = wanted.residual and (forked or self.activation is not None)
+        reduce, merge, apply, depth = self._backward_steps.get((wanted, forked)) or self._plan_backward(
+            wanted, forked, stores_dz
+        )
+        dx = self.new_output() if wanted.input else None
+        dz = self.new_output() if stores_dz else None
+        dweight = torch.empty_like(weight) if wanted.weight and weight is not None else None
+        dbias = torch.empty_like(bias) if wanted.bias and bias is not None else None
+        dresidual = dz if stores_dz or not wanted.residual else grad
+        sources = (grad, fork_grad, *kept)
+        scalars = (slope, 1 / self.count)
+        if reduce is None:
+            apply((*sources, None, None, dz, dx, dweight, dbias), scalars)
+            return dx, dweight, dbias, dresidual
+        partials = self.scratch(depth, 2, self.channels)
+        early_dx, late_dx = (None, dx) if self.training else (dx, None)
+        reduce((*sources, None, partials, dz, early_dx, None, None), scalars)
+        if merge:
+            unmerged, partials = partials, self.scratch(2, self.channels)
+            merge((None, None, None, None, None, None, None, saved, unmerged, partials, None, None, None, None), scalars)
+        if stores_dz:
+            sources = (dz, None, x, None, None, weight, bias, saved)
+        apply((*sources, partials, None, None, late_dx, dweight, dbias), scalars)
+        return dx, dweight, dbias, dresidual
+
+    def _plan_backward(self, wanted: Wanted, forked: bool, stores_dz: bool) -> Steps:
+        reduces = wanted.weight or wanted.bias or (self.training and wanted.input)
+        steps = self.steps(
+            backward=True,
+            activation=self.activation,
+            reduces=reduces,
+            applies=self.training and wanted.input,
+            reactivates=not stores_dz,
+        )
+        self._backward_steps[wanted, forked] = steps
+        return steps
+
+    def steps(
+        self, *, backward: bool, activation: str | None, reduces: bool, applies: bool = True, reactivates: bool = True
+    ) -> Steps:
+        layout = self.layout
+        schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
+        self._schedule = schedule
+        block = schedule.block_columns
+        assert schedule.launches > 1 or layout.copies == 1, "one program must see all of a channel"
+        if schedule.launches == 1 or not reduces:
+            return Steps(None, None, self._launch(backward, layout, block, schedule.apply, activation), 0)
+        reduce = self._launch(backward, layout, block, schedule.reduce, activation if backward else None)
+        depth = reduce.programs // layout.blocks(block) * layout.copies
+        merge = None
+        if schedule.launches == 3:
+            channels = as_columns(1, self.channels, 1)
+            narrow = min(max(8, ceil_power_of_2(cdiv(self.channels, self.profile.cores))), 256)
+            if self.channels < 8:
+                narrow = ceil_power_of_2(self.channels)
+            merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth)
+        tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
+        apply = self._launch(backward, layout, block, tiles, activation if reactivates else None, 0 if merge else depth)
+        return Steps(reduce, merge, apply, depth)
+
+    def _launch(
+        self, backward: bool, layout: Layout, block_columns: int, tiles: Pass, activation: str | None, depth: int = 0
+    ) -> Launch:
+        from normfuse.ops.batch_norm import kernels
+
+        profile = self.profile
+        block_rows = max(min(tiles.tile, profile.max_tile) // block_columns, 1)
+        blocks, row_tiles = layout.blocks(block_columns), cdiv(layout.rows, block_rows)
+        if tiles.run and blocks * cdiv(row_tiles, tiles.run) <= profile.max_grid:
+            splits = cdiv(row_tiles, tiles.run)
+            walk = {"span": tiles.run, "reach": tiles.run, "step": 1}
+        else:
+            splits = max(min(tiles.programs or profile.max_grid, profile.max_grid) // blocks, 1)
+            splits = cdiv(row_tiles, cdiv(row_tiles, splits))
+            walk = {"span": 1, "reach": row_tiles, "step": splits}
+        magic, shift = layout.division()
+        merged_at_once = tiles.warps * 32 if layout.kind == "planes" else block_rows
+        return Launch(
+            kernels.backward_kernel if backward else kernels.forward_kernel,
+            profile,
+            self.device,
+            programs=blocks * splits,
+            warps=tiles.warps,
+            tile=block_rows * block_columns,
+            double=self.dtype == torch.float64,
+            rows=layout.rows,
+            width=layout.width,
+            channels=layout.channels,
+            positions=layout.positions,
+            copies=layout.copies,
+            magic=magic,
+            shift=shift,
+            blocks=blocks,
+            depth=depth,
+            **walk,
+            sample=self.count // layout.positions // 2 * layout.channels * layout.positions + layout.positions // 2,
+            TRAINING=self.training,
+            ACTIVATION=activation,
+            LAYOUT=layout.kind,
+            VECTOR=layout.vector,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=block_columns,
+            BLOCK_DEPTH=max(merged_at_once, 2) if depth else 1,
+            STAGES=tiles.stages,
+            EVICT=self._schedule.evict,
+            INT64=profile.needs_int64(max(layout.numel, 4 * depth * layout.channels, 4 * splits * layout.columns)),
+            DOUBLE=self.dtype == torch.float64,
+            DEPENDENT=profile.dependent_launch and self._schedule.dependent,
+        )

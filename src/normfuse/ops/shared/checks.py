@@ -1,0 +1,47 @@
+"""Argument checks that the operators share. Each error names the argument, what it got and what it needs."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse.runtime.backend import FLOATS
+
+
+def tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise RuntimeError(f"{name} is sparse or nested, but must be a dense tensor")
+
+
+def floating(name: str, value: Any) -> None:
+    tensor(name, value)
+    if value.dtype not in FLOATS:
+        raise RuntimeError(f"{name} has dtype {value.dtype}, but needs float16, bfloat16, float32 or float64")
+
+
+def number(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt) and not (
+        isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
+    ):
+        raise TypeError(f"{name} is {value!r}, but must be a number")
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise RuntimeError(f"{name} is on {value.device}, but must be on {other.device} with {other_name}")
+
+
+def is_host_scalar(value: Tensor) -> bool:
+    """Whether PyTorch's arithmetic takes `value` together with tensors of any device."""
+    return value.dim() == 0 and value.device.type == "cpu"
+
+
+def broadcast_shape(**tensors: Tensor) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(*(value.shape for value in tensors.values()))
+    except RuntimeError:
+        shapes = ", ".join(f"{name} has shape {tuple(value.shape)}" for name, value in tensors.items())
+        raise RuntimeError(f"{shapes}, but they must broadcast together") from None

@@ -1,0 +1,81 @@
+"""Device code that kernels of every family use. `DOUBLE` selects float64 arithmetic over float32."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+
+
+@triton.jit
+def widen(value: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
+    return value.to(tl.float64 if DOUBLE else tl.float32)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DOUBLE: tl.constexpr) -> tl.tensor:
+    return tl.zeros((ROWS, COLUMNS), tl.float64 if DOUBLE else tl.float32)
+
+
+@triton.jit
+def scalar(argument: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
+    """A floating-point argument. The launcher passes those of a float64 kernel in memory."""
+    if DOUBLE:
+        return tl.load(argument)
+    else:
+        return tl.full((), argument, tl.float32)
+
+
+@triton.jit
+def load(
+    pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DOUBLE: tl.constexpr, EVICT: tl.constexpr = False
+) -> tl.tensor:
+    """EVICT marks a last use, so that L2 keeps other data instead."""
+    return widen(tl.load(pointer + offsets, mask, other=0, eviction_policy="evict_first" if EVICT else ""), DOUBLE)
+
+
+@triton.jit
+def store(pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    if _INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter's own conversion does not round to nearest even.
+        word = value.to(tl.float32).to(tl.uint32, bitcast=True)
+        half = tl.where(value != value, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
+        tl.store(pointer + offsets, half.to(tl.uint16).to(dtype, bitcast=True), mask)
+    else:
+        tl.store(pointer + offsets, value.to(dtype), mask)
+
+
+@triton.jit
+def inverse_sqrt(value: tl.tensor) -> tl.tensor:
+    if value.dtype == tl.float64:  # tl.rsqrt is approximate in float64 too.
+        return 1 / tl.sqrt(value)
+    else:
+        return tl.rsqrt(value)
+
+
+@triton.jit
+def at_least(value: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """The larger of the two; unlike `tl.maximum`, it keeps a NaN value."""
+    return tl.where(value < floor, floor, value)
+
+
+@triton.jit
+def pack_bits(flags: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """One byte for each GROUP neighbours in a row of a boolean tile, the first in the lowest bit."""
+    groups = tl.reshape(flags.to(tl.int32), (flags.shape[0], flags.shape[1] // GROUP, GROUP))
+    return tl.sum(groups << tl.arange(0, GROUP)[None, None, :], 2).to(tl.uint8)
+
+
+@triton.jit
+def unpack_bits(packed: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    flags = (packed.to(tl.int32)[:, :, None] & (1 << tl.arange(0, GROUP))[None, None, :]) != 0
+    return tl.reshape(flags, (packed.shape[0], packed.shape[1] * GROUP))
+
+
+@triton.jit
+def await_predecessor(DEPENDENT: tl.constexpr) -> None:
+    """Must precede every memory access of a dependent launch, which starts while the kernel before it still runs."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()

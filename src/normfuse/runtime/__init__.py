@@ -1,0 +1,1 @@
+"""What every operator runs on: backend choice, device profiles, the launcher and the plan cache."""

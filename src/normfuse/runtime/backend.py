@@ -1,0 +1,108 @@
+"""Chooses between the kernels and PyTorch."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from normfuse.runtime import profiles
+from normfuse.runtime.profiles import Profile, Unsupported
+
+BACKENDS = ("auto", "triton", "torch")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+P = TypeVar("P")
+
+
+def settings() -> tuple[str | None, str | None]:
+    """The environment's say in a plan, as part of a cache key."""
+    return os.environ.get("NORMFUSE_BACKEND"), os.environ.get("NORMFUSE_PROFILE")
+
+
+def backend() -> str:
+    """The value of NORMFUSE_BACKEND."""
+    name = os.environ.get("NORMFUSE_BACKEND") or "auto"
+    if name not in BACKENDS:
+        raise ValueError(f"NORMFUSE_BACKEND is {name!r}, but must be one of {', '.join(BACKENDS)}")
+    return name
+
+
+def kernel_profile(device: torch.device) -> Profile:
+    """The profile under which the kernels run on `device`. Raises `Unsupported` where they do not run."""
+    chosen, requested = backend(), profiles.requested_profile()
+    if chosen == "torch":
+        raise Unsupported("NORMFUSE_BACKEND is torch")
+    native = profiles.native_profile(device.type)
+    if os.environ.get("TRITON_INTERPRET") == "1" and (native or device.type == "cpu"):
+        if chosen != "triton":
+            raise Unsupported("Triton's interpreter is used only with NORMFUSE_BACKEND=triton")
+        _require_triton(device, interpreted=True)
+        return profiles.interpreter_profile(requested)
+    if native is None:
+        hint = " without TRITON_INTERPRET=1 and NORMFUSE_BACKEND=triton" if device.type == "cpu" else ""
+        raise Unsupported(f"the kernels do not run on {device.type} tensors{hint}")
+    try:
+        if chosen == "auto" and not requested and not profiles.PROFILES[native].tested:
+            raise Unsupported(f"the kernels are untested on {native} devices; NORMFUSE_PROFILE={native} opts in")
+        profile = profiles.device_profile(device, requested or native)
+        _require_triton(device, interpreted=False)
+    except Unsupported as reason:
+        if chosen == "auto":
+            _warn_once(f"normfuse uses PyTorch's operators on this GPU: {reason}")
+        raise
+    return profile
+
+
+def why_not(device: torch.device) -> str | None:
+    """Why no kernel runs on `device`, or None if they do."""
+    try:
+        kernel_profile(device)
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) -> P | str:
+    """A kernel plan for these tensors, or the reason to use PyTorch. Under `triton`, that reason is an error."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    forced = backend() == "triton"
+    if any(tensor.numel() == 0 or tensor.is_meta for tensor in given):
+        return "the tensor has no data"
+    try:
+        profile = kernel_profile(given[0].device)
+        for tensor in given:
+            if type(tensor) not in PLAIN_TENSORS:
+                raise Unsupported(f"the kernels take plain tensors, not {type(tensor).__name__}")
+            if tensor.dtype == torch.float64 and not profile.float64:
+                raise Unsupported(f"the {profile.name} profile has no float64")
+        return make(profile)
+    except Unsupported as reason:
+        if forced:
+            raise Unsupported(f"NORMFUSE_BACKEND is triton, but {reason}") from None
+        return str(reason)
+
+
+def _require_triton(device: torch.device, interpreted: bool) -> None:
+    if problem := _triton_problem(device, interpreted):
+        raise Unsupported(problem)
+
+
+@functools.cache
+def _triton_problem(device: torch.device, interpreted: bool) -> str | None:
+    try:
+        from normfuse.runtime import triton_private
+
+        triton_private.prove_working(device, interpreted)
+    except Exception as error:  # A missing package, C compiler, header or driver each raises its own type.
+        first_line = str(error).strip().partition("\n")[0]
+        return f"Triton does not work here ({type(error).__name__}: {first_line})"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

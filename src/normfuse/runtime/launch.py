@@ -1,0 +1,72 @@
+"""A planned kernel launch, at about a third of the host time of `kernel[grid](...)`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from math import gcd
+from typing import Any
+
+import torch
+
+from normfuse.runtime import torch_private
+from normfuse.runtime.profiles import Profile, Unsupported
+
+_current_device, _current_stream = torch_private.cuda_accessors()
+
+
+class Launch:
+    """One kernel with its grid and its fixed arguments.
+
+    A kernel's parameters are its tensors, then its floating-point scalars, then those fixed here by name. Each call
+    must give tensors of the same dtypes, and None in the same places, because the compiled kernel is reused unchecked.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        profile: Profile,
+        device: torch.device,
+        *,
+        programs: int,
+        warps: int,
+        tile: int,
+        double: bool,
+        **fixed: Any,
+    ) -> None:
+        if programs > profile.max_grid or tile > profile.max_tile:
+            raise Unsupported(f"{programs} programs with tiles of {tile} elements exceed the {profile.name} profile")
+        self.kernel = kernel
+        self.programs = programs
+        self.tile = tile
+        self.options: dict[str, Any] = {"num_warps": profile.fit_warps(warps)}
+        if fixed.get("DEPENDENT"):
+            self.options["launch_pdl"] = True
+        self.fixed = tuple(fixed[name] for name in kernel.arg_names[len(kernel.arg_names) - len(fixed) :])
+        self._device = device
+        self._index = device.index
+        self._double = double
+        self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+
+    def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        # The kept kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
+        aligned = gcd(16, *pointers) == 16
+        if self._direct and aligned and _current_device() == self._index:
+            run, head = self._direct
+            run(self.programs, 1, 1, _current_stream(self._index), *head, *pointers, *scalars, *self.fixed)
+            return
+        compiled = self._launch_ordinarily(tensors, scalars)
+        if aligned and not self._double and self._device.type == "cuda":
+            from normfuse.runtime import triton_private
+
+            self._direct = triton_private.direct_launcher(compiled)
+
+    def as_arguments(self, scalars: Sequence[float]) -> Sequence[Any]:
+        """Triton would round a Python float to float32, so a float64 kernel gets its scalars in memory."""
+        if not self._double:
+            return scalars
+        return [torch.full((1,), value, dtype=torch.float64, device=self._device) for value in scalars]
+
+    def _launch_ordinarily(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float]) -> Any:
+        device = self._device
+        with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
+            return self.kernel[(self.programs,)](*tensors, *self.as_arguments(scalars), *self.fixed, **self.options)

@@ -1,0 +1,96 @@
+"""Device profiles: the one place that knows a device's limits."""
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+
+class Unsupported(RuntimeError):
+    """The kernels cannot serve this call. The message says why."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The limits that a plan must keep on one kind of device."""
+
+    name: str
+    cores: int = 4
+    """Multiprocessors, compute units or cores. The default is the interpreter's."""
+    warps: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    max_tile: int = 1 << 16
+    grid_within_cores: bool = False
+    float64: bool = True
+    int64_indices: bool = True
+    inline_ptx: bool = False
+    dependent_launch: bool = False
+    """Whether a kernel may start before its predecessor ends. It waits with inline PTX."""
+    tested: bool = False
+    """Whether the tests have run on such hardware. `auto` leaves other devices to PyTorch."""
+
+    @property
+    def max_grid(self) -> int:
+        return self.cores if self.grid_within_cores else 2**31 - 1
+
+    def fit_warps(self, wanted: int) -> int:
+        """The largest allowed warp count that is no more than `wanted`."""
+        return max(count for count in self.warps if count <= max(wanted, 1))
+
+    def needs_int64(self, extent: int) -> bool:
+        """Whether offsets up to `extent`, and those of the masked lanes past it, need 64 bits."""
+        wide = extent + self.max_tile * self.cores * 32 >= 2**31
+        if wide and not self.int64_indices:
+            raise Unsupported(f"{extent} elements need 64-bit indices, which the {self.name} profile lacks")
+        return wide
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        Profile("nvidia", inline_ptx=True, tested=True),
+        Profile("amd", warps=(1, 2, 4, 8, 16)),
+        Profile("intel", float64=False),
+        Profile("mlu", warps=(1, 4), max_tile=8192, grid_within_cores=True, float64=False, int64_indices=False),
+    )
+}
+
+
+def requested_profile() -> str:
+    """The profile that the user named in NORMFUSE_PROFILE, or an empty string."""
+    name = os.environ.get("NORMFUSE_PROFILE", "")
+    if name and name not in PROFILES:
+        raise ValueError(f"NORMFUSE_PROFILE is {name!r}, but must be one of {', '.join(PROFILES)}")
+    return name
+
+
+def native_profile(device_type: str) -> str | None:
+    """The name of the profile for a PyTorch device type, if it has one."""
+    return {"cuda": "amd" if torch.version.hip else "nvidia", "xpu": "intel", "mlu": "mlu"}.get(device_type)
+
+
+def interpreter_profile(name: str) -> Profile:
+    """A profile's limits for Triton's interpreter, which runs no PTX."""
+    return dataclasses.replace(PROFILES[name or "nvidia"], inline_ptx=False)
+
+
+@functools.cache
+def device_profile(device: torch.device, name: str) -> Profile:
+    """The named profile, completed with what `device` reports about itself."""
+    profile = PROFILES[name]
+    properties = torch.get_device_module(device).get_device_properties(device)
+    if name == "nvidia" and properties.major < 8:
+        raise Unsupported(f"Triton needs compute capability 8.0, and the {properties.name} has {properties.major}.x")
+    return dataclasses.replace(
+        profile,
+        cores=getattr(properties, "multi_processor_count", 0) or getattr(properties, "gpu_subslice_count", 1),
+        float64=getattr(properties, "has_fp64", profile.float64),
+        dependent_launch=profile.inline_ptx and properties.major >= 9,
+    )
+
+
+def has_float64(device: torch.device) -> bool:
+    """Whether PyTorch's operators can compute in float64 on `device`."""
+    name = native_profile(device.type)
+    return PROFILES[name].float64 if name else device.type != "mps"

@@ -1,0 +1,80 @@
+"""Without a GPU the kernels run in Triton's interpreter. Either way, falling back to PyTorch is an error."""
+
+import os
+import sys
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["NORMFUSE_BACKEND"] = "triton"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.plans import clear_plans
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))
+        if not torch.cuda.is_available() and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Fills what the operators allocate with NaN, or with set bits, so that unwritten output shows."""
+
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                tensor.data.fill_(torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 1)
+            return tensor
+
+        return poisoned
+
+    class PoisoningTorch:
+        empty, empty_like, empty_strided = (
+            staticmethod(poisoning(allocate)) for allocate in (torch.empty, torch.empty_like, torch.empty_strided)
+        )
+
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("normfuse.ops.") and name.endswith((".plan", ".finalize")):
+            monkeypatch.setattr(module, "torch", PoisoningTorch())
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Every kernel launch of the test, in order."""
+    seen = []
+    call = Launch.__call__
+
+    def recording(self, *args):
+        seen.append(self)
+        call(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", recording)
+    return seen
+
+
+@pytest.fixture
+def fresh_plans():
+    """For tests that change what plans are made from."""
+    clear_plans()
+    yield
+    clear_plans()

@@ -1,0 +1,62 @@
+"""Compiles, for a named target and with no GPU, the kernels that a call would launch."""
+
+import contextlib
+import dataclasses
+import re
+import subprocess
+import tempfile
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from normfuse.runtime import backend
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.plans import clear_plans
+from normfuse.runtime.profiles import PROFILES
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(PROFILES["nvidia"], cores=108)),
+    "sm_90": (GPUTarget("cuda", 90, 32), dataclasses.replace(PROFILES["nvidia"], cores=132, dependent_launch=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(PROFILES["amd"], cores=304)),
+}
+
+
+@contextlib.contextmanager
+def compiling(name):
+    """Inside, operators on CPU tensors compile their kernels and run nothing. Yields the list of compiled kernels."""
+    target, profile = TARGETS[name]
+    compiler = make_backend(target)
+    compiled = []
+
+    def compile_only(launch, tensors, scalars=()):
+        kernel, options = launch.kernel, dict(launch.options)
+        bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+        bound = bind(*tensors, *launch.as_arguments(scalars), *launch.fixed, **options)
+        options, signature, constants, attributes = kernel._pack_args(compiler, options, *bound)
+        source = ASTSource(kernel, signature, constants, attributes)
+        compiled.append(triton.compile(source, target=target, options=options.__dict__))
+
+    clear_plans()
+    with mock.patch.object(backend, "kernel_profile", lambda _: profile), mock.patch.object(Launch, "__call__", compile_only):
+        yield compiled
+    clear_plans()
+
+
+def cuobjdump(kernel, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def resources(kernel):
+    """Registers a thread, and bytes of stack, which is where spills go."""
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(kernel, "--dump-resource-usage"))
+    return int(usage[1]), int(usage[2])
+
+
+def loads_16_bytes(kernel):
+    return re.search(r"(LDG|LDGSTS)\S*\.128", cuobjdump(kernel, "--dump-sass")) is not None
