@@ -39,7 +39,9 @@ def poisoned_memory(monkeypatch):
         def poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
             if type(tensor) is torch.Tensor and not tensor.is_meta:
-                tensor.data.fill_(torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 1)
+                tensor.data.fill_(
+                    torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 1
+                )
             return tensor
 
         return poisoned

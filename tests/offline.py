@@ -40,7 +40,10 @@ def compiling(name):
         compiled.append(triton.compile(source, target=target, options=options.__dict__))
 
     clear_plans()
-    with mock.patch.object(backend, "kernel_profile", lambda _: profile), mock.patch.object(Launch, "__call__", compile_only):
+    with (
+        mock.patch.object(backend, "kernel_profile", lambda _: profile),
+        mock.patch.object(Launch, "__call__", compile_only),
+    ):
         yield compiled
     clear_plans()
 

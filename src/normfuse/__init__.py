@@ -1,6 +1,12 @@
 """Fused GPU operators for PyTorch. `normfuse.fuse(model)` makes a stock model train faster."""
 
+from normfuse import nn
+from normfuse.graph.explain import explain
+from normfuse.graph.install import fuse, unfuse
+from normfuse.graph.report import Report
 from normfuse.ops.batch_norm import batch_norm
 from normfuse.ops.batch_norm.finalize import batch_norm_finalize
 
 __version__ = "0.1.0"
+
+__all__ = ["Report", "batch_norm", "batch_norm_finalize", "explain", "fuse", "nn", "unfuse"]

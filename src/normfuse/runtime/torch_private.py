@@ -1,6 +1,9 @@
 """Everything that normfuse uses of PyTorch beyond its documented interface, with the public way where there is one."""
 
+import dataclasses
 import functools
+import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +28,7 @@ _dispatch_depth = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = _find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _find("autograd.forward_ad._current_level", None)
 
 
@@ -36,8 +40,9 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
     )
 
 
-def in_dispatch_mode() -> bool:
-    return _dispatch_depth() > 0
+def observed() -> bool:
+    """Whether a dispatch mode or torch.fx watches the calls. Dynamo cannot run under either."""
+    return _dispatch_depth() > 0 or _fx_tracing()
 
 
 def transformed() -> bool:
@@ -58,3 +63,125 @@ def needs_twin_backward(grad: torch.Tensor) -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which serves torch.func alone."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+# What follows serves `fuse`.
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute that `Module.__call__` calls if it is set. Copies and pickles leave it out."""
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which DataParallel makes a shallow copy of a module."""
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
+_find(f"nn.Module.{CALL_OVERRIDE}", None)
+_find(f"nn.Module.{REPLICATE}", None)
+
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # A hook added later must be noticed.
+    "recompile_limit": 256,
+    "accumulated_recompile_limit": 4096,
+    "optimize_ddp": False,  # Splitting helps only graphs whose backward is compiled as one piece.
+    "allow_unspec_int_on_nn_module": True,  # A step counter must not recompile every step.
+    "suppress_errors": False,
+}
+
+
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any(_GLOBAL_HOOKS) or has_own_hooks(module)
+
+
+def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks around its `forward`, as calling a stock module does."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or type(module).__name__ == "OptimizedModule"
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake tensor, or other value, that Dynamo saw at this node."""
+    return node.meta.get("example_value")
+
+
+def module_path(node: torch.fx.Node) -> str:
+    """The dotted name of the submodule whose `forward` made this node, from a source like `L['model'].layer[0]`."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    words = re.findall(r"\w+", stack[-1][0].partition("]")[2]) if stack else []
+    return ".".join(word for word in words if word != "_modules")
+
+
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    """Whether a graph input is a module's buffer. Dynamo names inputs after the path that it read them from."""
+    return "_buffers_" in str(placeholder.target)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_checkpoint(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+
+
+def has_checkpoint_context(body: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in body.meta
+
+
+def capture(
+    function: Callable[..., Any], backend: Callable[..., Any], observe: Callable[[Exception | None], bool]
+) -> Callable[..., Any]:
+    """`function` under TorchDynamo, with our settings in force only while it traces.
+
+    `observe` hears of each frame traced, with the error if that failed. Such a frame runs as plain Python, so that
+    bad input raises what it would have raised, and nothing runs twice. If `observe` returns True, it always will.
+    """
+    from torch._dynamo import config, optimize, trace_rules
+    from torch._dynamo.exc import TorchDynamoException
+    from torch._dynamo.types import ConvertFrameReturn
+
+    context: Any = optimize(backend, dynamic=None)
+    convert = getattr(context, "callback", None)
+    if convert is None:  # TORCHDYNAMO_DISABLE
+        return function
+    settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
+    skipped: dict[types.CodeType, Any] = {}
+
+    def callback(frame: Any, *args: Any) -> Any:
+        code = frame.f_code
+        if code in skipped:
+            return skipped[code]
+        try:
+            with config.patch(settings):
+                result = convert(frame, *args)
+        except TorchDynamoException as error:
+            result = ConvertFrameReturn(apply_to_code=False)
+            if observe(getattr(error, "inner_exception", error)):
+                skipped[code] = result
+            return result
+        if result.guarded_code is not None or code is function.__code__:
+            observe(None)
+        if result.guarded_code is None and result.apply_to_code and not trace_rules.check(code):
+            # Dynamo would mark the code itself, and so skip it for every other model and for torch.compile.
+            result = skipped[code] = dataclasses.replace(result, apply_to_code=False)
+        return result
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    return context(function)

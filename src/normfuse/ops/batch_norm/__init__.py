@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.ops.batch_norm import function, twin
+from normfuse.ops.batch_norm import function, ranks, twin
 from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
 from normfuse.ops.shared.memory import conform, same_places
@@ -58,7 +58,7 @@ def batch_norm(
         process_group: in training, take the statistics over the data of all ranks of this group.
     """
     arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return chain(*arguments, residual, activation, negative_slope)
+    return chain(*arguments, residual, activation, negative_slope, group=process_group)
 
 
 def chain(
@@ -76,6 +76,7 @@ def chain(
     counter: Maybe = None,
     fork: bool = False,
     stock: bool = False,
+    group: Any = None,
 ) -> Any:
     """`batch_norm` with what modules and fused graphs need besides.
 
@@ -85,25 +86,31 @@ def chain(
         stock: leave bad arguments to PyTorch, so that the caller gets PyTorch's own exception.
     """
     arguments = (x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
+    world = 1
+    if group is not None:
+        world = ranks.world_size(group, training)
+        group = group if world > 1 else None
+        if world > 1 and torch.compiler.is_dynamo_compiling():
+            # The collectives stay outside the captured graph, with the kernels around them.
+            return torch.compiler.disable(chain)(*arguments, counter, fork, stock, group)
     if torch.compiler.is_compiling() or torch_private.transformed():
         if not stock:
-            check_batch_norm(*arguments)
+            check_batch_norm(*arguments, world)
         plan: Plan | str = "PyTorch is tracing or transforming this call"
     else:
-        plan, fuses_residual, ready = route(*arguments, counter, stock)
+        plan, fuses_residual, ready = route(*arguments, counter, stock, world)
     if isinstance(plan, str):
         if counter is not None:
             counter.add_(1)
-        y = F.batch_norm(x, running_mean, running_var, weight, bias, bool(training), momentum, eps)
-    else:
-        buffers = (running_mean, running_var, counter)
-        scalars = (float(momentum), float(eps), float(slope))
-        added = residual if fuses_residual else None
-        forks = fork and fuses_residual
-        if not ready or x.is_neg() or (added is not None and added.is_neg()):
-            y = _run_on_copies(plan, x, weight, bias, added, buffers, scalars, forks)
+        if group is None:
+            y = F.batch_norm(x, running_mean, running_var, weight, bias, bool(training), momentum, eps)
         else:
-            y = _run(plan, x, weight, bias, added, buffers, scalars, forks)
+            y = ranks.TwinAcrossRanks.apply(x, weight, bias, (running_mean, running_var, momentum, eps, group))
+    else:
+        buffers, scalars = (running_mean, running_var, counter), (float(momentum), float(eps), float(slope))
+        added = residual if fuses_residual else None
+        run = _run if ready and not x.is_neg() and (added is None or not added.is_neg()) else _run_on_copies
+        y = run(x, weight, bias, added, (plan, buffers, scalars, fork and fuses_residual, group))
         if counter is not None:
             torch.autograd.graph.increment_version(counter)
         if fuses_residual:
@@ -112,24 +119,20 @@ def chain(
     return (out, out) if fork else out
 
 
-def _run(
-    plan: Plan, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, fork: bool
-) -> Any:
+def _run(x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
+    plan, buffers, scalars, fork, group = call
     if plan.differentiable:
-        return function.apply(x, weight, bias, residual, (plan, buffers, scalars, fork))
-    out = plan.forward(x, weight, bias, residual, buffers, scalars)[0]
+        return function.apply(x, weight, bias, residual, call)
+    out = plan.forward(x, weight, bias, residual, buffers, scalars, group)[0]
     return (out, out) if fork else out
 
 
-def _run_on_copies(
-    plan: Plan, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, fork: bool
-) -> Any:
-    weight, bias, mean, variance = (
-        None if tensor is None else conform(tensor, (1,)) for tensor in (weight, bias, *buffers[:2])
-    )
+def _run_on_copies(x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
+    plan, (*running, counter), *rest = call
+    weight, bias, *copies = (None if tensor is None else conform(tensor, (1,)) for tensor in (weight, bias, *running))
     residual = None if residual is None else residual.resolve_neg()
-    out = _run(plan, conform(x, plan.strides), weight, bias, residual, (mean, variance, buffers[2]), scalars, fork)
-    for buffer, copy in zip(buffers[:2], (mean, variance), strict=True):
+    out = _run(conform(x, plan.strides), weight, bias, residual, (plan, (*copies, counter), *rest))
+    for buffer, copy in zip(running, copies, strict=True):
         if plan.training and copy is not buffer:
             buffer.data.copy_(copy)  # Like PyTorch's batch norm, this leaves the version counter alone.
     return out
@@ -149,19 +152,22 @@ def route(
     slope: float,
     counter: Maybe,
     stock: bool,
+    world: int = 1,
 ) -> Route:
     """Checks the arguments and plans the call, once for each signature."""
     key = (
         signature(x), signature(running_mean), signature(running_var), signature(weight), signature(bias),
         signature(residual), signature(counter), training, type(momentum), eps, activation, type(slope), stock,
-        torch.is_grad_enabled(), backend.settings(),
+        world, torch.is_grad_enabled(), backend.settings(),
     )  # fmt: skip
     try:
         return _routes[key]
     except (KeyError, TypeError):  # An argument that cannot be hashed gets its error from the checks.
         pass
     try:
-        check_batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
+        check_batch_norm(
+            x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope, world
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         if stock:
             return Route(str(error))
@@ -183,6 +189,7 @@ def route(
             activation=activation if fuses else None,
             residual=fuses and residual is not None,
             differentiable=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs),
+            world=world,
         )
         ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.is_contiguous() for t in per_channel)
         return Route(plan, fuses, ready)

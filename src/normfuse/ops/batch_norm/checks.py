@@ -40,12 +40,12 @@ def check_batch_norm(
     residual: Any,
     activation: Any,
     negative_slope: Any,
-    synchronized: bool = False,
+    world: int,
 ) -> None:
     checks.floating("input", input)
     if input.dim() < 2:
         raise RuntimeError(f"input has shape {tuple(input.shape)}, but needs at least 2 dimensions: (N, C, ...)")
-    if training and not synchronized and input.shape[0] * math.prod(input.shape[2:]) == 1:
+    if training and world == 1 and input.shape[0] * math.prod(input.shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
     check_scalars(training, momentum, eps)
     checks.number("negative_slope", negative_slope)

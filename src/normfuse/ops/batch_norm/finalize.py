@@ -67,7 +67,10 @@ def batch_norm_finalize(
         flat = [None if tensor is None else tensor.reshape(-1).contiguous().resolve_neg() for tensor in tensors]
         launch = _plan(tensors, count, first, unbiased, dtype)
         if isinstance(launch, str):
-            results = [value.to(to, copy=True) for value, to in zip(_twin(flat, count, *scalars, unbiased), dtypes, strict=True)]
+            results = [
+                value.to(to, copy=True)
+                for value, to in zip(_twin(flat, count, *scalars, unbiased), dtypes, strict=True)
+            ]
         else:
             results = [torch.empty(first.numel(), dtype=to, device=first.device) for to in dtypes]
             on_device, on_host = (count, 0) if isinstance(count, Tensor) else (None, count or 0)
@@ -96,7 +99,9 @@ def _check(
         checks.same_device(name, tensor, first_name, first)
         channels = first.shape[-1] if first.dim() else 1
         if tensor.shape not in ((channels,), (1, 1, 1, channels)):
-            raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but needs ({channels},) or (1, 1, 1, {channels})")
+            raise RuntimeError(
+                f"{name} has shape {tuple(tensor.shape)}, but needs ({channels},) or (1, 1, 1, {channels})"
+            )
     if not training:
         return first
     if isinstance(count, Tensor) and count.dim() == 0 and not count.is_complex():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.batch_norm import twin
+from normfuse.ops.batch_norm import ranks, twin
 from normfuse.ops.batch_norm.plan import Maybe, Plan, Wanted
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import torch_private
@@ -14,10 +14,10 @@ from normfuse.runtime import torch_private
 class FusedBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
-        plan, buffers, scalars, fork = call
-        out, saved, gates = plan.forward(x, weight, bias, residual, buffers, scalars)
+        plan, buffers, scalars, fork, group = call
+        out, saved, gates = plan.forward(x, weight, bias, residual, buffers, scalars, group)
         ctx.save_for_backward(x, residual if plan.saves_residual else None, gates, weight, bias, saved)
-        ctx.call = plan, scalars
+        ctx.call = plan, scalars, group
         if fork:
             # Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers.
             ctx.set_materialize_grads(False)
@@ -31,18 +31,21 @@ class FusedBatchNorm(torch.autograd.Function):
         if grad is None:
             return None, None, None, None, None
         plan: Plan
-        plan, (_, eps, slope) = ctx.call
+        plan, (_, eps, slope), group = ctx.call
         wanted = Wanted(*ctx.needs_input_grad[:4])
         kept = ctx.saved_tensors
         if torch_private.needs_twin_backward(grad):
-            return *twin.backward(plan, grad if fork_grad is None else grad + fork_grad, kept, wanted, eps, slope), None
+            if group is not None:
+                ranks.refuse_second_derivative()
+            grad = grad if fork_grad is None else grad + fork_grad
+            return *twin.backward(plan, grad, kept, wanted, eps, slope), None
         strides = plan.strides
         x, residual, *others = kept
         # Saved-tensor hooks, such as save_on_cpu, may hand back other strides.
         kept = (conform(x, strides), None if residual is None else conform(residual, strides), *others)
         if fork_grad is not None:
             fork_grad = conform(fork_grad, strides)
-        return *plan.backward(conform(grad, strides), fork_grad, kept, wanted, slope), None
+        return *plan.backward(conform(grad, strides), fork_grad, kept, wanted, slope, group), None
 
 
 apply = torch_private.direct_apply(FusedBatchNorm)

@@ -30,7 +30,20 @@ from normfuse.ops.shared.kernels import (
     zeros,
 )
 
-_SIZES = ["rows", "width", "positions", "copies", "magic", "shift", "blocks", "depth", "span", "reach", "step", "sample"]
+_SIZES = [
+    "rows",
+    "width",
+    "positions",
+    "copies",
+    "magic",
+    "shift",
+    "blocks",
+    "depth",
+    "span",
+    "reach",
+    "step",
+    "sample",
+]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -127,8 +140,9 @@ def forward_kernel(
                 store(saved, channel, mean, owned)
                 store(saved + channels, channel, invstd, owned)
             if TRAINING:
-                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, owned, DOUBLE)
-                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, owned, DOUBLE)
+                moves = owned & (count > 1)  # The host does not know the count over all ranks.
+                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, moves, DOUBLE)
+                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, moves, DOUBLE)
             if counter is not None:
                 if tl.program_id(0) == 0:
                     tl.atomic_add(counter, 1, sem="relaxed")

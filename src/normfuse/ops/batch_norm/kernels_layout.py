@@ -58,7 +58,9 @@ def row_starts(
 
 
 @triton.jit
-def spread(start: tl.tensor, exists: tl.tensor, room: tl.tensor, VECTOR: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def spread(
+    start: tl.tensor, exists: tl.tensor, room: tl.tensor, VECTOR: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """The offsets and mask of a tile's elements."""
     column = tl.arange(0, COLUMNS)[None, :]
     return start * VECTOR + column, exists & (column < room * VECTOR)

@@ -68,7 +68,7 @@ def merge_partials(
             offsets, mask = (slot * 3 + 1) * channels + channel, (slot < depth) & live
             added = load(partials, offsets, mask, DOUBLE)
             delta = load(partials + channels, offsets, mask, DOUBLE) - mean
-            share = tl.where(count == 0, 1, added / (count + added))
+            share = tl.where(count == 0, 1, added / at_least(count + added, 1))
             m2 += load(partials + channels + channels, offsets, mask, DOUBLE) + count * share * delta * delta
             mean += delta * share
             count += added
@@ -157,6 +157,7 @@ def finalize_kernel(
                 n = scalar(host_count, DOUBLE)
             else:
                 n = widen(tl.load(count), DOUBLE)
+            n = tl.full((BLOCK,), n, n.dtype)
             mean = load(sums, channel, live, DOUBLE) / n
             variance = at_least(load(squares, channel, live, DOUBLE) / n - mean * mean, 0)
             # The host cannot refuse a count that is on the device, so too small a one moves nothing.

@@ -1,13 +1,13 @@
 """Turns a call signature into kernel launches, and runs them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.batch_norm import tuning
+from normfuse.ops.batch_norm import ranks, tuning
 from normfuse.ops.batch_norm.layout import Layout, as_columns
 from normfuse.ops.batch_norm.tuning import Pass
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, is_dense
@@ -67,9 +67,11 @@ class Plan:
         activation: str | None,
         residual: bool,
         differentiable: bool,
+        world: int,
     ) -> None:
         self.profile, self.device, self.dtype, self.shape = profile, x.device, x.dtype, x.shape
         self.training, self.activation, self.differentiable = training, activation, differentiable
+        self.world = world
         self.accumulator = accumulator(x.dtype)
         self.strides = strides
         self.channels = x.shape[1]
@@ -95,7 +97,7 @@ class Plan:
         return torch.empty(shape, dtype=self.accumulator, device=self.device)
 
     def forward(
-        self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple[Maybe, ...], scalars: tuple
+        self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, group: Any
     ) -> tuple[Tensor, Maybe, Maybe]:
         """The output, and for backward the mean and invstd, and the gate bits.
 
@@ -112,14 +114,18 @@ class Plan:
             merge((None, unmerged, partials, None, None, None, None, None, None, None, None, None), scalars)
         out = self.new_output()
         if self.differentiable:
-            saved = self.scratch(2, self.channels)
+            saved = self.scratch(2 if group is None else 3, self.channels)
+        if group is not None and partials is not None:
+            partials = ranks.gather_moments(partials, group)
+            if saved is not None:
+                saved[2] = ranks.total_count(partials)
         if self.saves_gates:
             gates = torch.empty(self.layout.numel // self.layout.vector, dtype=torch.uint8, device=self.device)
         apply((x, partials, None, residual, out, gates, weight, bias, *buffers, saved), scalars)
         return out, saved, gates
 
     def backward(
-        self, grad: Tensor, fork_grad: Maybe, kept: tuple[Maybe, ...], wanted: Wanted, slope: float
+        self, grad: Tensor, fork_grad: Maybe, kept: tuple[Maybe, ...], wanted: Wanted, slope: float, group: Any
     ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
         """The gradients of the input, weight, bias and residual. `kept` is x, residual, gates, weight, bias, saved."""
         x, _, _, weight, bias, saved = kept
@@ -142,12 +148,20 @@ class Plan:
         partials = self.scratch(depth, 2, self.channels)
         early_dx, late_dx = (None, dx) if self.training else (dx, None)
         reduce((*sources, None, partials, dz, early_dx, None, None), scalars)
+        parameters = (dweight, dbias)
         if merge:
             unmerged, partials = partials, self.scratch(2, self.channels)
-            merge((None, None, None, None, None, None, None, saved, unmerged, partials, None, None, None, None), scalars)
+            merge(
+                (None, None, None, None, None, None, None, saved, unmerged, partials, None, None, *parameters), scalars
+            )
+            if late_dx is None:
+                return dx, dweight, dbias, dresidual
+            parameters = (None, None)
+        if group is not None and saved is not None:
+            partials, scalars = ranks.average_sums(partials, saved[2], group), (slope, 1.0)
         if stores_dz:
             sources = (dz, None, x, None, None, weight, bias, saved)
-        apply((*sources, partials, None, None, late_dx, dweight, dbias), scalars)
+        apply((*sources, partials, None, None, late_dx, *parameters), scalars)
         return dx, dweight, dbias, dresidual
 
     def _plan_backward(self, wanted: Wanted, forked: bool, stores_dz: bool) -> Steps:
@@ -167,6 +181,8 @@ class Plan:
     ) -> Steps:
         layout = self.layout
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
+        if self.world > 1:
+            schedule = schedule._replace(launches=3)
         self._schedule = schedule
         block = schedule.block_columns
         assert schedule.launches > 1 or layout.copies == 1, "one program must see all of a channel"
@@ -182,7 +198,10 @@ class Plan:
                 narrow = ceil_power_of_2(self.channels)
             merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth)
         tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
-        apply = self._launch(backward, layout, block, tiles, activation if reactivates else None, 0 if merge else depth)
+        unmerged = 0 if merge else depth
+        if self.world > 1 and not backward:
+            unmerged = self.world
+        apply = self._launch(backward, layout, block, tiles, activation if reactivates else None, unmerged)
         return Steps(reduce, merge, apply, depth)
 
     def _launch(

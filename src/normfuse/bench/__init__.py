@@ -1,0 +1,1 @@
+"""The benchmark: cases, timing and reports."""

@@ -1,0 +1,1 @@
+"""`fuse`, `unfuse` and `explain`. TorchDynamo is imported on first use."""

@@ -1,0 +1,99 @@
+"""`explain`: runs a model as `fuse` would, notes what each chain did, and puts its state back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph
+
+from normfuse.graph import install
+from normfuse.graph.report import Entry, Report
+from normfuse.ops import batch_norm
+from normfuse.runtime import torch_private
+
+
+def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+    """Says for each batch norm what `fuse` does with it in the call `model(*args, **kwargs)`, or why nothing.
+
+    The model need not be fused. It runs once; its buffers and the random number generators are then put back.
+    """
+    from normfuse.graph.rewrite import rewrite
+    from normfuse.graph.runner import Runner
+
+    install.check_model(model)
+    recorder = _Recorder(model)
+    runner = Runner(lambda graph, inputs: rewrite(graph, recorder.instrument).forward)
+    with _state_restored(model):
+        runner.call(model, args, kwargs)
+    entries = recorder.entries
+    for name, module in model.named_modules():
+        if torch_private.is_batch_norm(module) and name not in entries:
+            entries[name] = Entry(name, ("batch_norm",), None, _why_unseen(module, runner.failures))
+    return Report(tuple(entries.values()))
+
+
+class _Recorder:
+    """Notes chains as they run: only then are the tensors, and so the route and the module, known."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._model = model
+
+    def instrument(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if "chain" in node.meta:
+                self._note_before(graph, node)
+
+    def _note_before(self, graph: Graph, node: torch.fx.Node) -> None:
+        chain = node.meta["chain"]
+        ops = ("batch_norm", *(["add"] if chain.residual else []), *([chain.activation] if chain.activation else []))
+        remark, path, fallback = chain.remark, torch_private.module_path(node), node.name
+
+        def note(*arguments: Any) -> None:
+            *call, fork, stock = arguments
+            route, reason = batch_norm.route(*call, stock).describe()  # type: ignore[call-arg]
+            name = self._name(call[1:5], path) or fallback
+            self.entries.setdefault(name, Entry(name, ops, route and route + ", fork" * fork, reason or remark))
+
+        with graph.inserting_before(node):
+            graph.call_function(note, node.args)
+
+    def _name(self, tensors: list[Any], path: str) -> str:
+        """The module that owns one of these tensors, or else the one whose `forward` made the call."""
+        wanted = {id(tensor) for tensor in tensors if tensor is not None}
+        for name, module in self._model.named_modules():
+            own = (*module.buffers(recurse=False), *module.parameters(recurse=False))
+            if torch_private.is_batch_norm(module) and wanted & set(map(id, own)):
+                return name
+        return path
+
+
+def _why_unseen(module: Any, failures: list[Exception]) -> str:
+    if module.training and module.momentum is None and module.track_running_stats:
+        return "with momentum=None the module reads its batch counter on the host, which cannot be captured"
+    if isinstance(module, nn.SyncBatchNorm) and module.training and torch.distributed.is_initialized():
+        return "SyncBatchNorm across ranks is left to PyTorch"
+    if failures:
+        return str(failures[0]).strip().partition("\n")[0]
+    return "it did not run, or ran outside the captured graphs; TORCH_LOGS=graph_breaks shows where those end"
+
+
+@contextlib.contextmanager
+def _state_restored(model: nn.Module) -> Iterator[None]:
+    """The model works on copies of its buffers, so that even their version counters stay as they are."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("model has lazy modules that have not run yet, but must be initialized: call it once first")
+    originals = [(slots, dict(slots)) for slots in map(torch_private.buffer_slots, model.modules())]
+    copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
+    try:
+        for slots, buffers in originals:
+            slots.update({name: copies.get(id(buffer)) for name, buffer in buffers.items()})
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        for slots, buffers in originals:
+            slots.clear()
+            slots.update(buffers)

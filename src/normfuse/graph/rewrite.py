@@ -1,0 +1,105 @@
+"""The one pass over a captured graph. The graph then runs as it is, with no code generation."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from normfuse.graph import effects
+from normfuse.graph.match import Chain, match_chain
+from normfuse.ops import batch_norm
+from normfuse.runtime import torch_private
+from normfuse.runtime.torch_private import example_value
+
+effects.declare_fresh(batch_norm.chain)
+
+FORK = 12
+"""The position of `fork` among the arguments of `batch_norm.chain`."""
+
+
+class LeaveAlone(Exception):
+    """This graph would not behave as the code it was captured from. The message says why."""
+
+
+def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
+    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have a "chain" in `meta`."""
+    graph = module.graph
+    for node in graph.nodes:
+        if torch_private.is_higher_order(node.target):
+            _restore_checkpoint(module, node, finish)
+    effects.name_each_value(graph)
+    fused = [_replace(graph, chain) for node in list(graph.nodes) if (chain := match_chain(node))]
+    for node in fused:
+        _fork(graph, node)
+    finish(graph)
+    module.recompile()
+    return module
+
+
+def _replace(graph: Graph, chain: Chain) -> Node:
+    # Positional arguments only: the call is on every step's critical path.
+    arguments = (*chain.call, chain.residual, chain.activation, chain.slope, chain.counter, False, True)
+    with graph.inserting_before(chain.position):
+        fused = graph.call_function(batch_norm.chain, arguments)
+    fused.meta = {**chain.nodes[0].meta, "chain": chain}
+    chain.nodes[-1].replace_all_uses_with(fused)
+    for node in (*reversed(chain.nodes), chain.increment):
+        if node is not None:
+            graph.erase_node(node)
+    return fused
+
+
+def _fork(graph: Graph, node: Node) -> None:
+    """Gives a result's last user a second alias, so that backward adds the two gradients inside the kernel.
+
+    No user may write to the result, keep it or hook it, since each alias gets only part of the gradient. And each
+    must send back a dense gradient, or the copies would cost more than the add.
+    """
+
+    def suits(user: Node) -> bool:
+        dense = user.target in effects.PRODUCTS or user.target in effects.ARITHMETIC or user.target is batch_norm.chain
+        return dense and effects.is_fresh(user)
+
+    users = sorted(node.users)
+    if len(users) < 2 or not example_value(node).requires_grad or not all(map(suits, users)):
+        return
+    node.update_arg(FORK, True)
+    with graph.inserting_after(node):
+        first, second = (graph.call_function(operator.getitem, (node, index)) for index in range(2))
+    for user in users:
+        user.replace_input_with(node, second if user is users[-1] else first)
+
+
+def _restore_checkpoint(module: GraphModule, node: Node, finish: Callable[[Graph], None]) -> None:
+    """Dynamo's checkpoint operator only marks a region for a compiler. Here it must really recompute."""
+    if not torch_private.is_checkpoint(node.target):
+        raise LeaveAlone(f"its caller uses {node.target}, whose captured form may differ from the original")
+    attribute: Any = node.args[0]
+    body = module.get_submodule(attribute.target)
+    if torch_private.has_checkpoint_context(body):
+        raise LeaveAlone("its caller uses checkpoint with a context_fn")
+    rewrite(body, finish)
+    closed = tuple(map(_is_state, node.args[1:]))
+    node.target = checkpointed
+    node.args = (attribute, closed, *node.args[1:])
+    node.meta.pop("example_value", None)  # With no value it is a barrier, as the operator was.
+
+
+def _is_state(value: Any) -> bool:
+    if not isinstance(value, Node) or value.op != "placeholder":
+        return False
+    return isinstance(example_value(value), torch.nn.Parameter) or torch_private.is_buffer(value)
+
+
+def checkpointed(body: GraphModule, closed: tuple[bool, ...], *values: Any, **options: Any) -> Any:
+    """`checkpoint`, with parameters and buffers passed by closure as they are in a module, and so not saved."""
+    state = [value if kept else None for value, kept in zip(values, closed, strict=True)]
+
+    def run(*inputs: Any) -> Any:
+        rest = iter(inputs)
+        return body.forward(*(value if kept else next(rest) for value, kept in zip(state, closed, strict=True)))
+
+    return checkpoint(run, *(value for value, kept in zip(values, closed, strict=True) if not kept), **options)

@@ -1,0 +1,96 @@
+"""Synchronised batch norm, with real processes over gloo. On a GPU they share it."""
+
+import copy
+import datetime
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import normfuse
+from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from normfuse.nn import BatchNormAct
+from normfuse.runtime.launch import Launch
+from support import DEVICE, assert_values, column, randn
+
+
+def uneven_ranks(rank):
+    module = BatchNormAct(nn.SyncBatchNorm(1)).to(DEVICE)
+    out = module([column(0), column(2, 4, 6)][rank])
+    assert_values(out, [[-1.34164], [-0.44721, 0.44721, 1.34164]][rank])
+    assert_values(torch.cat([module.bn.running_mean, module.bn.running_var]), [0.3, 1.56667])
+
+
+def same_as_one_process(rank, sizes, activation):
+    torch.manual_seed(0)
+    x, residual, grad = (randn(sum(sizes), 3, 4, dtype=torch.float64) for _ in range(3))
+    state = [randn(3, dtype=torch.float64).abs().requires_grad_(index > 1) for index in range(4)]
+
+    def run(function, x, residual, grad):
+        copies = copy.deepcopy(state)
+        inputs = (x.clone().requires_grad_(), residual.clone().requires_grad_(), *copies[2:])
+        out = function(*inputs[:2], copies)
+        gradients = torch.autograd.grad(out, inputs, grad)
+        return [out, *gradients[:2]], torch.stack(gradients[2:]).detach(), copies[:2]
+
+    def ours(x, residual, state):
+        return normfuse.batch_norm(
+            x, *state, True, residual=residual, activation=activation, process_group=dist.group.WORLD
+        )
+
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as collective:
+        rows, parameters, buffers = run(ours, *(whole.split(sizes)[rank] for whole in (x, residual, grad)))
+    assert collective.call_count == 2
+    dist.all_reduce(parameters)
+    expected = run(
+        lambda x, residual, state: getattr(F, activation)(F.batch_norm(x, *state, True) + residual), x, residual, grad
+    )
+    torch.testing.assert_close(
+        (rows, parameters, buffers), ([part.split(sizes)[rank] for part in expected[0]], *expected[1:])
+    )
+
+
+def second_derivatives_are_refused():
+    x = column(1, 2, grad=True)
+    out = normfuse.batch_norm(x, None, None, training=True, process_group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
+def fused_under_ddp(rank, before):
+    torch.manual_seed(0)
+    fused, stock = pair(Model(two_blocks))
+    if not before:
+        normfuse.unfuse(fused)
+    fused, stock = (nn.parallel.DistributedDataParallel(model) for model in (fused, stock))
+    if not before:
+        normfuse.fuse(fused)
+    torch.manual_seed(rank)
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch:
+        for _ in range(2):
+            assert_same_step(fused, stock, batch())
+    assert launch.call_count == 8
+
+
+def worker(rank, store):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    for backends in (("triton", "triton"), ("triton", "torch")):
+        os.environ["NORMFUSE_BACKEND"] = backends[rank]
+        uneven_ranks(rank)
+        for sizes in ([2, 5], [0, 2]):
+            for activation in ("relu", "silu"):
+                same_as_one_process(rank, sizes, activation)
+        second_derivatives_are_refused()
+    os.environ["NORMFUSE_BACKEND"] = "triton"
+    for before in (True, False):
+        fused_under_ddp(rank, before)
+    dist.destroy_process_group()
+
+
+def test_uneven_and_empty_ranks_and_ddp(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

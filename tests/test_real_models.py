@@ -1,0 +1,55 @@
+"""Stock architectures give the same outputs, gradients and buffers fused and unfused, with every batch norm fused."""
+
+import pytest
+import timm
+import torch
+import torchvision
+
+import normfuse
+from fuse_support import assert_same_step, pair
+from normfuse.runtime.launch import Launch
+from support import channels_last, randn
+
+MODELS = [
+    "torchvision:resnet18",
+    "torchvision:resnet50",
+    "torchvision:resnext50_32x4d",
+    "torchvision:densenet121",
+    "torchvision:mobilenet_v2",
+    "torchvision:mobilenet_v3_small",
+    "torchvision:efficientnet_b0",
+    "torchvision:shufflenet_v2_x0_5",
+    "timm:regnety_002",
+    "timm:cspdarknet53",
+    "timm:test_resnet",
+    "timm:test_efficientnet",
+]
+SMALL = ("timm:test_resnet", "timm:test_efficientnet")
+
+
+def build(name):
+    library, _, name = name.partition(":")
+    return (timm.create_model if library == "timm" else torchvision.models.get_model)(name, num_classes=10)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in SMALL else pytest.mark.gpu) for n in MODELS])
+def test_a_training_step_is_eagers(launches, name):
+    fused, stock = pair(build(name).to(memory_format=torch.channels_last))
+    size = 32 if name in SMALL else 64
+    assert_same_step(fused, stock, channels_last(randn(4, 3, size, size, dtype=torch.float64)), tolerance=1e-7)
+    count = sum(isinstance(module, torch.nn.BatchNorm2d) for module in stock.modules())
+    assert sum(launch.kernel.__name__ == "forward_kernel" for launch in launches) >= count
+    assert all(buffer == 1 for name, buffer in fused.named_buffers() if "num_batches" in name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_batch_norm_is_fused(monkeypatch, name):
+    monkeypatch.setattr(Launch, "__call__", lambda *args: None)  # The interpreter would take minutes.
+    x = randn(2, 3, 32, 32)
+    model = build(name).to(x.device)
+    report = normfuse.explain(model, x)
+    names = {name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)}
+    assert {entry.name for entry in report.fused} == names and not report.skipped
+    if name == "torchvision:resnet50":
+        assert sum(entry.ops == ("batch_norm", "add", "relu") for entry in report.fused) == 16
+        assert sum("fork" in entry.route for entry in report.fused) == 15
