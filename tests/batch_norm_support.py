@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from support import arranged, assert_accurate, placed_alike, randn
 
 import normfuse
 from normfuse.ops.batch_norm import chain
-from support import arranged, assert_accurate, placed_alike, randn
 
 SLOPE = 0.2
 ACTIVATIONS = {

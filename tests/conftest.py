@@ -58,6 +58,9 @@ def poisoned_memory(monkeypatch):
         if name.startswith("normfuse.ops.") and name.endswith((".plan", ".finalize")):
             monkeypatch.setattr(module, "torch", PoisoningTorch())
     torch.manual_seed(0)
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()  # Parallel workers share the GPU.
 
 
 @pytest.fixture
@@ -72,6 +75,14 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", recording)
     return seen
+
+
+@pytest.fixture(params=["triton", "torch"])
+def either_backend(request, monkeypatch, launches):
+    """For cases that the PyTorch twin must get right too."""
+    monkeypatch.setenv("NORMFUSE_BACKEND", request.param)
+    yield
+    assert bool(launches) == (request.param == "triton")
 
 
 @pytest.fixture

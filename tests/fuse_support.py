@@ -3,10 +3,10 @@
 import copy
 
 import torch
+from support import DEVICE, randn
 from torch import nn
 
 import normfuse
-from support import DEVICE, randn
 
 
 class Model(nn.Module):

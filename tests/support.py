@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import torch
+from hypothesis import strategies as st
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -61,6 +62,39 @@ def assert_accurate(name, ours, pytorch, exact, scale=0.0):
 
 def placed_alike(one, other):
     return all(size == 1 or a == b for size, a, b in zip(one.shape, one.stride(), other.stride(), strict=True))
+
+
+def compare_function(ours, reference, inputs, launches, *, arrange_grad=arranged, scales=None):
+    """Checks the output, and the gradients of the inputs that require one, against PyTorch and float64.
+
+    `scales` maps "out" or an input's position to the size of the terms of a result that cancels.
+    """
+    out = reference(*inputs)
+    grad = arrange_grad(randn(*out.shape, dtype=out.dtype))
+
+    def run(function, convert=lambda t: t):
+        leaves = [convert(t).detach().requires_grad_(t.requires_grad) for t in inputs]
+        out, wanted = function(*leaves), {i: t for i, t in enumerate(leaves) if t.requires_grad}
+        found = torch.autograd.grad(out, list(wanted.values()), convert(grad)) if wanted else ()
+        return {"out": out.detach()} | dict(zip(wanted, found, strict=True))
+
+    before = [t.clone() for t in (*inputs, grad)]
+    launches.clear()
+    results = run(ours)
+    assert len(launches) >= 1 + (len(results) > 1)
+    if out.is_cuda:  # The second call takes the direct launcher.
+        assert all(torch.equal(again, results[name]) for name, again in run(ours).items())
+    assert all(map(torch.equal, (*inputs, grad), before))
+    pytorch, exact = run(reference), run(reference, lambda t: t.double())
+    assert placed_alike(results["out"], pytorch["out"])
+    for name, value in results.items():
+        assert_accurate(name, value, pytorch[name], exact[name], (scales or {}).get(name, 0))
+
+
+@st.composite
+def arrangements(draw, dims):
+    """Arguments for `arranged`: mostly dense and aligned."""
+    return draw(st.permutations(range(dims))), draw(st.sampled_from([1, 1, 2])), draw(st.sampled_from([0, 0, 1]))
 
 
 def run_python(*args, **environment):

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from batch_norm_support import ACTIVATIONS, INPUTS, compare
 from hypothesis import given
 from hypothesis import strategies as st
+from support import DTYPES, arranged, arrangements, channels_last, randn
 
 import normfuse
-from batch_norm_support import ACTIVATIONS, INPUTS, compare
 from normfuse.ops.batch_norm import layout, tuning
 from normfuse.ops.batch_norm.tuning import Pass, Schedule
-from support import DTYPES, arranged, channels_last, randn
 
 LAYOUTS = {
     "rows": ((37, 24, 3, 1), channels_last, lambda *sizes: layout.as_columns(*sizes[:3])),
@@ -47,7 +47,7 @@ def test_every_route_agrees_with_float64(force, launches, name, count, mode):
     x, residual = force(name, count)
     full = mode == "residual and fork"
     compare(x, launches, residual=residual if full else None, fork=full, training=mode != "eval")
-    assert len(launches) // (1 + x.is_cuda) == count + (1 if mode == "eval" else count)
+    assert len(launches) // (1 + x.is_cuda) == (min(count, 2) + 1 if mode == "eval" else 2 * count)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -111,8 +111,7 @@ def test_any_shape_and_strides_agree_with_float64(launches, dtype, data):
     sizes = st.sampled_from([1, 2, 3, 4, 7, 8])
     shape = [data.draw(st.integers(3, 40)), data.draw(st.sampled_from([1, 2, 3, 8, 12, 17]))]
     shape += data.draw(st.lists(sizes, max_size=3))
-    arrangements = st.tuples(st.permutations(range(len(shape))), st.sampled_from([1, 1, 2]), st.sampled_from([0, 0, 1]))
-    arrangement, grad_arrangement = data.draw(arrangements), data.draw(arrangements)
+    arrangement, grad_arrangement = (data.draw(arrangements(len(shape))) for _ in range(2))
     torch.manual_seed(0)
     x, residual = (arranged(randn(*shape, dtype=dtype), *arrangement) for _ in range(2))
     compare(

@@ -6,20 +6,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from batch_norm_support import ACTIVATIONS, SLOPE, compare
+from support import DEVICE, arranged, assert_values, channels_last, column, randn, tensor
 from torch import nn
 
 import normfuse
-from batch_norm_support import ACTIVATIONS, SLOPE, compare
 from normfuse.nn import BatchNormAct
-from support import DEVICE, arranged, assert_values, channels_last, column, randn, tensor
-
-
-@pytest.fixture(params=["triton", "torch"])
-def either_backend(request, monkeypatch, launches):
-    monkeypatch.setenv("NORMFUSE_BACKEND", request.param)
-    yield
-    assert bool(launches) == (request.param == "triton")
-
 
 both = pytest.mark.usefixtures("either_backend")
 
@@ -150,7 +142,9 @@ def test_second_and_batched_derivatives_are_pytorchs(launches, activation, train
     inputs, grads = (x, weight, bias, residual), randn(2, *x.shape, dtype=torch.float64)
 
     def derivatives(out):
-        batched = torch.autograd.grad(out, inputs, grads, is_grads_batched=True, retain_graph=True)
+        batched = None
+        if not (training and x.is_cuda):  # cuDNN's own backward cannot be batched.
+            batched = torch.autograd.grad(out, inputs, grads, is_grads_batched=True, retain_graph=True)
         first = torch.autograd.grad(out, inputs, grad, create_graph=True)
         penalty = sum(gradient.square().sum() for gradient in first)
         return batched, first, torch.autograd.grad(penalty, (*inputs, grad), materialize_grads=True)

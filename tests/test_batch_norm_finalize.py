@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import DEVICE, DTYPES, arranged, assert_values, randn, tensor
 
 from normfuse import batch_norm, batch_norm_finalize
-from support import DEVICE, DTYPES, arranged, assert_values, randn, tensor
 
 
 @pytest.fixture(params=["triton", "torch"])

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import channels_last, randn
 from torch import nn
 
 import normfuse
 from normfuse.nn import BatchNormAct
-from support import channels_last, randn
 
 pytestmark = pytest.mark.gpu
 

@@ -10,13 +10,13 @@ import weakref
 
 import pytest
 import torch
+from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from support import DEVICE, run_python
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
-from fuse_support import Model, assert_same_step, batch, pair, two_blocks
 from normfuse.graph import rewrite
-from support import DEVICE, run_python
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from support import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import normfuse
-from fuse_support import Model, assert_same_step, batch, pair, two_blocks
-from support import DEVICE
 
 
 def chains(model, x=None):

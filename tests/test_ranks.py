@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from support import DEVICE, assert_values, column, randn
 from torch import nn
 
 import normfuse
-from fuse_support import Model, assert_same_step, batch, pair, two_blocks
 from normfuse.nn import BatchNormAct
 from normfuse.runtime.launch import Launch
-from support import DEVICE, assert_values, column, randn
 
 
 def uneven_ranks(rank):

@@ -4,11 +4,11 @@ import pytest
 import timm
 import torch
 import torchvision
+from fuse_support import assert_same_step, pair
+from support import channels_last, randn
 
 import normfuse
-from fuse_support import assert_same_step, pair
 from normfuse.runtime.launch import Launch
-from support import channels_last, randn
 
 MODELS = [
     "torchvision:resnet18",

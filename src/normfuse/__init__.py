@@ -6,7 +6,22 @@ from normfuse.graph.install import fuse, unfuse
 from normfuse.graph.report import Report
 from normfuse.ops.batch_norm import batch_norm
 from normfuse.ops.batch_norm.finalize import batch_norm_finalize
+from normfuse.ops.leaky_relu import leaky_relu
+from normfuse.ops.normalize import gate_blend_normalize, normalize
+from normfuse.ops.soft_margin import soft_margin_loss
 
 __version__ = "0.1.0"
 
-__all__ = ["Report", "batch_norm", "batch_norm_finalize", "explain", "fuse", "nn", "unfuse"]
+__all__ = [
+    "Report",
+    "batch_norm",
+    "batch_norm_finalize",
+    "explain",
+    "fuse",
+    "gate_blend_normalize",
+    "leaky_relu",
+    "nn",
+    "normalize",
+    "soft_margin_loss",
+    "unfuse",
+]

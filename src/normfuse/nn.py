@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from normfuse.ops import activations
 from normfuse.ops.batch_norm import chain
 from normfuse.ops.batch_norm.twin import add_and_activate
+from normfuse.ops.leaky_relu import leaky_relu
+from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
+from normfuse.ops.soft_margin import check_reduction, soft_margin_loss
 from normfuse.runtime import torch_private
 
-__all__ = ["BatchNormAct"]
+__all__ = ["BatchNormAct", "GateBlendNormalize", "LeakyReLU", "Normalize", "SoftMarginLoss"]
 
 _DIMENSIONS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
@@ -51,6 +54,57 @@ class BatchNormAct(nn.Module):
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
         return f"activation={self.activation!r}{slope}"
+
+
+class GateBlendNormalize(nn.Module):
+    """`normfuse.gate_blend_normalize` as a module."""
+
+    def __init__(self, dim: int = -1, eps: float = 1e-12, *, eps_mode: str = "add") -> None:
+        super().__init__()
+        check_eps_mode(eps_mode)
+        self.dim, self.eps, self.eps_mode = dim, eps, eps_mode
+
+    def forward(self, a: Tensor, b: Tensor, gate: Tensor | float) -> Tensor:
+        return gate_blend_normalize(a, b, gate, self.dim, self.eps, eps_mode=self.eps_mode)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, eps={self.eps}, eps_mode={self.eps_mode!r}"
+
+
+class Normalize(nn.Module):
+    """`normfuse.normalize` as a module."""
+
+    def __init__(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> None:
+        super().__init__()
+        self.p, self.dim, self.eps = p, dim, eps
+
+    def forward(self, input: Tensor) -> Tensor:
+        return normalize(input, self.p, self.dim, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, dim={self.dim}, eps={self.eps}"
+
+
+class LeakyReLU(nn.LeakyReLU):
+    """`torch.nn.LeakyReLU` on `normfuse.leaky_relu`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class SoftMarginLoss(nn.Module):
+    """`normfuse.soft_margin_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__()
+        check_reduction(reduction)
+        self.reduction = reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return soft_margin_loss(input, target, reduction=self.reduction)
+
+    def extra_repr(self) -> str:
+        return f"reduction={self.reduction!r}"
 
 
 def _is_stock(bn: nn.Module) -> bool:

@@ -7,32 +7,33 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.runtime.torch_private import example_value, is_higher_order
 
 
-def _targets(names: str) -> set[Any]:
+def targets(names: str) -> set[Any]:
     """Each name as a method, and as a function of `torch`, `torch.nn.functional` and `operator`."""
     found = {getattr(space, name, name) for name in names.split() for space in (torch, F, operator)}
     return found | set(names.split())
 
 
-PRODUCTS = _targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
-ARITHMETIC = _targets("add sub mul")
-_FRESH = {*PRODUCTS, *ARITHMETIC} | _targets(
+PRODUCTS = targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
+ARITHMETIC = targets("add sub mul")
+_FRESH = {*PRODUCTS, *ARITHMETIC} | targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh relu relu6 hardtanh leaky_relu silu gelu hardswish "
     "hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty"
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square sqrt rsqrt lerp normalize"
 )
-_READ_ONLY = _targets("size getitem view reshape flatten permute transpose contiguous to float dropout interpolate")
-_IN_PLACE = _targets("iadd imul add_ mul_ div_ relu_ hardtanh_ leaky_relu_ bernoulli_")
+_READ_ONLY = targets("size getitem view reshape flatten permute transpose contiguous to float dropout interpolate")
+_IN_PLACE = targets("iadd imul add_ mul_ div_ relu_ hardtanh_ leaky_relu_ bernoulli_")
 _INPLACE_POSITIONS = {F.relu: 1, F.relu6: 1, F.silu: 1, F.hardswish: 1, F.hardsigmoid: 1, F.leaky_relu: 2}
 _INPLACE_POSITIONS |= {F.hardtanh: 3, F.dropout: 3}  # type: ignore[dict-item]
 
 
-def declare_fresh(*targets: Any) -> None:
+def declare_fresh(*operators: Any) -> None:
     """Adds fused operators to those that return new memory."""
-    _FRESH.update(targets)
+    _FRESH.update(operators)
 
 
 def is_call(node: Node) -> bool:
@@ -41,6 +42,18 @@ def is_call(node: Node) -> bool:
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, Node) and isinstance(example_value(value), torch.Tensor)
+
+
+def may_be_equal(these: Any, those: Any) -> bool:
+    """Compares sizes without adding a guard. The operators cope with symbolic ones that turn out to differ."""
+    return len(these) == len(those) and all(
+        statically_known_true(a == b) or (isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt))
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def same_shape(one: Node, other: Node) -> bool:
+    return may_be_equal(example_value(one).shape, example_value(other).shape)
 
 
 def overwritten(node: Node) -> Node | None:
@@ -52,9 +65,9 @@ def overwritten(node: Node) -> Node | None:
     return node.args[0] if in_place else None  # type: ignore[return-value]
 
 
-def _is_among(node: Node, targets: set[Any]) -> bool:
+def _is_among(node: Node, among: set[Any]) -> bool:
     writes = overwritten(node) or node.kwargs.get("inplace") or "out" in node.kwargs
-    return is_call(node) and node.target in targets and not writes
+    return is_call(node) and node.target in among and not writes
 
 
 def is_fresh(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """`explain`: runs a model as `fuse` would, notes what each chain did, and puts its state back."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import Graph
 
 from normfuse.graph import install
 from normfuse.graph.report import Entry, Report
-from normfuse.ops import batch_norm
+from normfuse.ops import batch_norm, normalize, soft_margin
 from normfuse.runtime import torch_private
 
 
@@ -43,31 +44,44 @@ class _Recorder:
 
     def instrument(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if "chain" in node.meta:
+            if "match" in node.meta:
                 self._note_before(graph, node)
 
     def _note_before(self, graph: Graph, node: torch.fx.Node) -> None:
-        chain = node.meta["chain"]
-        ops = ("batch_norm", *(["add"] if chain.residual else []), *([chain.activation] if chain.activation else []))
-        remark, path, fallback = chain.remark, torch_private.module_path(node), node.name
+        match, path = node.meta["match"], torch_private.module_path(node)
 
-        def note(*arguments: Any) -> None:
+        def note_batch_norm(*arguments: Any) -> None:
             *call, fork, stock = arguments
             route, reason = batch_norm.route(*call, stock).describe()  # type: ignore[call-arg]
-            name = self._name(call[1:5], path) or fallback
-            self.entries.setdefault(name, Entry(name, ops, route and route + ", fork" * fork, reason or remark))
+            name = self._name(call[1:5], path)
+            entry = Entry(name, match.ops, route and route + ", fork" * fork, reason or match.remark)
+            self.entries.setdefault(name, entry)
 
+        def note_other(*arguments: Any) -> None:
+            if node.target is soft_margin.loss:
+                plan: Any = soft_margin.route(*arguments)
+            else:
+                plan = normalize.route(*normalize.operands(*arguments[:3]), *arguments[3:])
+            name = self._unused(f"{path}.{match.ops[-1]}".lstrip("."))
+            route, reason = (None, plan) if isinstance(plan, str) else (plan.route, None)
+            self.entries[name] = Entry(name, match.ops, route, reason)
+
+        note = note_batch_norm if node.target is batch_norm.chain else note_other
         with graph.inserting_before(node):
             graph.call_function(note, node.args)
 
+    def _unused(self, name: str) -> str:
+        candidates = (f"{name}_{count}" if count else name for count in itertools.count())
+        return next(candidate for candidate in candidates if candidate not in self.entries)
+
     def _name(self, tensors: list[Any], path: str) -> str:
-        """The module that owns one of these tensors, or else the one whose `forward` made the call."""
+        """The batch norm module that owns one of these tensors or that made the call, or else a name of its own."""
         wanted = {id(tensor) for tensor in tensors if tensor is not None}
-        for name, module in self._model.named_modules():
-            own = (*module.buffers(recurse=False), *module.parameters(recurse=False))
-            if torch_private.is_batch_norm(module) and wanted & set(map(id, own)):
+        modules = {name: m for name, m in self._model.named_modules() if torch_private.is_batch_norm(m)}
+        for name, module in modules.items():
+            if wanted & set(map(id, (*module.buffers(recurse=False), *module.parameters(recurse=False)))):
                 return name
-        return path
+        return path if path in modules else self._unused(f"{path}.batch_norm".lstrip("."))
 
 
 def _why_unseen(module: Any, failures: list[Exception]) -> str:

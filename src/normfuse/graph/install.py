@@ -109,7 +109,7 @@ class _Entry(_Attached):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        if not (torch.compiler.is_compiling() or torch_private.transformed() or torch_private.observed()):
+        if not (torch_private.must_use_twin() or torch_private.observed()):
             reason = why_idle(model, args, kwargs)
             if reason is None and not self.runner.gave_up:
                 return self.runner.call(model, args, kwargs)

@@ -9,12 +9,16 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph import effects
-from normfuse.graph.match import Chain, match_chain
-from normfuse.ops import batch_norm
+from normfuse.graph.match_batch_norm import Chain, match_chain
+from normfuse.graph.match_small import Match, match_small
+from normfuse.ops import batch_norm, leaky_relu, normalize, soft_margin
 from normfuse.runtime import torch_private
 from normfuse.runtime.torch_private import example_value
 
-effects.declare_fresh(batch_norm.chain)
+effects.declare_fresh(batch_norm.chain, normalize.blend_normalize, soft_margin.loss)
+# A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch twins. That is
+# welcome for batch norm alone, whose twin is matched again and may then fork.
+torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
 
 FORK = 12
 """The position of `fork` among the arguments of `batch_norm.chain`."""
@@ -25,12 +29,15 @@ class LeaveAlone(Exception):
 
 
 def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
-    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have a "chain" in `meta`."""
+    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have a "match" in `meta`."""
     graph = module.graph
     for node in graph.nodes:
         if torch_private.is_higher_order(node.target):
             _restore_checkpoint(module, node, finish)
     effects.name_each_value(graph)
+    for node in list(graph.nodes):
+        if match := match_small(node):
+            _replace_small(graph, match)
     fused = [_replace(graph, chain) for node in list(graph.nodes) if (chain := match_chain(node))]
     for node in fused:
         _fork(graph, node)
@@ -44,12 +51,22 @@ def _replace(graph: Graph, chain: Chain) -> Node:
     arguments = (*chain.call, chain.residual, chain.activation, chain.slope, chain.counter, False, True)
     with graph.inserting_before(chain.position):
         fused = graph.call_function(batch_norm.chain, arguments)
-    fused.meta = {**chain.nodes[0].meta, "chain": chain}
+    fused.meta = {**chain.nodes[0].meta, "match": chain}
     chain.nodes[-1].replace_all_uses_with(fused)
     for node in (*reversed(chain.nodes), chain.increment):
         if node is not None:
             graph.erase_node(node)
     return fused
+
+
+def _replace_small(graph: Graph, match: Match) -> None:
+    result = match.nodes[0]
+    with graph.inserting_before(result):
+        fused = graph.call_function(match.target, match.arguments)
+    fused.meta = {**result.meta, "match": match}
+    result.replace_all_uses_with(fused)
+    for node in sorted(set(match.nodes), reverse=True):
+        graph.erase_node(node)
 
 
 def _fork(graph: Graph, node: Node) -> None:
@@ -78,7 +95,7 @@ def _restore_checkpoint(module: GraphModule, node: Node, finish: Callable[[Graph
     if not torch_private.is_checkpoint(node.target):
         raise LeaveAlone(f"its caller uses {node.target}, whose captured form may differ from the original")
     attribute: Any = node.args[0]
-    body = module.get_submodule(attribute.target)
+    body: Any = module.get_submodule(attribute.target)
     if torch_private.has_checkpoint_context(body):
         raise LeaveAlone("its caller uses checkpoint with a context_fn")
     rewrite(body, finish)

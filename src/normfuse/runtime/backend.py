@@ -15,12 +15,19 @@ BACKENDS = ("auto", "triton", "torch")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
+TRACED = "PyTorch is tracing or transforming this call"
+
 P = TypeVar("P")
 
 
-def settings() -> tuple[str | None, str | None]:
+# Every call reads two variables, and `os.environ.get` takes a microsecond to find one unset. Its dict does not.
+_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_BACKEND_KEY, _PROFILE_KEY = map(getattr(os.environ, "encodekey", str), ("NORMFUSE_BACKEND", "NORMFUSE_PROFILE"))
+
+
+def settings() -> tuple[object, object]:
     """The environment's say in a plan, as part of a cache key."""
-    return os.environ.get("NORMFUSE_BACKEND"), os.environ.get("NORMFUSE_PROFILE")
+    return _ENVIRONMENT.get(_BACKEND_KEY), _ENVIRONMENT.get(_PROFILE_KEY)
 
 
 def backend() -> str:

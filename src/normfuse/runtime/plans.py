@@ -1,7 +1,6 @@
 """The plan cache: checks, route and tiles are worked out once for each call signature."""
 
 import threading
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +8,7 @@ import torch
 P = TypeVar("P")
 
 
-def signature(tensor: Any) -> Hashable:
+def signature(tensor: Any) -> object:
     """All that a plan may depend on in a tensor argument. Anything else is known by its type, for the checks."""
     if tensor is None:
         return None
@@ -19,7 +18,7 @@ def signature(tensor: Any) -> Hashable:
         return type(tensor)
 
 
-class PlanCache(dict[Hashable, P]):
+class PlanCache(dict[tuple[object, ...], P]):
     """A dict that forgets its oldest entry when full. Look-ups are a plain dict's, and take no lock."""
 
     def __init__(self, capacity: int = 4096) -> None:
@@ -27,7 +26,7 @@ class PlanCache(dict[Hashable, P]):
         self._lock = threading.Lock()
         _caches.append(self)
 
-    def remember(self, key: Hashable, plan: P) -> P:
+    def remember(self, key: tuple[object, ...], plan: P) -> P:
         with self._lock:
             if len(self) >= self._capacity:
                 del self[next(iter(self))]

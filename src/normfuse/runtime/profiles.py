@@ -27,6 +27,8 @@ class Profile:
     inline_ptx: bool = False
     dependent_launch: bool = False
     """Whether a kernel may start before its predecessor ends. It waits with inline PTX."""
+    ordered_dispatch: bool = False
+    """Whether programs start in order and run side by side, so that one may wait for its near neighbours."""
     tested: bool = False
     """Whether the tests have run on such hardware. `auto` leaves other devices to PyTorch."""
 
@@ -49,7 +51,7 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("nvidia", inline_ptx=True, tested=True),
+        Profile("nvidia", inline_ptx=True, ordered_dispatch=True, tested=True),
         Profile("amd", warps=(1, 2, 4, 8, 16)),
         Profile("intel", float64=False),
         Profile("mlu", warps=(1, 4), max_tile=8192, grid_within_cores=True, float64=False, int64_indices=False),
@@ -71,8 +73,8 @@ def native_profile(device_type: str) -> str | None:
 
 
 def interpreter_profile(name: str) -> Profile:
-    """A profile's limits for Triton's interpreter, which runs no PTX."""
-    return dataclasses.replace(PROFILES[name or "nvidia"], inline_ptx=False)
+    """A profile's limits for Triton's interpreter, which runs no PTX, and one program at a time."""
+    return dataclasses.replace(PROFILES[name or "nvidia"], inline_ptx=False, ordered_dispatch=False)
 
 
 @functools.cache

@@ -55,6 +55,14 @@ def transformed() -> bool:
     )
 
 
+def must_use_twin() -> bool:
+    return torch.compiler.is_compiling() or transformed()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_base", tensor) is not None
+
+
 def needs_twin_backward(grad: torch.Tensor) -> bool:
     """Whether this backward pass is itself differentiated, batched or traced, so that kernels cannot serve it."""
     return torch.is_grad_enabled() or type(grad) is not torch.Tensor or _is_batched(grad) or transformed()
@@ -118,6 +126,11 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
 def example_value(node: torch.fx.Node) -> Any:
     """The fake tensor, or other value, that Dynamo saw at this node."""
     return node.meta.get("example_value")
+
+
+def is_plain(example: torch.Tensor) -> bool:
+    """Whether an example value stands for a dense tensor of no subclass."""
+    return type(example) is torch._subclasses.FakeTensor and example.layout == torch.strided
 
 
 def module_path(node: torch.fx.Node) -> str:

@@ -93,10 +93,10 @@ def chain(
         if world > 1 and torch.compiler.is_dynamo_compiling():
             # The collectives stay outside the captured graph, with the kernels around them.
             return torch.compiler.disable(chain)(*arguments, counter, fork, stock, group)
-    if torch.compiler.is_compiling() or torch_private.transformed():
+    if torch_private.must_use_twin():
         if not stock:
             check_batch_norm(*arguments, world)
-        plan: Plan | str = "PyTorch is tracing or transforming this call"
+        plan: Plan | str = backend.TRACED
     else:
         plan, fuses_residual, ready = route(*arguments, counter, stock, world)
     if isinstance(plan, str):

@@ -53,9 +53,7 @@ def check_batch_norm(
     check_running_statistics(running_mean, running_var, training)
     _check_per_channel(input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     if residual is not None:
-        checks.tensor("residual", residual)
-        if residual.is_complex():
-            raise RuntimeError(f"residual has dtype {residual.dtype}, but must be real")
+        checks.real("residual", residual)
         if not checks.is_host_scalar(residual):
             checks.same_device("residual", residual, "input", input)
         checks.broadcast_shape(input=input, residual=residual)

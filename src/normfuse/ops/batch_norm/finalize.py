@@ -117,8 +117,8 @@ def _check(
 
 
 def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: torch.dtype) -> Launch | str:
-    if torch.compiler.is_compiling() or torch_private.transformed():
-        return "PyTorch is tracing or transforming this call"
+    if torch_private.must_use_twin():
+        return backend.TRACED
 
     def make(profile: Profile) -> Launch:
         from normfuse.ops.batch_norm.kernels_statistics import finalize_kernel

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.batch_norm import ranks, twin
-from normfuse.ops.batch_norm.plan import Maybe, Plan, Wanted
+from normfuse.ops.batch_norm.plan import Maybe, Plan
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import torch_private
 
@@ -32,7 +32,7 @@ class FusedBatchNorm(torch.autograd.Function):
             return None, None, None, None, None
         plan: Plan
         plan, (_, eps, slope), group = ctx.call
-        wanted = Wanted(*ctx.needs_input_grad[:4])
+        wanted = ctx.needs_input_grad[:4]
         kept = ctx.saved_tensors
         if torch_private.needs_twin_backward(grad):
             if group is not None:
@@ -40,9 +40,9 @@ class FusedBatchNorm(torch.autograd.Function):
             grad = grad if fork_grad is None else grad + fork_grad
             return *twin.backward(plan, grad, kept, wanted, eps, slope), None
         strides = plan.strides
-        x, residual, *others = kept
-        # Saved-tensor hooks, such as save_on_cpu, may hand back other strides.
-        kept = (conform(x, strides), None if residual is None else conform(residual, strides), *others)
+        if kept[0].stride() != strides or plan.saves_residual:  # Saved-tensor hooks may hand back other strides.
+            x, residual, *others = kept
+            kept = (conform(x, strides), None if residual is None else conform(residual, strides), *others)
         if fork_grad is not None:
             fork_grad = conform(fork_grad, strides)
         return *plan.backward(conform(grad, strides), fork_grad, kept, wanted, slope, group), None

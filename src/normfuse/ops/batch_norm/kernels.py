@@ -11,11 +11,13 @@ import triton.language as tl
 from normfuse.ops.activations.kernels import activate, gated_gradient, gradient, is_open
 from normfuse.ops.batch_norm.kernels_layout import locate, row_starts, spread, spread_bits
 from normfuse.ops.batch_norm.kernels_statistics import (
-    affine,
     choose_pivot,
+    inverse_deviation,
+    load_bias,
     merge_lanes,
     merge_partials,
     move_average,
+    scaled,
     sum_partials,
     total,
 )
@@ -84,7 +86,6 @@ def forward_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -98,13 +99,17 @@ def forward_kernel(
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
+    FINALIZED: tl.constexpr = partials is not None and BLOCK_DEPTH == 1
     if not TRAINING:
-        mean, variance = load(running_mean, channel, live, DOUBLE), load(running_var, channel, live, DOUBLE)
+        mean = load(running_mean, channel, live, DOUBLE)
+        invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
+    elif FINALIZED:
+        mean = load(partials + channels, channel, live, DOUBLE)
     elif partials is not None:
         count, mean, m2 = merge_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
     else:
-        heads = channel * positions
-        pivot = choose_pivot(load(x, heads, live, DOUBLE), load(x + sample, heads, live, DOUBLE))
+        heads = channel if LAYOUT == "rows" else channel * positions
+        pivot = choose_pivot(load(x, heads, live, DOUBLE), load(x + sample * VECTOR, heads, live, DOUBLE))
         # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
         count, mean = zeros(BLOCK_ROWS, 1, DOUBLE), zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         m2, seen = mean, zeros(1, 1, DOUBLE)
@@ -117,7 +122,7 @@ def forward_kernel(
             mean += delta * (1 / seen)
             m2 += delta * (value - mean)
             count += exists.to(count.dtype)
-        count, mean, m2 = merge_lanes(tl.broadcast_to(count, mean.shape), mean, m2, LAYOUT == "planes")
+        count, mean, m2 = merge_lanes(count, mean, m2, LAYOUT == "planes")
         if merged is None:
             mean += pivot
 
@@ -126,16 +131,25 @@ def forward_kernel(
         if partials is None:
             store(merged, channel, pivot, live & (split == 0) & (copy == 0))
             slot += ((split * copies + copy) * 3 + 1) * channels
+        else:
+            scale = scaled(inverse_deviation(count, m2, eps, DOUBLE), weight, channel, live, DOUBLE)
+            store(merged + 3 * channels, channel, scale, live)
         store(merged, slot, count, live)
         store(merged + channels, slot, mean, live)
-        store(merged + channels + channels, slot, m2, live)
+        store(merged + 2 * channels, slot, m2, live)
     else:
-        if TRAINING:
-            variance = m2 / count
-        invstd = inverse_sqrt(variance + scalar(eps, DOUBLE))
-        scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+        if FINALIZED:  # Thousands of programs pass here, so they load no more than they need.
+            scale = load(partials + 3 * channels, channel, live, DOUBLE)
+        else:
+            if TRAINING:
+                invstd = inverse_deviation(count, m2, eps, DOUBLE)
+            scale = scaled(invstd, weight, channel, live, DOUBLE)
+        offset = load_bias(bias, channel, live, DOUBLE)
         if split == 0:
             owned = live & (copy == 0)
+            if FINALIZED:
+                count, m2 = load(partials, channel, live, DOUBLE), load(partials + 2 * channels, channel, live, DOUBLE)
+                invstd = inverse_deviation(count, m2, eps, DOUBLE)
             if saved is not None:
                 store(saved, channel, mean, owned)
                 store(saved + channels, channel, invstd, owned)
@@ -150,13 +164,19 @@ def forward_kernel(
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-            z = tl.fma(load(x, offsets, mask, DOUBLE, EVICT) - mean, scale, offset)
+            z = tl.fma(load(x, offsets, mask, DOUBLE) - mean, scale, offset)
             if residual is not None:
-                z += load(residual, offsets, mask, DOUBLE, EVICT)
+                z += load(residual, offsets, mask, DOUBLE)
             store(out, offsets, activate(z, leak, ACTIVATION), mask)
             if gates is not None:
                 bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
                 tl.store(gates + bit_offsets, pack_bits(is_open(z, ACTIVATION), VECTOR), bit_mask)
+
+
+@triton.jit
+def _load_gates(gates: tl.tensor, starts: tl.tuple, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
+    offsets, mask = spread_bits(starts[0], starts[1], room, VECTORS)
+    return tl.load(gates + offsets, mask)
 
 
 @triton.jit
@@ -165,30 +185,28 @@ def _load_gradient(
     fork_grad: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
-    gates: tl.tensor,
+    packed: tl.tensor,
     place: tl.tuple,
     numbers: tl.tuple,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     DOUBLE: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> tl.tuple:
     """For one tile: the gradient before the activation, `x - mean`, and the offsets and mask."""
     start, exists, room = place
     mean, scale, offset, leak = numbers
     offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-    dz = load(grad, offsets, mask, DOUBLE, EVICT)
+    dz = load(grad, offsets, mask, DOUBLE)
     if fork_grad is not None:
-        dz += load(fork_grad, offsets, mask, DOUBLE, EVICT)
-    centred = load(x, offsets, mask, DOUBLE, EVICT) - mean
-    if gates is not None:
-        bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
-        dz = gated_gradient(dz, unpack_bits(tl.load(gates + bit_offsets, bit_mask), VECTOR), leak, ACTIVATION)
+        dz += load(fork_grad, offsets, mask, DOUBLE)
+    centred = load(x, offsets, mask, DOUBLE) - mean
+    if packed is not None:
+        dz = gated_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
     else:
         z = tl.fma(centred, scale, offset)  # The same bits as in forward, so that both see a kink alike.
         if residual is not None:
-            z += load(residual, offsets, mask, DOUBLE, EVICT)
+            z += load(residual, offsets, mask, DOUBLE)
         dz = gradient(dz, z, leak, ACTIVATION)
     return dz, centred, offsets, mask
 
@@ -232,7 +250,6 @@ def backward_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -247,8 +264,9 @@ def backward_kernel(
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
+    VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
     invstd = load(saved + channels, channel, live, DOUBLE)
-    scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+    scale, offset = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
     numbers = (load(saved, channel, live, DOUBLE), scale, offset, scalar(slope, DOUBLE))
 
     if partials is not None:
@@ -256,11 +274,16 @@ def backward_kernel(
     else:
         sum_dz = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         sum_product = sum_dz
+        if gates is not None:
+            ahead = _load_gates(gates, row_starts(begin, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS)
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            if gates is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
+                packed = ahead
+                ahead = _load_gates(gates, row_starts(tile + step, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS)
             dz, centred, offsets, mask = _load_gradient(
-                grad, fork_grad, x, residual, gates, (start, exists, room), numbers,
-                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE, False,
+                grad, fork_grad, x, residual, None if gates is None else packed, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
             if dresidual is not None:
                 store(dresidual, offsets, dz, mask)
@@ -284,8 +307,10 @@ def backward_kernel(
         projection = sum_product * scalar(share, DOUBLE) * invstd * invstd
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            if gates is not None:
+                packed = _load_gates(gates, (start, exists), room, VECTORS)
             dz, centred, offsets, mask = _load_gradient(
-                grad, fork_grad, x, residual, gates, (start, exists, room), numbers,
-                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE, EVICT,
+                grad, fork_grad, x, residual, None if gates is None else packed, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
             store(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask)

@@ -7,6 +7,8 @@ compiler for sizes that Triton would not specialize.
 import triton
 import triton.language as tl
 
+from normfuse.ops.shared.kernels import program
+
 
 @triton.jit
 def locate(
@@ -23,8 +25,7 @@ def locate(
 
     Then for each of its columns: the channel, which of that channel's columns it is, and whether it exists.
     """
-    program = tl.program_id(0).to(tl.int64 if INT64 else tl.int32)
-    block, split = program % blocks, program // blocks
+    block, split = program(INT64) % blocks, program(INT64) // blocks
     if LAYOUT == "planes":
         channel = block + tl.zeros((1, 1), tl.int32)
         first, room, copy, live = block * width, 1, tl.zeros((1, 1), tl.int32), channel < channels

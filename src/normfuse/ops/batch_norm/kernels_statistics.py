@@ -30,15 +30,11 @@ def choose_pivot(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
-    """Merges a tile of moments into one set for each channel, by Chan's formula."""
-    merged = total(count, PLANES)
-    share = 1 / at_least(merged, 1)
-    rough = total(count * mean, PLANES) * share
-    # A second sum, of deviations, recovers the bits that the first loses when the mean is large.
-    deviation = mean - rough
-    correction = total(count * deviation, PLANES) * share
-    m2 = total(m2 + count * deviation * deviation, PLANES) - merged * correction * correction
-    return merged, rough + correction, at_least(m2, 0)
+    """Merges a tile of moments into one set for each channel, by Chan's formula. A row may share one count."""
+    merged = total(count, PLANES) * (mean.shape[1] if PLANES else 1)
+    merged_mean = total(count * mean, PLANES) / at_least(merged, 1)
+    deviation = mean - merged_mean
+    return merged, merged_mean, total(m2 + count * deviation * deviation, PLANES)
 
 
 @triton.jit
@@ -51,30 +47,21 @@ def merge_partials(
     BLOCK_DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tuple:
-    """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them.
-
-    With BLOCK_DEPTH 1 they are merged already: (3, channels), with no pivots.
-    """
-    if BLOCK_DEPTH == 1:
-        count = load(partials, channel, live, DOUBLE)
-        mean = load(partials + channels, channel, live, DOUBLE)
-        m2 = load(partials + channels + channels, channel, live, DOUBLE)
-    else:
-        count = zeros(BLOCK_DEPTH, channel.shape[1], DOUBLE)
-        mean, m2 = count, count
-        pivot = load(partials, channel, live, DOUBLE)
-        for first in range(0, depth, BLOCK_DEPTH):
-            slot = first + tl.arange(0, BLOCK_DEPTH)[:, None]
-            offsets, mask = (slot * 3 + 1) * channels + channel, (slot < depth) & live
-            added = load(partials, offsets, mask, DOUBLE)
-            delta = load(partials + channels, offsets, mask, DOUBLE) - mean
-            share = tl.where(count == 0, 1, added / at_least(count + added, 1))
-            m2 += load(partials + channels + channels, offsets, mask, DOUBLE) + count * share * delta * delta
-            mean += delta * share
-            count += added
-        count, mean, m2 = merge_lanes(count, mean, m2, False)
-        mean += pivot
-    return count, mean, m2
+    """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them."""
+    count = zeros(BLOCK_DEPTH, channel.shape[1], DOUBLE)
+    mean, m2 = count, count
+    pivot = load(partials, channel, live, DOUBLE)
+    for first in range(0, depth, BLOCK_DEPTH):
+        slot = first + tl.arange(0, BLOCK_DEPTH)[:, None]
+        offsets, mask = (slot * 3 + 1) * channels + channel, (slot < depth) & live
+        added = load(partials, offsets, mask, DOUBLE)
+        delta = load(partials + channels, offsets, mask, DOUBLE) - mean
+        share = added / at_least(count + added, 1)
+        m2 += load(partials + 2 * channels, offsets, mask, DOUBLE) + count * share * delta * delta
+        mean += delta * share
+        count += added
+    count, mean, m2 = merge_lanes(count, mean, m2, False)
+    return count, pivot + mean, m2
 
 
 @triton.jit
@@ -103,17 +90,26 @@ def sum_partials(
 
 
 @triton.jit
-def affine(
-    weight: tl.tensor, bias: tl.tensor, invstd: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.constexpr
-) -> tl.tuple:
-    """`scale, offset` such that the normalized value is `(x - mean) * scale + offset`."""
-    scale = invstd
+def inverse_deviation(count: tl.tensor, m2: tl.tensor, eps: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
+    return inverse_sqrt(m2 / at_least(count, 1) + scalar(eps, DOUBLE))
+
+
+@triton.jit
+def scaled(
+    invstd: tl.tensor, weight: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.constexpr
+) -> tl.tensor:
+    """The normalized value is `(x - mean) * scaled(...) + load_bias(...)`."""
     if weight is not None:
-        scale = invstd * load(weight, channel, live, DOUBLE)
-    offset = tl.zeros_like(invstd)
-    if bias is not None:
-        offset = load(bias, channel, live, DOUBLE)
-    return scale, offset
+        invstd *= load(weight, channel, live, DOUBLE)
+    return invstd
+
+
+@triton.jit
+def load_bias(bias: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
+    if bias is None:
+        return widen(tl.zeros_like(channel), DOUBLE)
+    else:
+        return load(bias, channel, live, DOUBLE)
 
 
 @triton.jit
@@ -166,8 +162,8 @@ def finalize_kernel(
             move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, enough, DOUBLE)
             move_average(running_var, target, scalar(momentum, DOUBLE), channel, enough, DOUBLE)
         invstd = inverse_sqrt(variance + scalar(eps, DOUBLE))
-        scale, offset = affine(weight, bias, invstd, channel, live, DOUBLE)
+        scale = scaled(invstd, weight, channel, live, DOUBLE)
         store(mean_out, channel, mean, live)
         store(invstd_out, channel, invstd, live)
         store(scale_out, channel, scale, live)
-        store(shift_out, channel, offset - mean * scale, live)
+        store(shift_out, channel, load_bias(bias, channel, live, DOUBLE) - mean * scale, live)

@@ -36,6 +36,12 @@ class Layout(NamedTuple):
         """Programs for one split of the rows."""
         return self.channels if self.kind == "planes" else -(-self.columns // block_columns)
 
+    def sample(self) -> int:
+        """Vectors from a channel's first value to one about halfway through. The two choose its pivot."""
+        if self.kind == "planes":
+            return self.rows // self.width // 2 * self.channels * self.width + self.width // 2
+        return self.rows // 2 * self.width
+
     def division(self) -> tuple[int, int]:
         """`magic, shift` such that `row * magic >> shift` is `row // width` for every 31-bit row."""
         shift = 31 + (self.width - 1).bit_length()

@@ -10,12 +10,14 @@ from normfuse.ops import activations
 from normfuse.ops.batch_norm import ranks, tuning
 from normfuse.ops.batch_norm.layout import Layout, as_columns
 from normfuse.ops.batch_norm.tuning import Pass
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, is_dense
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, miniature
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 from normfuse.runtime.profiles import Profile
 
 Maybe = Tensor | None
+Wanted = tuple[bool, ...]
+"""Whether a backward pass must produce the gradients of the input, weight, bias and residual."""
 
 
 class Steps(NamedTuple):
@@ -28,29 +30,15 @@ class Steps(NamedTuple):
     """Partial results that `reduce` writes for each channel."""
 
 
-class Wanted(NamedTuple):
-    """Which gradients a backward pass must produce."""
-
-    input: bool
-    weight: bool
-    bias: bool
-    residual: bool
-
-
 def output_strides(x: Tensor, weight: Maybe, bias: Maybe) -> tuple[int, ...]:
     """The strides of PyTorch's output for `x`."""
     channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
     if x.is_contiguous() or x.is_contiguous(memory_format=channels_last):
         return x.stride()
     # For other strides it depends on the device and on whether cuDNN takes the call, so ask with a miniature.
-    shape = [min(size, 2) for size in x.shape]
-    gap = 1 if is_dense(x) else 2
-    strides = [gap * new if old else 0 for new, old in zip(dense_strides(shape, x.stride()), x.stride(), strict=True)]
-    with torch.no_grad():
-        miniature = x.new_zeros(2 ** (x.dim() + 1)).as_strided(shape, strides)
-        like = next((tensor for tensor in (weight, bias) if tensor is not None), x)
-        ones = like.new_ones(shape[1])
-        output = F.batch_norm(miniature, ones, ones, None if weight is None else ones, None if bias is None else ones)
+    small = miniature(x, x.device)
+    ones = next((tensor for tensor in (weight, bias) if tensor is not None), x).new_ones(small.shape[1])
+    output = F.batch_norm(small, ones, ones, None if weight is None else ones, None if bias is None else ones)
     return dense_strides(x.shape, output.stride())
 
 
@@ -90,11 +78,11 @@ class Plan:
         launches = sum(step is not None for step in self.forward_steps[:3])
         return f"{self.layout.kind}, {launches} launch{'es' if launches > 1 else ''}"
 
-    def new_output(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-
-    def scratch(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.accumulator, device=self.device)
+    def scratch(self, rows: int) -> Tensor:
+        """Rows of one number a channel. `empty_strided` parses its arguments in half the time that `empty` does."""
+        return torch.empty_strided(
+            (rows, self.channels), (self.channels, 1), dtype=self.accumulator, device=self.device
+        )
 
     def forward(
         self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, group: Any
@@ -107,16 +95,16 @@ class Plan:
         reduce, merge, apply, depth = self.forward_steps
         partials = saved = gates = None
         if reduce:
-            partials = self.scratch(3 * depth + 1, self.channels)
+            partials = self.scratch(3 * depth + 1)
             reduce((x, None, partials, None, None, None, None, None, None, None, None, None), scalars)
         if merge:
-            unmerged, partials = partials, self.scratch(3, self.channels)
-            merge((None, unmerged, partials, None, None, None, None, None, None, None, None, None), scalars)
-        out = self.new_output()
+            unmerged, partials = partials, self.scratch(4)
+            merge((None, unmerged, partials, None, None, None, weight, None, None, None, None, None), scalars)
+        out = torch.empty_like(x)
         if self.differentiable:
-            saved = self.scratch(2 if group is None else 3, self.channels)
+            saved = self.scratch(2 if group is None else 3)
         if group is not None and partials is not None:
-            partials = ranks.gather_moments(partials, group)
+            partials = ranks.gather_moments(partials[:3], group)
             if saved is not None:
                 saved[2] = ranks.total_count(partials)
         if self.saves_gates:
@@ -125,32 +113,33 @@ class Plan:
         return out, saved, gates
 
     def backward(
-        self, grad: Tensor, fork_grad: Maybe, kept: tuple[Maybe, ...], wanted: Wanted, slope: float, group: Any
+        self, grad: Tensor, fork_grad: Maybe, kept: tuple, wanted: Wanted, slope: float, group: Any
     ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
         """The gradients of the input, weight, bias and residual. `kept` is x, residual, gates, weight, bias, saved."""
         x, _, _, weight, bias, saved = kept
+        wants_x, wants_weight, wants_bias, wants_residual = wanted
         forked = fork_grad is not None
         # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
-        stores_dz = wanted.residual and (forked or self.activation is not None)
+        stores_dz = wants_residual and (forked or self.activation is not None)
         reduce, merge, apply, depth = self._backward_steps.get((wanted, forked)) or self._plan_backward(
             wanted, forked, stores_dz
         )
-        dx = self.new_output() if wanted.input else None
-        dz = self.new_output() if stores_dz else None
-        dweight = torch.empty_like(weight) if wanted.weight and weight is not None else None
-        dbias = torch.empty_like(bias) if wanted.bias and bias is not None else None
-        dresidual = dz if stores_dz or not wanted.residual else grad
+        dx = torch.empty_like(x) if wants_x else None
+        dz = torch.empty_like(x) if stores_dz else None
+        dweight = torch.empty_like(weight) if wants_weight else None
+        dbias = torch.empty_like(bias) if wants_bias else None
+        dresidual = dz if stores_dz or not wants_residual else grad
         sources = (grad, fork_grad, *kept)
         scalars = (slope, 1 / self.count)
         if reduce is None:
             apply((*sources, None, None, dz, dx, dweight, dbias), scalars)
             return dx, dweight, dbias, dresidual
-        partials = self.scratch(depth, 2, self.channels)
+        partials = self.scratch(2 * depth)
         early_dx, late_dx = (None, dx) if self.training else (dx, None)
         reduce((*sources, None, partials, dz, early_dx, None, None), scalars)
         parameters = (dweight, dbias)
         if merge:
-            unmerged, partials = partials, self.scratch(2, self.channels)
+            unmerged, partials = partials, self.scratch(2)
             merge(
                 (None, None, None, None, None, None, None, saved, unmerged, partials, None, None, *parameters), scalars
             )
@@ -165,12 +154,13 @@ class Plan:
         return dx, dweight, dbias, dresidual
 
     def _plan_backward(self, wanted: Wanted, forked: bool, stores_dz: bool) -> Steps:
-        reduces = wanted.weight or wanted.bias or (self.training and wanted.input)
+        wants_x, wants_weight, wants_bias, _ = wanted
+        reduces = wants_weight or wants_bias or (self.training and wants_x)
         steps = self.steps(
             backward=True,
             activation=self.activation,
             reduces=reduces,
-            applies=self.training and wanted.input,
+            applies=self.training and wants_x,
             reactivates=not stores_dz,
         )
         self._backward_steps[wanted, forked] = steps
@@ -181,9 +171,8 @@ class Plan:
     ) -> Steps:
         layout = self.layout
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
-        if self.world > 1:
+        if self.world > 1:  # The ranks exchange merged results.
             schedule = schedule._replace(launches=3)
-        self._schedule = schedule
         block = schedule.block_columns
         assert schedule.launches > 1 or layout.copies == 1, "one program must see all of a channel"
         if schedule.launches == 1 or not reduces:
@@ -193,9 +182,7 @@ class Plan:
         merge = None
         if schedule.launches == 3:
             channels = as_columns(1, self.channels, 1)
-            narrow = min(max(8, ceil_power_of_2(cdiv(self.channels, self.profile.cores))), 256)
-            if self.channels < 8:
-                narrow = ceil_power_of_2(self.channels)
+            narrow = min(ceil_power_of_2(min(self.channels, max(8, cdiv(self.channels, self.profile.cores)))), 256)
             merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth)
         tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
         unmerged = 0 if merge else depth
@@ -239,7 +226,7 @@ class Plan:
             blocks=blocks,
             depth=depth,
             **walk,
-            sample=self.count // layout.positions // 2 * layout.channels * layout.positions + layout.positions // 2,
+            sample=layout.sample(),
             TRAINING=self.training,
             ACTIVATION=activation,
             LAYOUT=layout.kind,
@@ -248,8 +235,7 @@ class Plan:
             BLOCK_COLUMNS=block_columns,
             BLOCK_DEPTH=max(merged_at_once, 2) if depth else 1,
             STAGES=tiles.stages,
-            EVICT=self._schedule.evict,
             INT64=profile.needs_int64(max(layout.numel, 4 * depth * layout.channels, 4 * splits * layout.columns)),
             DOUBLE=self.dtype == torch.float64,
-            DEPENDENT=profile.dependent_launch and self._schedule.dependent,
+            DEPENDENT=profile.dependent_launch,
         )

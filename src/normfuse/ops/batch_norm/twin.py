@@ -6,7 +6,7 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.batch_norm.plan import Maybe, Plan, Wanted
-from normfuse.ops.shared.autograd import twin_gradients
+from normfuse.ops.shared.autograd import twin_gradients, unpack_bits
 
 
 def add_and_activate(y: Tensor, residual: Maybe, activation: str | None, slope: float) -> Tensor:
@@ -28,8 +28,7 @@ def backward(
         return (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype)
 
     if gates is not None:
-        bits = gates[:, None] >> torch.arange(plan.layout.vector, dtype=torch.uint8, device=gates.device)
-        opened = (bits & 1).bool().as_strided(plan.shape, plan.strides)
+        opened = unpack_bits(gates, plan.layout.vector, plan.shape, plan.strides)
         grad = torch.where(opened, grad, grad * slope if plan.activation == "leaky_relu" else 0)
     elif plan.activation is not None:
         with torch.enable_grad():
@@ -37,4 +36,4 @@ def backward(
         [dz] = twin_gradients(lambda z: activations.twin(z, plan.activation, slope), [z], [True], grad)
         assert dz is not None
         grad = dz
-    return [*twin_gradients(normalized, [x, weight, bias], wanted[:3], grad), grad if wanted.residual else None]
+    return [*twin_gradients(normalized, [x, weight, bias], wanted[:3], grad), grad if wanted[3] else None]

@@ -19,3 +19,9 @@ def twin_gradients(
         wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
         found = iter(torch.autograd.grad(twin(*aliases), wanted, grad, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
+
+
+def unpack_bits(packed: Tensor, group: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """The boolean tensor that a kernel packed, `group` elements to a byte."""
+    bits = packed[:, None] >> torch.arange(group, dtype=torch.uint8, device=packed.device)
+    return (bits & 1).bool().as_strided(shape, strides)

@@ -22,6 +22,19 @@ def floating(name: str, value: Any) -> None:
         raise RuntimeError(f"{name} has dtype {value.dtype}, but needs float16, bfloat16, float32 or float64")
 
 
+def real(name: str, value: Any) -> None:
+    tensor(name, value)
+    if value.is_complex() or value.is_quantized or (value.is_floating_point() and value.dtype not in FLOATS):
+        raise RuntimeError(f"{name} has dtype {value.dtype}, but needs an integer dtype, or float16 to float64")
+
+
+def autocasts(value: Any) -> bool:
+    """Whether autocast is on for this tensor's device."""
+    if not isinstance(value, Tensor) or value.is_meta:
+        return False
+    return torch.is_autocast_enabled("cuda" if value.is_cuda else value.device.type)
+
+
 def number(name: str, value: Any) -> None:
     if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt) and not (
         isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad

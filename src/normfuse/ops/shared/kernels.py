@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
 
 @triton.jit
@@ -30,14 +30,18 @@ def scalar(argument: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
 def load(
     pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DOUBLE: tl.constexpr, EVICT: tl.constexpr = False
 ) -> tl.tensor:
-    """EVICT marks a last use, so that L2 keeps other data instead."""
-    return widen(tl.load(pointer + offsets, mask, other=0, eviction_policy="evict_first" if EVICT else ""), DOUBLE)
+    """EVICT marks a last use, so that the caches keep other data instead."""
+    policy: tl.constexpr = "evict_first" if EVICT else ""
+    if mask is None:
+        return widen(tl.load(pointer + offsets, eviction_policy=policy), DOUBLE)
+    else:
+        return widen(tl.load(pointer + offsets, mask, other=0, eviction_policy=policy), DOUBLE)
 
 
 @triton.jit
 def store(pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     dtype: tl.constexpr = pointer.dtype.element_ty
-    if _INTERPRETED and dtype == tl.bfloat16:
+    if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter's own conversion does not round to nearest even.
         word = value.to(tl.float32).to(tl.uint32, bitcast=True)
         half = tl.where(value != value, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
@@ -79,3 +83,18 @@ def await_predecessor(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def strided(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
+    """The offsets of the elements with these flat indices. `walk` comes from `memory.walk`."""
+    offsets = tl.zeros_like(index)
+    for position in tl.static_range(0, len(walk) - 1, 2):
+        offsets += index % walk[position + 1] * walk[position]
+        index = index // walk[position + 1]
+    return offsets + index * walk[len(walk) - 1]
+
+
+@triton.jit
+def program(INT64: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64 if INT64 else tl.int32)

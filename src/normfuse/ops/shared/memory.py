@@ -1,6 +1,6 @@
 """Strides, and tile arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,15 @@ def floor_power_of_2(value: int) -> int:
     return 1 << (max(value, 1).bit_length() - 1)
 
 
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions, innermost first."""
+    return sorted(reversed(range(len(strides))), key=lambda dim: strides[dim])
+
+
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
     """Strides without gaps or overlap that order the dimensions as the strides `like` do."""
     strides, size = [0] * len(shape), 1
-    for dim in sorted(reversed(range(len(shape))), key=lambda dim: like[dim]):
+    for dim in memory_order(like):
         strides[dim] = size
         size *= shape[dim]
     return tuple(strides)
@@ -34,6 +39,41 @@ def same_places(shape: Sequence[int], strides: Sequence[int], others: Sequence[i
 
 def is_dense(tensor: Tensor) -> bool:
     return same_places(tensor.shape, tensor.stride(), dense_strides(tensor.shape, tensor.stride()))
+
+
+def extent(tensor: Tensor) -> int:
+    """One more than the largest offset of an element."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def walk(tensor: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
+    """How a flat index over `dims`, innermost first, finds an element: stride, size, stride, size, ..., stride.
+
+    Dimensions that continue each other are merged, so a dense tensor gives (1,) and one value broadcast gives (0,).
+    """
+    steps: list[int] = []
+    for size, stride in ((tensor.shape[dim], tensor.stride(dim)) for dim in dims if tensor.shape[dim] > 1):
+        if steps and steps[-2] * steps[-1] == stride:
+            steps[-1] *= size
+        else:
+            steps += [stride, size]
+    return tuple(steps[:-1]) or (0,)
+
+
+def miniature(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """Zeros with sizes of at most 2, laid out as `tensor` is. PyTorch formats its results alike for the two."""
+    shape, gap = [min(size, 2) for size in tensor.shape], 1 if is_dense(tensor) else 2
+    strides = [
+        gap * new if old else 0 for new, old in zip(dense_strides(shape, tensor.stride()), tensor.stride(), strict=True)
+    ]
+    return torch.zeros(gap << tensor.dim(), dtype=tensor.dtype, device=device).as_strided(shape, strides)
+
+
+def result_strides(shape: Sequence[int], operator: Callable[..., Tensor], *tensors: Tensor) -> tuple[int, ...]:
+    """The strides that PyTorch gives the result of an elementwise `operator` on these tensors."""
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return dense_strides(shape, range(len(shape), 0, -1))
+    return dense_strides(shape, operator(*map(miniature, tensors)).stride())
 
 
 def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

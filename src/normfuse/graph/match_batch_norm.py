@@ -44,6 +44,10 @@ class Chain:
     """Why the chain does not go further, where that may surprise."""
 
     @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(name for name in ("batch_norm", "add" if self.residual else None, self.activation) if name)
+
+    @property
     def counter(self) -> Any:
         return self.increment.args[0] if self.increment else None
 
@@ -60,7 +64,7 @@ def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = F
     return ("relu6", 0.0) if (min_val, max_val) == (0, 6) else None
 
 
-_ACTIVATIONS: dict[Any, Callable[..., tuple[str, Any] | None]] = {
+_ACTIVATIONS: dict[Any, Any] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), _plain("relu")),
     **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky_relu),
     **dict.fromkeys((F.hardtanh, F.hardtanh_), _hardtanh),
@@ -126,10 +130,10 @@ def _why_not_added(chain: Chain, add: Node, residual: Any) -> str | None:
     if not effects.is_tensor(residual) or residual is start:
         return "what is added is not another tensor"
     ours, theirs = example_value(start), example_value(residual)
-    if (ours.dtype, ours.device) != (theirs.dtype, theirs.device) or not _may_be_equal(ours.shape, theirs.shape):
+    if (ours.dtype, ours.device) != (theirs.dtype, theirs.device) or not effects.same_shape(start, residual):
         return "the residual broadcasts or promotes"
     # A sum takes its first operand's strides, and the fused operator those of the batch norm.
-    if add.args[0] is residual and not _may_be_equal(_strides(ours), _strides(theirs)):
+    if add.args[0] is residual and not effects.may_be_equal(_strides(ours), _strides(theirs)):
         return "the residual has other strides"
     if effects.overwritten(add) is residual and not _is_private(residual, add):
         return "the sum overwrites a residual that can be seen elsewhere"
@@ -146,15 +150,7 @@ def _strides(tensor: torch.Tensor) -> list[Any]:
     ]
 
 
-def _may_be_equal(these: Any, those: Any) -> bool:
-    """Compares sizes without adding a guard. The operator itself copes with symbolic ones that turn out to differ."""
-    return len(these) == len(those) and all(
-        statically_known_true(a == b) or (isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt))
-        for a, b in zip(these, those, strict=True)
-    )
-
-
-def _is_private(value: Node, add: Node) -> bool:
+def _is_private(value: Any, add: Node) -> bool:
     """Whether nothing would notice if `add` left `value` unwritten."""
     if not all(user is add or effects.is_fresh(user) for user in value.users):
         return False

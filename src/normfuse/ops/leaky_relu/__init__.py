@@ -1,0 +1,60 @@
+"""Leaky ReLU that saves one bit an element for backward. Its twin is `F.leaky_relu`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.ops.leaky_relu import function
+from normfuse.ops.leaky_relu.plan import SMALL_BYTES, Plan
+from normfuse.ops.shared import checks
+from normfuse.ops.shared.memory import conform
+from normfuse.runtime import backend, torch_private
+from normfuse.runtime.plans import PlanCache, signature
+from normfuse.runtime.profiles import Profile, Unsupported
+
+_plans: PlanCache[Plan | str] = PlanCache()
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`F.leaky_relu`, saving one bit an element for backward instead of the tensor."""
+    if torch_private.must_use_twin():
+        _check(input, negative_slope)
+        return F.leaky_relu(input, negative_slope, inplace)
+    key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
+    plan = _plans.get(key) or _plans.remember(key, _make_plan(input, negative_slope))
+    if isinstance(plan, str):
+        return F.leaky_relu(input, negative_slope, inplace)
+    slope = float(negative_slope)
+    if inplace and not _may_overwrite(input, plan):
+        if backend.backend() == "auto":
+            return F.leaky_relu(input, slope, inplace=True)
+        return input.copy_(leaky_relu(input, slope))
+    x = conform(input, plan.strides)
+    if plan.differentiable:
+        return function.apply(x, plan, slope, inplace)[0]
+    if inplace:
+        torch.autograd.graph.increment_version(x)
+    return plan.forward(x, slope, inplace)[0]
+
+
+def _may_overwrite(x: Tensor, plan: Plan) -> bool:
+    """False where PyTorch might refuse the write, which it does for an autograd function only after it has run."""
+    if not plan.dense or x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    return not (plan.differentiable and (x.is_leaf or torch_private.is_view(x)))
+
+
+def _check(input: Tensor, negative_slope: float) -> None:
+    checks.floating("input", input)
+    checks.number("negative_slope", negative_slope)
+
+
+def _make_plan(x: Tensor, negative_slope: float) -> Plan | str:
+    _check(x, negative_slope)
+
+    def make(profile: Profile) -> Plan:
+        if x.numel() * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
+            raise Unsupported("PyTorch's own kernel is faster on a small tensor")
+        return Plan(profile, x, x.requires_grad and torch.is_grad_enabled())
+
+    return backend.plan_or_reason(make, x)

@@ -1,0 +1,58 @@
+"""Device code that finds and loads the pieces of rows. A row is the elements that are normalized together.
+
+A tile is (rows, elements of a row). Where rows are contiguous but not whole 16-byte vectors, the tile holds a row's
+aligned middle, and a second, narrow piece holds the few elements before and after it.
+
+An operand's KIND is "full" (laid out as the output), "row" (one value a row), "column" (the same for every row) or
+"strided". Its `walk` finds a row's start, and its `step` is the stride along a row.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.shared.kernels import load, strided
+
+
+@triton.jit
+def middle(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, LAYOUT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    """A piece: its rows and columns, which of each exist, and its offsets and mask in the output."""
+    rows, length, inner = sizes
+    # Multiplying by VECTOR last proves alignment to the compiler.
+    if LAYOUT == "columns":
+        row_exists, column_exists = row < rows * VECTOR, column < length
+        offsets = (row // (inner * VECTOR) * length + column) * (inner * VECTOR) + row % (inner * VECTOR)
+    elif LAYOUT == "rows":
+        row_exists, column_exists = row < rows, column < length * VECTOR
+        offsets = row * length * VECTOR + column
+    else:
+        first, last = tl.cdiv(row * length, VECTOR), (row + 1) * length // VECTOR
+        row_exists, column_exists = row < rows, column < (last - first) * VECTOR
+        offsets = first * VECTOR + column
+    return row, column, row_exists, column_exists, offsets, row_exists & column_exists
+
+
+@triton.jit
+def edges(row: tl.tensor, chunk: tl.tensor, sizes: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
+    """The piece that `middle` leaves out in the "ragged" layout. It belongs to a row's first chunk."""
+    rows, length, _ = sizes
+    lane, start = tl.arange(0, 2 * VECTOR)[None, :], row * length
+    before, after = (VECTOR - start % VECTOR) % VECTOR, (start + length) % VECTOR
+    column = tl.where(lane < VECTOR, lane, length - 2 * VECTOR + lane)
+    column_exists = ((lane < before) | (lane >= 2 * VECTOR - after)) & (chunk == 0)
+    return row, column, row < rows, column_exists, start + column, (row < rows) & column_exists
+
+
+@triton.jit
+def operand(
+    pointer: tl.tensor, place: tl.tuple, piece: tl.tuple, KIND: tl.constexpr, DOUBLE: tl.constexpr, AGAIN: tl.constexpr
+) -> tl.tensor:
+    walk, step = place
+    row, column, row_exists, column_exists, offsets, mask = piece
+    if KIND == "full":
+        return load(pointer, offsets, mask, DOUBLE, AGAIN)
+    elif KIND == "row":
+        return load(pointer, strided(row, walk), row_exists, DOUBLE)
+    elif KIND == "column":
+        return load(pointer, column * step, column_exists, DOUBLE)
+    else:
+        return load(pointer, strided(row, walk) + column * step, mask, DOUBLE, AGAIN)

@@ -1,0 +1,71 @@
+"""The soft margin loss."""
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.shared import checks
+from normfuse.ops.soft_margin import function, twin
+from normfuse.ops.soft_margin.plan import Plan
+from normfuse.runtime import backend, torch_private
+from normfuse.runtime.plans import PlanCache, signature
+
+REDUCTIONS = ("none", "sum", "mean")
+
+_plans: PlanCache[Plan | str] = PlanCache()
+
+
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """`log(1 + exp(-target * input))`, finite whenever the exact result fits the dtype.
+
+    Args:
+        target: of any real dtype. It broadcasts up to the input's shape.
+        reduction: "none", "sum" or "mean".
+    """
+    return loss(input, target, reduction)
+
+
+def loss(x: Tensor, target: Tensor, reduction: str) -> Tensor:
+    """`soft_margin_loss` with positional arguments, as fused graphs call it."""
+    plan = route(x, target, reduction)
+    if isinstance(plan, str):
+        return twin.soft_margin_loss(x, target, reduction, _result_dtype(x))
+    if x.is_neg() or target.is_neg():
+        return loss(x.resolve_neg(), target.resolve_neg(), reduction)
+    return function.apply(x, target, plan) if any(plan.wanted) else plan.forward(x, target)
+
+
+def check_reduction(reduction: object) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
+
+
+def route(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
+    """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
+    check_reduction(reduction)
+    if torch_private.must_use_twin():
+        _check(x, target)
+        return backend.TRACED
+    key = (signature(x), signature(target), reduction, torch.is_grad_enabled(), checks.autocasts(x), backend.settings())
+    if plan := _plans.get(key):
+        return plan
+    _check(x, target)
+    if target.device != x.device:
+        return "the target is a scalar on the CPU"
+    return _plans.remember(
+        key, backend.plan_or_reason(lambda profile: Plan(profile, x, target, reduction, _result_dtype(x)), x, target)
+    )
+
+
+def _result_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.element_size() == 2 and checks.autocasts(x) else x.dtype
+
+
+def _check(x: Tensor, target: Tensor) -> None:
+    checks.floating("input", x)
+    checks.real("target", target)
+    if not checks.is_host_scalar(target):
+        checks.same_device("target", target, "input", x)
+    if checks.broadcast_shape(input=x, target=target) != x.shape:
+        raise RuntimeError(
+            f"target has shape {tuple(target.shape)}, but must broadcast up to the input's {tuple(x.shape)}"
+        )
