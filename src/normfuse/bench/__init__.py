@@ -1,1 +1,5 @@
 """The benchmark: cases, timing and reports."""
+
+
+class BenchError(Exception):
+    """A fault that the command line reports in one line."""

@@ -30,7 +30,7 @@ class DeviceTimer:
     def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
         step()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool)
+        graph.capture_begin(pool=self._pool)
         try:
             step()
         finally:

@@ -1,0 +1,128 @@
+"""The operator benchmark's cases: what runs, its stock PyTorch equivalent, and the traffic that it cannot avoid."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import normfuse
+from normfuse.runtime.plans import accumulator
+
+HALF_AND_FULL = (torch.bfloat16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool = False
+
+    @property
+    def name(self) -> str:
+        layout = "" if len(self.shape) < 4 else " NHWC" if self.channels_last else " NCHW"
+        return f"{self.operator} {'x'.join(map(str, self.shape))}{layout} {str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def tensor_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def floor_bytes(self) -> tuple[float, float]:
+        """Of the forward pass alone, and of forward and backward."""
+        forward, both = OPERATORS[self.operator].passes
+        if self.operator == "leaky_relu":  # The bit mask is written and read.
+            both += 2 / (8 * self.dtype.itemsize)
+        return forward * self.tensor_bytes, both * self.tensor_bytes
+
+    def random(self, device: str) -> Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=layout).normal_()
+
+
+@dataclass(frozen=True)
+class Operator:
+    ours: Callable[..., Tensor]
+    stock: Callable[..., Tensor]
+    inputs: Callable[[Case, str], list[Tensor]]
+    passes: tuple[float, float]
+    """Tensors of the case's size that must cross the memory bus. Batch norm reads its inputs twice."""
+
+
+def _batch_norm_inputs(case: Case, device: str, residual: bool = False) -> list[Tensor]:
+    mean, variance, weight, bias = (
+        torch.rand(case.shape[1], dtype=accumulator(case.dtype), device=device) + shift for shift in (0, 0.5, 0.5, -0.5)
+    )
+    inputs = [case.random(device).requires_grad_(), mean, variance, weight.requires_grad_(), bias.requires_grad_()]
+    return inputs + [case.random(device).requires_grad_()] * residual
+
+
+def _batch_norm(x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, *residual: Tensor) -> Tensor:
+    added = residual[0] if residual else None
+    return normfuse.batch_norm(x, mean, var, weight, bias, True, residual=added, activation="relu")
+
+
+def _stock_batch_norm(x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, *residual: Tensor) -> Tensor:
+    y = F.batch_norm(x, mean, var, weight, bias, True)
+    return F.relu(y + residual[0] if residual else y)
+
+
+def _one_input(case: Case, device: str) -> list[Tensor]:
+    return [case.random(device).requires_grad_()]
+
+
+def _blend_inputs(case: Case, device: str) -> list[Tensor]:
+    return [
+        value.requires_grad_() for value in (case.random(device), case.random(device), case.random(device).sigmoid_())
+    ]
+
+
+def _stock_blend(a: Tensor, b: Tensor, gate: Tensor) -> Tensor:
+    v = gate * a + (1 - gate) * b
+    return v * torch.rsqrt((v * v).sum(-1, keepdim=True) + 1e-12)
+
+
+def _loss_inputs(case: Case, device: str) -> list[Tensor]:
+    return [case.random(device).requires_grad_(), case.random(device).sign_()]
+
+
+OPERATORS = {
+    "bn+relu": Operator(_batch_norm, _stock_batch_norm, _batch_norm_inputs, (3, 8)),
+    "bn+add+relu": Operator(
+        _batch_norm, _stock_batch_norm, functools.partial(_batch_norm_inputs, residual=True), (4, 10)
+    ),
+    "blend": Operator(normfuse.gate_blend_normalize, _stock_blend, _blend_inputs, (4, 11)),
+    "normalize": Operator(normfuse.normalize, F.normalize, _one_input, (2, 5)),
+    "soft_margin": Operator(normfuse.soft_margin_loss, F.soft_margin_loss, _loss_inputs, (2, 5)),
+    "leaky_relu": Operator(normfuse.leaky_relu, F.leaky_relu, _one_input, (2, 4)),
+}
+
+
+def _cases() -> list[Case]:
+    common = [
+        ("bn+relu", (256, 64, 56, 56), True),
+        ("bn+relu", (256, 256, 14, 14), True),
+        ("bn+relu", (256, 512, 7, 7), True),
+        ("bn+add+relu", (256, 256, 56, 56), True),
+        ("bn+add+relu", (256, 1024, 14, 14), True),
+        ("bn+relu", (256, 64, 56, 56), False),
+        ("bn+relu", (256, 512, 7, 7), False),
+        ("bn+relu", (65536, 1024), False),
+    ]
+    cases = [Case(op, shape, dtype, last) for op, shape, last in common for dtype in (torch.float16, *HALF_AND_FULL)]
+    others = [
+        *(("bn+relu", shape) for shape in [(10**7, 3), (10**6, 65), (65536, 1000), (2, 1024), (64, 512)]),
+        *(("bn+relu", (rows, 64)) for rows in (10**6, 10**7)),
+        *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 4096, 5000, 16383, 16384, 131072)),
+        *(("normalize", (2**26 // length, length)) for length in (32, 127, 768, 4097, 16384, 131072)),
+        *((op, (count,)) for op in ("soft_margin", "leaky_relu") for count in (2**26, 2**26 + 1)),
+        *((op, (64, 512)) for op in ("blend", "soft_margin", "leaky_relu")),
+    ]
+    return cases + [Case(op, shape, dtype) for op, shape in others for dtype in HALF_AND_FULL]
+
+
+CASES = _cases()

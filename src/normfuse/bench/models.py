@@ -1,0 +1,129 @@
+"""`bench model`: checks a fused model, then times its training step beside eager PyTorch and torch.compile."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import normfuse
+from normfuse.bench import BenchError, accuracy, timing
+from normfuse.bench.loading import Workload
+from normfuse.runtime import torch_private
+
+_CHECK_BATCH = 8
+
+
+def _floats(value: Any) -> Iterator[Tensor]:
+    """The floating-point tensors in a nest of outputs."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _floats(item)
+
+
+class Trainer:
+    """Steps of SGD on a loss that is linear in the outputs, with the same random coefficients for every peer."""
+
+    def __init__(self, model: nn.Module, inputs: list[Any], dtype: torch.dtype, device: str) -> None:
+        self.model, self.dtype, self.device = model, dtype, device
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.inputs = inputs if parameters else copy.deepcopy(inputs)
+        self.leaves: list[Tensor] = [*parameters] or [value.requires_grad_() for value in _floats(self.inputs)]
+        if not self.leaves:
+            raise BenchError("the model has nothing to differentiate: no parameter and no floating-point input")
+        # So small a rate that no model diverges, while the optimizer still does all its work.
+        self.optimizer = torch.optim.SGD(parameters, lr=1e-7, momentum=0.9, fused=True) if parameters else None
+        self._coefficients: list[Tensor] = []
+
+    def forward_and_backward(self) -> list[Tensor]:
+        for leaf in self.leaves:
+            leaf.grad = None
+        with torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2):
+            outputs = [out for out in _floats(self.model(*self.inputs)) if out.requires_grad]
+        if not self._coefficients:
+            generator = torch.Generator().manual_seed(0)
+            self._coefficients = [(torch.randn(out.shape, generator=generator) / 256).to(out) for out in outputs]
+        torch.autograd.backward(outputs, self._coefficients)
+        return outputs
+
+    def step(self) -> None:
+        self.forward_and_backward()
+        if self.optimizer:
+            self.optimizer.step()
+
+
+def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
+    """The errors of one step's outputs, gradients and buffers against a float64 copy of the stock model."""
+    inputs = workload.inputs(_CHECK_BATCH)
+
+    def run(fused: bool, dtype: torch.dtype) -> dict[str, list[Tensor]]:
+        model, given = copy.deepcopy(workload.model), copy.deepcopy(inputs)
+        for module in model.modules():  # Dropout draws other masks in float64.
+            module.training = module.training and (torch_private.is_batch_norm(module) or module is model)
+        if dtype == torch.float64:
+            for tensor in _floats(given):
+                tensor.data = tensor.data.double()
+            model.double()
+        torch.manual_seed(0)
+        trainer = Trainer(normfuse.fuse(model) if fused else model, given, dtype, device)
+        outputs = [out.detach() for out in trainer.forward_and_backward()]
+        gradients = [leaf.grad for leaf in trainer.leaves if leaf.grad is not None]
+        return {"outputs": outputs, "gradients": gradients, "buffers": list(model.buffers())}
+
+    try:
+        stock, exact = run(False, dtype), run(False, torch.float64)
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        raise BenchError(f"{workload.name} fails without normfuse: {error}") from None
+    ours = run(True, dtype)
+    errors = {
+        part: accuracy.Errors(*(accuracy.relative_error(found[part], exact[part]) for found in (ours, stock)))
+        for part in exact
+    }
+    for part in errors:
+        accuracy.require(f"{workload.name}, {part}", errors[part], dtype)
+    return errors
+
+
+def run(
+    workload: Workload, batch: int, dtype: torch.dtype, device: str, with_compile: bool, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    progress("checking against float64")
+    errors = check(workload, dtype, device)
+    peers: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "normfuse": normfuse.fuse}
+    if with_compile:
+        peers["compile"] = torch.compile
+    inputs, steps, first = workload.inputs(batch), {}, {}
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
+        for name, prepare in peers.items():
+            progress(f"first step: {name}")
+            steps[name] = Trainer(prepare(copy.deepcopy(workload.model)), inputs, dtype, device).step
+            start = time.perf_counter()
+            steps[name]()
+            timing.synchronize()
+            first[name] = time.perf_counter() - start
+        progress("timing five interleaved rounds")
+        estimate = timing.wall_seconds({"": steps["eager"]}, calls=1, rounds=1)[""][0]
+        rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
+        peaks = {name: timing.peak_bytes(step) if device == "cuda" else None for name, step in steps.items()}
+    return {
+        "model": workload.name,
+        "batch": batch if workload.batched else None,
+        "input_shapes": [list(value.shape) for value in inputs if isinstance(value, Tensor)],
+        "dtype": str(dtype).removeprefix("torch."),
+        "errors": {part: error._asdict() for part, error in errors.items()},
+        "peers": {
+            name: {
+                "step_ms": 1e3 * statistics.median(times),
+                "speedup": timing.median_ratio(rounds["eager"], times),
+                "rounds_ms": [1e3 * seconds for seconds in times],
+                "first_step_s": first[name],
+                "peak_bytes": peaks[name],
+            }
+            for name, times in rounds.items()
+        },
+    }

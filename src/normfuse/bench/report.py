@@ -1,0 +1,103 @@
+"""Benchmark results as tables, and as JSON."""
+
+import importlib
+import json
+import platform
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+import normfuse
+
+FORMAT = 1
+"""The version of the JSON layout."""
+
+
+def environment(device: str) -> dict[str, Any]:
+    """The device and the versions that a result depends on."""
+    module = None if device == "cpu" else torch.get_device_module(device)
+    try:
+        triton = importlib.import_module("triton").__version__
+    except ImportError:
+        triton = None
+    return {
+        "device": module.get_device_name(device) if module else "cpu",
+        "normfuse": normfuse.__version__,
+        "torch": str(torch.__version__),
+        "triton": triton,
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "python": platform.python_version(),
+    }
+
+
+def describe(environment: dict[str, Any]) -> str:
+    return ", ".join(value if name == "device" else f"{name} {value}" for name, value in environment.items() if value)
+
+
+def write_json(path: Path, result: dict[str, Any]) -> None:
+    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}"))
+    path.write_text(json.dumps({"format": FORMAT, **rounded}, indent=1) + "\n")
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=box.MARKDOWN, highlight=False)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if index else "left", no_wrap=True)
+    return table
+
+
+def _ratio(times: dict[str, float], peer: str) -> str:
+    return f"{times[peer] / times['normfuse']:.2f}x" if peer in times else "-"
+
+
+def operator_tables(result: dict[str, Any]) -> list[Table | str]:
+    """Device times for every case, and wall times for the small ones."""
+    device = _table("case", "µs", "of copy", "vs eager", "vs compile", "forward µs", "of copy", "vs compile")
+    wall = _table("case", "wall µs", "eager", "compile", "vs eager")
+
+    def share(nbytes: float, microseconds: float) -> str:
+        return f"{nbytes / result['copy_bytes_per_second'] / microseconds * 1e6:.0%}"
+
+    for row in result["cases"]:
+        both, forward = row["device_us"], row["forward_us"]
+        device.add_row(
+            row["case"],
+            *(f"{both['normfuse']:.0f}", share(row["floor_bytes"], both["normfuse"])),
+            *(_ratio(both, "eager"), _ratio(both, "compile")),
+            *(f"{forward['normfuse']:.0f}", share(row["forward_floor_bytes"], forward["normfuse"])),
+            _ratio(forward, "compile"),
+        )
+        if times := row.get("wall_us"):
+            cells = (f"{times[peer]:.0f}" if peer in times else "-" for peer in ("normfuse", "eager", "compile"))
+            wall.add_row(row["case"], *cells, f"{row['wall_speedup']:.2f}x")
+    times = [row["device_us"] for row in result["cases"]]
+    means = (
+        f"{statistics.geometric_mean(row[peer] / row['normfuse'] for row in times):.2f}x {peer}"
+        for peer in times[0]
+        if peer != "normfuse"
+    )
+    summary = f"A copy moves {result['copy_bytes_per_second'] / 1e12:.2f} TB/s. Geometric means: {', '.join(means)}."
+    return [
+        "Device time of forward + backward, then of the forward alone:",
+        device,
+        summary,
+        *([wall] * bool(wall.rows)),
+    ]
+
+
+def model_tables(result: dict[str, Any]) -> list[Table | str]:
+    times = _table("", "step ms", "vs eager", "peak GiB", "first step s")
+    for name, peer in result["peers"].items():
+        peak = "-" if peer["peak_bytes"] is None else f"{peer['peak_bytes'] / 2**30:.2f}"
+        times.add_row(name, f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x", peak, f"{peer['first_step_s']:.1f}")
+    errors = _table("error against float64", "normfuse", "eager")
+    for part, error in result["errors"].items():
+        errors.add_row(part, f"{error['ours']:.1e}", f"{error['stock']:.1e}")
+    shapes = ", ".join("x".join(map(str, shape)) for shape in result["input_shapes"])
+    layout = "channels-last" if result["channels_last"] else "contiguous"
+    return [f"One training step of {result['model']} on {shapes}, {result['dtype']}, {layout}:", times, errors]

@@ -1,0 +1,98 @@
+"""`check`: every operator, forward and backward, against float64 on the CPU."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import normfuse
+from normfuse.bench import accuracy
+from normfuse.bench.cases import OPERATORS, Case
+from normfuse.ops import activations
+from normfuse.runtime import backend, profiles
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.profiles import Unsupported
+
+_SHAPES = [
+    ("bn+relu", (2500, 8), False),
+    ("bn+add+relu", (6, 16, 7, 7), True),
+    ("bn+add+relu", (6, 3, 8, 8), False),
+    ("blend", (9, 77), False),
+    ("blend", (2, 20000), False),
+    ("normalize", (3, 20, 4, 4), False),
+    ("soft_margin", (40001,), False),
+    ("leaky_relu", (16, 16384), False),
+]
+
+
+class Outcome(NamedTuple):
+    name: str
+    ran: str
+    """What computed it: the kernels or PyTorch; or "skipped", if it is beyond the profile."""
+    passed: bool
+    detail: str
+
+
+def _activated(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return (
+        lambda x, *state: normfuse.batch_norm(x, *state, activation=name),
+        lambda x, *state: activations.twin(F.batch_norm(x, *state), name, 0.01),
+    )
+
+
+def _finalized(sums: Tensor, squares: Tensor) -> Tensor:
+    return normfuse.batch_norm_finalize(sums, squares, 4, None, None, training=True, dtype=sums.dtype).shift
+
+
+def _stock_finalized(sums: Tensor, squares: Tensor) -> Tensor:
+    return -sums / 4 * torch.rsqrt(squares / 4 - (sums / 4) ** 2 + 1e-5)
+
+
+def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
+    """A name, our function, its stock equivalent and the inputs."""
+    wide = [torch.float64] * profiles.has_float64(torch.device(device))
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, *wide):
+        for operator, shape, channels_last in _SHAPES:
+            case, functions = Case(operator, shape, dtype, channels_last), OPERATORS[operator]
+            yield case.name, functions.ours, functions.stock, functions.inputs(case, device)
+    case = Case("bn+relu", (50, 24), torch.float32)
+    for name in filter(None, activations.NAMES):
+        yield f"bn+{name} in eval mode", *_activated(name), OPERATORS["bn+relu"].inputs(case, device)
+    data = torch.randn(4, 300, device=device)
+    yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]
+
+
+@contextlib.contextmanager
+def kernels_where_possible(device: torch.device) -> Iterator[str | None]:
+    """Forces the kernels if they can run at all, even on a device that `auto` leaves alone. Yields their profile."""
+    if backend.backend() != "torch":
+        with mock.patch.dict(os.environ, NORMFUSE_BACKEND="triton"):
+            if backend.why_not(device) is None:
+                yield backend.kernel_profile(device).name
+                return
+    yield None
+
+
+def outcomes(device: str) -> Iterator[Outcome]:
+    torch.manual_seed(0)
+    for name, ours, stock, inputs in _trials(device):
+        try:
+            with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch:
+                errors = accuracy.compare(ours, stock, inputs, "cpu")
+        except Unsupported as reason:
+            yield Outcome(name, "skipped", backend.why_not(torch.device(device)) is None, str(reason))
+        except Exception as error:  # On an untested device a kernel may not even compile. The others still run.
+            yield Outcome(name, "kernels", False, f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}")
+        else:
+            dtype = inputs[0].dtype
+            # In float64 the reference has rounding errors of its own.
+            floor = (32 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps
+            wrong = [error for error in errors if not error.acceptable(floor)]
+            worst, passed = max(wrong or errors), not wrong
+            detail = f"error {worst.ours:.1e}, PyTorch's {worst.stock:.1e}"
+            yield Outcome(name, "kernels" if launch.called else "PyTorch", passed, detail)

@@ -1,0 +1,164 @@
+"""The `normfuse` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import normfuse
+from normfuse.bench import BenchError, loading, models, operators, report, selfcheck
+from normfuse.bench.cases import CASES
+from normfuse.runtime import backend, profiles
+
+_NAME_HELP = "torchvision:NAME, timm:NAME, or a Python file that defines Model, get_inputs and get_init_inputs"
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="normfuse", description="Fused GPU operators for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"normfuse {normfuse.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    bench = commands.add_parser("bench", help="time normfuse beside eager PyTorch and torch.compile")
+    targets = bench.add_subparsers(required=True, metavar="TARGET")
+
+    ops = targets.add_parser("ops", help="single operators")
+    ops.add_argument("words", nargs="*", metavar="WORD", help="only cases whose name has all these words")
+    ops.add_argument("--list", action="store_true", help="list the cases and stop")
+    ops.add_argument("--jobs", type=_positive, help="processes that compile side by side")
+    ops.set_defaults(run=_bench_ops)
+
+    model = targets.add_parser("model", help="a model's training step")
+    model.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="autocast's (bfloat16 on a GPU)")
+    model.add_argument("--contiguous", action="store_true", help="not channels-last")
+    model.set_defaults(run=_bench_model)
+    for target in (ops, model):
+        target.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+        target.add_argument("--json", type=Path, metavar="PATH", help="also write the results, device and versions")
+
+    explain = commands.add_parser("explain", help="what fuse does with each batch norm of a model")
+    explain.add_argument("--eval", action="store_true", help="in evaluation mode")
+    explain.set_defaults(run=_explain)
+    for command, default in ((model, "256 on a GPU, else 4"), (explain, "2")):
+        command.add_argument("name", metavar="NAME", help=_NAME_HELP)
+        command.add_argument("--batch", type=_positive, help=f"for a library's model ({default})")
+        command.add_argument("--size", type=_positive, default=224, help="image size for a library's model (224)")
+
+    check = commands.add_parser("check", help="test every operator against float64 on this device")
+    check.add_argument("--device", help="a PyTorch device (the accelerator, if there is one)")
+    check.set_defaults(run=_check)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        try:
+            backend.backend(), profiles.requested_profile()
+        except ValueError as error:
+            raise BenchError(error) from None
+        path = getattr(options, "json", None)
+        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise BenchError(f"cannot write {path}")
+        return options.run(options) or 0
+    except (BenchError, profiles.Unsupported, torch.OutOfMemoryError) as error:
+        print(f"normfuse: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _default_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def _show(result: dict[str, Any], parts: list[Any], device: str, path: Path | None) -> None:
+    result = {"environment": report.environment(device), **result}
+    console = Console(width=160, markup=False, highlight=False)
+    for part in (report.describe(result["environment"]), *parts):
+        console.print(part)
+    if path:
+        report.write_json(path, result)
+
+
+def _bench_ops(options: argparse.Namespace) -> None:
+    cases = [case for case in CASES if all(word in case.name for word in options.words)]
+    if not cases:
+        raise BenchError(f"no case has {' and '.join(options.words)} in its name; --list shows them")
+    if options.list:
+        print("\n".join(case.name for case in cases))
+        return
+    if not torch.cuda.is_available():
+        raise BenchError("bench ops times CUDA graphs, and this machine has no CUDA GPU")
+    if reason := backend.why_not(torch.device("cuda", torch.cuda.current_device())):
+        raise BenchError(f"no kernel would run: {reason}")
+    result = operators.run(cases, not options.no_compile, options.jobs or operators.default_jobs(), _progress)
+    _show(result, report.operator_tables(result), "cuda", options.json)
+
+
+def _load(options: argparse.Namespace, device: str, channels_last: bool) -> loading.Workload:
+    workload = loading.load(options.name, options.size)
+    if options.batch and not workload.batched:
+        raise BenchError("--batch does not apply to a file, whose get_inputs sets the shapes")
+    workload.place(device, channels_last)
+    return workload
+
+
+def _bench_model(options: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    workload = _load(options, device, not options.contiguous)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    batch = options.batch or (256 if device == "cuda" else 4)
+    result = models.run(workload, batch, dtype, device, not options.no_compile, _progress)
+    result["channels_last"] = not options.contiguous
+    parts = report.model_tables(result)
+    if device == "cpu":
+        parts.append("There is no CUDA GPU here, so these times say nothing of the kernels' speed.")
+    elif reason := backend.why_not(torch.device(device, torch.cuda.current_device())):
+        parts.append(f"No kernel ran: {reason}.")
+    _show(result, parts, device, options.json)
+
+
+def _explain(options: argparse.Namespace) -> None:
+    workload = _load(options, _default_device(), channels_last=True)
+    try:
+        print(normfuse.explain(workload.model.train(not options.eval), *workload.inputs(options.batch or 2)))
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        raise BenchError(f"{workload.name}: {error}") from None
+
+
+def _check(options: argparse.Namespace) -> int:
+    try:
+        device = torch.empty(0, device=options.device or _default_device()).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise BenchError(f"--device {options.device}: {error}") from None
+    print(report.describe(report.environment(str(device))))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        chosen = backend.backend()
+        reason = backend.why_not(device)
+        print(f"backend {chosen}: " + (f"PyTorch, because {reason}" if reason else "the kernels"))
+        with selfcheck.kernels_where_possible(device) as profile:
+            print(f"checking the kernels under the {profile} profile" if profile else "checking PyTorch's route")
+            failures = 0
+            for outcome in selfcheck.outcomes(str(device)):
+                failures += not outcome.passed
+                verdict = "ok" if outcome.passed else "FAILED"
+                print(f"{verdict:7}{outcome.name:38}{outcome.ran:9}{outcome.detail}", flush=True)
+    print(f"{failures} failed" if failures else "all passed")
+    return int(failures > 0)

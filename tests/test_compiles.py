@@ -1,0 +1,73 @@
+"""The kernels compile for each target with no GPU. On NVIDIA's, they spill nothing and load 16 bytes at a time."""
+
+import sys
+
+import pytest
+import torch
+from support import run_python
+
+import normfuse
+
+
+def empty(*shape, dtype=torch.bfloat16, channels_last=False):
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, memory_format=layout).requires_grad_()
+
+
+def batch_norm(x, activation="relu", residual=False, training=True):
+    state = [torch.ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(4)]
+    state[2].requires_grad_(), state[3].requires_grad_()
+    return normfuse.batch_norm(x, *state, training, residual=x if residual else None, activation=activation)
+
+
+def blend(*shape, gate=None):
+    return normfuse.gate_blend_normalize(empty(*shape), empty(*shape), empty(*(gate or shape)))
+
+
+VECTORIZED = [
+    lambda: batch_norm(empty(64, 256, 28, 28, channels_last=True), residual=True),
+    lambda: batch_norm(empty(64, 64, 56, 56), "silu", residual=True),
+    lambda: batch_norm(empty(256, 512, 7, 7), "relu6"),
+    lambda: batch_norm(empty(2**20, 3, dtype=torch.float32), "leaky_relu"),
+    lambda: batch_norm(empty(4096, 1000, dtype=torch.float16), "gelu"),
+    lambda: batch_norm(empty(256, 128), "hardswish", training=False),
+    lambda: blend(4096, 1001),
+    lambda: blend(4096, 768, gate=(768,)),
+    lambda: blend(16, 131072),
+    lambda: normfuse.normalize(empty(8, 64, 28, 28)),
+    lambda: normfuse.leaky_relu(empty(2**20 + 1)),
+    lambda: normfuse.soft_margin_loss(empty(2**20 + 1), empty(2**20 + 1).detach()),
+]
+OTHERS = [
+    lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
+    lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),
+    lambda: (
+        normfuse.batch_norm_finalize(torch.ones(3), torch.ones(3), 2, torch.ones(3), torch.ones(3), training=True).mean
+    ),
+]
+
+
+def compile_all(target):
+    import offline
+
+    for number, call in enumerate(VECTORIZED + OTHERS):
+        with offline.compiling(target) as kernels:
+            out = call()
+            if out.requires_grad:
+                out.backward(torch.empty_like(out))
+        assert kernels
+        if target.startswith("sm") and call in VECTORIZED:
+            assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
+            assert offline.loads_16_bytes(kernels[0]) and offline.loads_16_bytes(kernels[-1]), f"call {number}"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_the_kernels_compile(target):
+    # In a process of its own, because this one has imported Triton as an interpreter.
+    result = run_python(__file__, target)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+if __name__ == "__main__":
+    compile_all(sys.argv[1])

@@ -1,0 +1,146 @@
+"""Backend choice, device profiles, the plan cache, and the private names that normfuse relies on."""
+
+import dataclasses
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, compare_function, randn, run_python
+
+import normfuse
+from normfuse.cli import main
+from normfuse.runtime import backend, profiles, torch_private, triton_private
+from normfuse.runtime.plans import PlanCache
+from normfuse.runtime.profiles import PROFILES
+
+interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="other devices' profiles are tested in the interpreter")
+
+
+def test_the_private_names_exist():
+    assert torch_private.missing == []
+    assert triton_private.VERSION in triton_private.DIRECT_LAUNCH_VERSIONS
+    assert all(hasattr(torch._dynamo.config, name) for name in torch_private._DYNAMO_SETTINGS)
+    if torch.cuda.is_available():
+        assert torch_private.cuda_accessors() == (torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("known", [True, False])
+def test_only_a_known_triton_is_launched_directly(monkeypatch, fresh_plans, launches, known):
+    if not known:
+        monkeypatch.setattr(triton_private, "VERSION", (4, 0))
+    compare_function(normfuse.normalize, F.normalize, [randn(9, 64).requires_grad_()], launches)
+    assert all((launch._direct is not None) == known for launch in launches)
+
+
+def test_the_plan_cache_is_bounded():
+    cache = PlanCache(capacity=3)
+    for number in range(5):
+        cache.remember((number,), number)
+    assert list(cache.values()) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("variable", ["NORMFUSE_BACKEND", "NORMFUSE_PROFILE"])
+def test_an_unknown_setting_is_named(monkeypatch, variable):
+    normfuse.normalize(randn(2, 3))
+    monkeypatch.setenv(variable, "fast")
+    with pytest.raises(ValueError, match=f"{variable} is 'fast'"):
+        normfuse.normalize(randn(2, 3))
+
+
+def test_triton_says_why_it_cannot_run():
+    script = "import torch, normfuse; normfuse.normalize(torch.ones(2, 2))"
+    assert "the kernels do not run on cpu tensors" in run_python("-c", script, NORMFUSE_BACKEND="triton").stderr
+
+
+def test_a_subclass_goes_to_pytorch_and_stays_one(monkeypatch):
+    class Tagged(torch.Tensor):
+        pass
+
+    x = randn(4, 3).as_subclass(Tagged)
+    with pytest.raises(RuntimeError, match="plain tensors, not Tagged"):
+        normfuse.batch_norm(x, None, None, training=True)
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    assert type(normfuse.batch_norm(x, None, None, training=True)) is Tagged
+
+
+WITHOUT = f"""
+import torch, torch.nn.functional as F, normfuse
+x = torch.randn(4, 3, device="{DEVICE}")
+for _ in range(2):
+    torch.testing.assert_close(normfuse.normalize(x), F.normalize(x))
+    model = normfuse.fuse(torch.nn.BatchNorm1d(3).to(x))
+    torch.testing.assert_close(model(x), F.batch_norm(x, None, None, training=True))
+"""
+
+
+@pytest.mark.parametrize("lacking", ["Triton", "C compiler"])
+def test_without_triton_or_a_compiler_pytorch_runs_with_one_warning_on_a_gpu(tmp_path, lacking):
+    if lacking == "Triton":
+        result = run_python("-Walways", "-c", "import sys; sys.modules['triton'] = None" + WITHOUT)
+    else:
+        result = run_python("-Walways", "-c", WITHOUT, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("normfuse uses PyTorch's operators") == (DEVICE == "cuda")
+
+
+@pytest.fixture
+def imagined_amd_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=304))
+    monkeypatch.setattr(backend, "_triton_problem", lambda *_: None)
+    yield torch.device("cuda", 7)
+    profiles.device_profile.cache_clear()
+
+
+def test_auto_leaves_an_untested_device_to_pytorch_until_the_user_opts_in(monkeypatch, imagined_amd_gpu):
+    with pytest.warns(RuntimeWarning, match="untested on amd devices; NORMFUSE_PROFILE=amd opts in"):
+        assert backend.why_not(imagined_amd_gpu)
+    monkeypatch.setenv("NORMFUSE_PROFILE", "amd")
+    assert backend.kernel_profile(imagined_amd_gpu) == dataclasses.replace(PROFILES["amd"], cores=304)
+
+
+def assert_within_limits(launches, name):
+    profile = PROFILES[name]
+    for launch in launches:
+        fixed = dict(zip(reversed(launch.kernel.arg_names), reversed(launch.fixed), strict=False))
+        tile = fixed.get("BLOCK") or fixed["BLOCK_ROWS"] * fixed["BLOCK_COLUMNS"]
+        assert launch.options.keys() == {"num_warps"} and launch.options["num_warps"] in profile.warps
+        assert not fixed.get("DEPENDENT") and fixed.get("ROUTE") != "shared"
+        assert profile.float64 or not fixed["DOUBLE"]
+        if name == "mlu":
+            assert launch.options["num_warps"] in (1, 4) and launch.programs <= profile.cores
+            assert tile <= 8192 and not fixed.get("INT64")
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["amd", "intel", "mlu"])
+def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launches, capsys, name):
+    monkeypatch.setenv("NORMFUSE_PROFILE", name)
+    assert main(["check"]) == 0
+    assert_within_limits(launches, name)
+    assert len({launch.kernel for launch in launches}) == 9
+    assert "leaky_relu 16x16384 float16           kernels" in capsys.readouterr().out
+
+
+@interpreted
+def test_what_does_not_fit_a_profile_is_refused_under_triton(monkeypatch):
+    monkeypatch.setenv("NORMFUSE_PROFILE", "mlu")
+    with pytest.raises(RuntimeError, match="the mlu profile has no float64"):
+        normfuse.leaky_relu(randn(2, dtype=torch.float64))
+    with pytest.raises(RuntimeError, match="64-bit indices"):
+        normfuse.leaky_relu(randn(1).expand(2**31))
+    with pytest.raises(RuntimeError, match="exceed the mlu profile"):
+        normfuse.batch_norm(randn(4, 64, 8), None, None, training=True)
+
+
+@pytest.mark.gpu
+def test_what_does_not_fit_a_profile_goes_to_pytorch_under_auto(monkeypatch, launches):
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    monkeypatch.setenv("NORMFUSE_PROFILE", "mlu")
+    x = randn(4, 8, dtype=torch.float64)
+    assert torch.equal(normfuse.normalize(x), F.normalize(x)) and not launches
+    compare_function(normfuse.leaky_relu, F.leaky_relu, [randn(2**23 + 1).requires_grad_()], launches)
