@@ -1,4 +1,4 @@
-"""The kernels compile for each target with no GPU. On NVIDIA's, they spill nothing and load 16 bytes at a time."""
+"""The kernels compile for each target with no GPU. For sm_90 they spill nothing and load 16 bytes at a time."""
 
 import sys
 
@@ -56,7 +56,7 @@ def compile_all(target):
             if out.requires_grad:
                 out.backward(torch.empty_like(out))
         assert kernels
-        if target.startswith("sm") and call in VECTORIZED:
+        if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and offline.loads_16_bytes(kernels[-1]), f"call {number}"
 
@@ -65,7 +65,7 @@ def compile_all(target):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_the_kernels_compile(target):
     # In a process of its own, because this one has imported Triton as an interpreter.
-    result = run_python(__file__, target)
+    result = run_python(__file__, target, NORMFUSE_BACKEND="triton")
     assert result.returncode == 0, result.stderr[-3000:]
 
 

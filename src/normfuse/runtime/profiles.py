@@ -27,6 +27,8 @@ class Profile:
     inline_ptx: bool = False
     dependent_launch: bool = False
     """Whether a kernel may start before its predecessor ends. It waits with inline PTX."""
+    bulk_prefetch: bool = False
+    """Whether inline PTX can prefetch a range of memory into L2."""
     ordered_dispatch: bool = False
     """Whether programs start in order and run side by side, so that one may wait for its near neighbours."""
     tested: bool = False
@@ -89,6 +91,7 @@ def device_profile(device: torch.device, name: str) -> Profile:
         cores=getattr(properties, "multi_processor_count", 0) or getattr(properties, "gpu_subslice_count", 1),
         float64=getattr(properties, "has_fp64", profile.float64),
         dependent_launch=profile.inline_ptx and properties.major >= 9,
+        bulk_prefetch=profile.inline_ptx and properties.major >= 9,
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 import types
 from collections.abc import Callable
@@ -180,6 +181,9 @@ def capture(
         code = frame.f_code
         if code in skipped:
             return skipped[code]
+        # Bad input is about to raise its own exception, so the trace's log of it is only noise.
+        logger, quiet = logging.getLogger("torch._subclasses.fake_tensor"), lambda record: not record.exc_info
+        logger.addFilter(quiet)
         try:
             with config.patch(settings):
                 result = convert(frame, *args)
@@ -188,6 +192,8 @@ def capture(
             if observe(getattr(error, "inner_exception", error)):
                 skipped[code] = result
             return result
+        finally:
+            logger.removeFilter(quiet)
         if result.guarded_code is not None or code is function.__code__:
             observe(None)
         if result.guarded_code is None and result.apply_to_code and not trace_rules.check(code):

@@ -6,7 +6,7 @@ Moments are a count, a mean and a sum of squared deviations (m2). Per-channel va
 import triton
 import triton.language as tl
 
-from normfuse.ops.shared.kernels import at_least, inverse_sqrt, load, scalar, store, widen, zeros
+from normfuse.ops.shared.kernels import INTERPRETED, at_least, inverse_sqrt, load, scalar, store, widen, zeros
 
 
 @triton.jit
@@ -14,6 +14,8 @@ def total(tile: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
     """The sum for each channel. In the planes layout the whole tile is one channel."""
     if PLANES:
         return tl.full((1, 1), tl.sum(tile), tile.dtype)
+    elif INTERPRETED and tile.shape[0] > 32:  # A GPU adds rows as a tree. NumPy adds them in a line, and drifts.
+        return tl.sum(tl.sum(tl.reshape(tile, (tile.shape[0] // 32, 32, tile.shape[1])), 1), 0, keep_dims=True)
     else:
         return tl.sum(tile, 0, keep_dims=True)
 

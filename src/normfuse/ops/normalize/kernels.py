@@ -10,7 +10,7 @@ Each direction needs one sum a row. ROUTE says where it comes from when a row is
 import triton
 import triton.language as tl
 
-from normfuse.ops.normalize.kernels_layout import edges, middle, operand
+from normfuse.ops.normalize.kernels_layout import edges, fetch_ahead, middle, operand
 from normfuse.ops.shared.kernels import at_least, inverse_sqrt, load, program, scalar, store, zeros
 
 
@@ -97,7 +97,7 @@ def _sum(tile: tl.tensor) -> tl.tensor:
         return tl.sum(tile, 1, keep_dims=True)
 
 
-_SIZES = ["rows", "length", "inner", "chunks", "tiles"]
+_SIZES = ["rows", "length", "inner", "chunks", "tiles", "ahead"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -114,6 +114,7 @@ def forward_kernel(
     inner: tl.tensor,
     chunks: tl.tensor,
     tiles: tl.tensor,
+    ahead: tl.tensor,
     places: tl.tuple,
     A: tl.constexpr,
     B: tl.constexpr,
@@ -127,6 +128,7 @@ def forward_kernel(
     SLOTS: tl.constexpr,
     LOOPS: tl.constexpr,
     REREAD: tl.constexpr,
+    AHEAD: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> None:
@@ -136,6 +138,11 @@ def forward_kernel(
     sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
     column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     splits = tl.num_programs(0) // chunks
+    if AHEAD:
+        extent = (rows, length * VECTOR if LAYOUT == "rows" else length)
+        fetch_ahead(a, A, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        fetch_ahead(b, B, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        fetch_ahead(gate, GATE, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
     # A loop that is known to run once vanishes, and with it a third of the registers.
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -209,6 +216,7 @@ def backward_kernel(
     inner: tl.tensor,
     chunks: tl.tensor,
     tiles: tl.tensor,
+    ahead: tl.tensor,
     places: tl.tuple,
     A: tl.constexpr,
     B: tl.constexpr,
@@ -222,6 +230,7 @@ def backward_kernel(
     SLOTS: tl.constexpr,
     LOOPS: tl.constexpr,
     REREAD: tl.constexpr,
+    AHEAD: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> None:
@@ -234,6 +243,12 @@ def backward_kernel(
     sum_b = zeros(BLOCK_ROWS, BLOCK_COLUMNS if B == "column" else 1, DOUBLE)
     sum_gate = zeros(BLOCK_ROWS, BLOCK_COLUMNS if GATE == "column" else 1, DOUBLE)
     splits = tl.num_programs(0) // chunks
+    if AHEAD:
+        extent = (rows, length * VECTOR if LAYOUT == "rows" else length)
+        fetch_ahead(a, A, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        fetch_ahead(b, B, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        fetch_ahead(gate, GATE, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        fetch_ahead(grad, "full", split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         piece = middle(row, column, sizes, LAYOUT, VECTOR)

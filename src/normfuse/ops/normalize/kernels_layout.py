@@ -10,7 +10,7 @@ An operand's KIND is "full" (laid out as the output), "row" (one value a row), "
 import triton
 import triton.language as tl
 
-from normfuse.ops.shared.kernels import load, strided
+from normfuse.ops.shared.kernels import load, prefetch, strided
 
 
 @triton.jit
@@ -40,6 +40,16 @@ def edges(row: tl.tensor, chunk: tl.tensor, sizes: tl.tuple, VECTOR: tl.constexp
     column = tl.where(lane < VECTOR, lane, length - 2 * VECTOR + lane)
     column_exists = ((lane < before) | (lane >= 2 * VECTOR - after)) & (chunk == 0)
     return row, column, row < rows, column_exists, start + column, (row < rows) & column_exists
+
+
+@triton.jit
+def fetch_ahead(
+    pointer: tl.tensor, KIND: tl.constexpr, row: tl.tensor, first: tl.tensor, extent: tl.tuple, COLUMNS: tl.constexpr
+) -> None:
+    """Prefetches a chunk of a later row. Long rows leave room for too few programs to keep the memory busy."""
+    if KIND == "full":
+        rows, elements = extent
+        prefetch(pointer, row * elements + first, tl.where(row < rows, tl.minimum(elements - first, COLUMNS), 0))
 
 
 @triton.jit

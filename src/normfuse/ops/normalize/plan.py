@@ -94,6 +94,9 @@ class Plan:
             programs = min(programs, tiles.programs_per_core * profile.cores)
         splits = min(row_tiles, max(programs // chunks, 1))
 
+        ahead = cdiv(tiles.ahead_bytes, max(streams, 1) * self.length * self._itemsize)
+        prefetches = profile.bulk_prefetch and 0 < ahead < self.rows == splits and layout != "columns"
+
         def launch(route: str) -> Launch:
             fixed: dict[str, Any] = dict(zip(("A", "B", "GATE"), self.kinds, strict=True))
             return Launch(
@@ -109,6 +112,7 @@ class Plan:
                 inner=self._inner // vector,
                 chunks=chunks,
                 tiles=row_tiles,
+                ahead=ahead if prefetches else 0,
                 places=self._places,
                 **fixed,
                 CLAMP=self.clamp,
@@ -120,7 +124,8 @@ class Plan:
                 SLOTS=max(ceil_power_of_2(chunks), cdiv(32 * tiles.warps, rows)) if route == "shared" else 1,
                 LOOPS=splits < row_tiles,
                 REREAD=tiles.reread,
-                INT64=profile.needs_int64(self._extent),
+                AHEAD=prefetches,
+                INT64=profile.needs_int64(self._extent + ahead * self.length),
                 DOUBLE=double,
             )
 

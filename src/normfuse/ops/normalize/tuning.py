@@ -16,6 +16,8 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     reread: bool = False
+    ahead_bytes: int = 0
+    """How far ahead of the programs their inputs are prefetched into L2."""
     programs_per_core: int = 4
     """Where programs loop over rows to sum a gradient. Otherwise each tile has its own program."""
 

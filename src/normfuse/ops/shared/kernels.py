@@ -86,6 +86,18 @@ def await_predecessor(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(pointer: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
+    """Starts to bring `count` elements into L2, in whole 16-byte units. Needs a profile with `bulk_prefetch`."""
+    address = (pointer + first).to(tl.int64) & -16
+    nbytes = (count * (pointer.dtype.element_ty.primitive_bitwidth // 8)).to(tl.int32) & -16
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [address, nbytes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def strided(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
     """The offsets of the elements with these flat indices. `walk` comes from `memory.walk`."""
     offsets = tl.zeros_like(index)

@@ -1,0 +1,48 @@
+"""Times the tiles of normalize and blend on a GPU, one line of JSON each. `ops/normalize/tuning.py` comes from this."""
+
+import itertools
+from unittest import mock
+
+import torch
+from sweeping import sweep
+
+from normfuse.ops.normalize import tuning
+from normfuse.ops.normalize.plan import Plan
+from normfuse.ops.normalize.tuning import Tiles
+from normfuse.ops.shared.memory import ceil_power_of_2
+from normfuse.runtime.backend import kernel_profile
+
+ELEMENTS = 2**26
+LENGTHS = (33, 127, 1001, 3001, 5000, 8191, 16384, 131072)
+
+
+def choices(length):
+    whole = ceil_power_of_2(length // 8 * 8)
+    if whole <= 512:
+        return [Tiles(tile // whole, whole, warps) for tile, warps in ((256, 1), (512, 1), (512, 2), (1024, 4))]
+    widths = [whole] if whole <= 2048 else [width for width in (1024, 2048, 4096, 8192) if 128 * width >= length]
+    return [Tiles(1, width, width // each // 32) for width in widths if width <= whole for each in (8, 16, 32)]
+
+
+def steps(operands, grad, tiles):
+    with mock.patch.object(tuning, "choose_tiles", lambda *_: tiles):
+        plan = Plan(kernel_profile(grad.device), operands, grad.shape, grad.stride(), grad.dtype, 1, False)
+    saved = plan.forward(operands, 1e-6)[1]
+    yield "forward", lambda: plan.forward(operands, 1e-6)
+    yield "backward", lambda: plan.backward(operands, saved, grad, 1e-6)
+
+
+def variants(part, parts):
+    for dtype in (torch.bfloat16, torch.float32):
+        data = torch.randn(4, ELEMENTS, dtype=dtype, device="cuda")
+        jobs = [(length, count, tiles) for length in LENGTHS for count in (1, 3) for tiles in choices(length)]
+        for length, count, tiles in itertools.islice(jobs, part, None, parts):
+            grad, *inputs = (row[: ELEMENTS // length * length].view(-1, length) for row in data)
+            operands = (*(tensor.requires_grad_() for tensor in inputs[:count]), *[None] * (3 - count))
+            case = {"length": length, "operands": count, "dtype": str(dtype)}
+            for direction, step in steps(operands, grad, tiles):
+                yield case | {"direction": direction, "choice": tiles}, step
+
+
+if __name__ == "__main__":
+    sweep(variants)
