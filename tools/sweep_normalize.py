@@ -19,9 +19,11 @@ LENGTHS = (33, 127, 1001, 3001, 5000, 8191, 16384, 131072)
 def choices(length):
     whole = ceil_power_of_2(length // 8 * 8)
     if whole <= 512:
-        return [Tiles(tile // whole, whole, warps) for tile, warps in ((256, 1), (512, 1), (512, 2), (1024, 4))]
-    widths = [whole] if whole <= 2048 else [width for width in (1024, 2048, 4096, 8192) if 128 * width >= length]
-    return [Tiles(1, width, width // each // 32) for width in widths if width <= whole for each in (8, 16, 32)]
+        shapes = [(tile // whole, whole, warps) for tile, warps in ((512, 1), (1024, 1), (1024, 4))]
+    else:
+        widths = [width for width in (1024, 2048, 4096, 8192) if length <= 64 * width and width <= whole]
+        shapes = [(1, width, width // each // 32) for width in widths for each in (16, 32)]
+    return [Tiles(*shape, reread, ahead << 20) for shape in shapes for reread in (False, True) for ahead in (0, 3, 8)]
 
 
 def steps(operands, grad, tiles):

@@ -56,10 +56,10 @@ class DeviceTimer:
         }
 
     def copy_bandwidth(self) -> float:
-        """Bytes read and written a second by a large copy."""
+        """Bytes read and written a second by a kernel that copies. In a graph, `copy_` would use a slower engine."""
         source = torch.randn(1 << 28, device="cuda")
         target = torch.empty_like(source)
-        return 2 * source.nbytes / self.microseconds({"copy": lambda: target.copy_(source)})["copy"] * 1e6
+        return 2 * source.nbytes / self.microseconds({"": lambda: torch.neg(source, out=target)})[""] * 1e6
 
 
 def wall_seconds(steps: Mapping[str, Step], calls: int, rounds: int = 5) -> dict[str, list[float]]:

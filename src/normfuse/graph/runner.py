@@ -1,6 +1,7 @@
 """Runs a model's `forward` through TorchDynamo and a backend."""
 
 import itertools
+import threading
 import types
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from normfuse.runtime import torch_private
 
 RECOMPILES_IN_A_ROW = 10
 _serial_numbers = itertools.count()
+_lock = threading.Lock()
 
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -44,7 +46,7 @@ class Runner:
             stand_in.leave()
 
     def _run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        captured = self._captured = self._captured or self._capture()
+        captured = self._captured or self._capture()
         self._traced = False
         try:
             result = captured(model, args, kwargs)
@@ -63,7 +65,9 @@ class Runner:
         clone = types.FunctionType(
             _forward.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": __builtins__}, name
         )
-        return torch_private.capture(clone, self._backend, self._observe)
+        with _lock:
+            captured = self._captured = self._captured or torch_private.capture(clone, self._backend, self._observe)
+        return captured
 
     def _observe(self, error: Exception | None) -> bool:
         if not self._traced:

@@ -167,6 +167,7 @@ def capture(
     bad input raises what it would have raised, and nothing runs twice. If `observe` returns True, it always will.
     """
     from torch._dynamo import config, optimize, trace_rules
+    from torch._dynamo.convert_frame import compile_lock
     from torch._dynamo.exc import TorchDynamoException
     from torch._dynamo.types import ConvertFrameReturn
 
@@ -185,7 +186,7 @@ def capture(
         logger, quiet = logging.getLogger("torch._subclasses.fake_tensor"), lambda record: not record.exc_info
         logger.addFilter(quiet)
         try:
-            with config.patch(settings):
+            with compile_lock, config.patch(settings):  # In torch 2.11 the settings are process-wide.
                 result = convert(frame, *args)
         except TorchDynamoException as error:
             result = ConvertFrameReturn(apply_to_code=False)

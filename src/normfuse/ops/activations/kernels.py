@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from normfuse.ops.shared.kernels import INTERPRETED
+
+# On a GPU, PyTorch's hardswish uses the float32 constant in float64 too.
+_SIXTH = tl.constexpr(1 / 6 if INTERPRETED else 0.1666666716337204)
+
 
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
@@ -32,7 +37,7 @@ def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     elif ACTIVATION == "gelu":
         z = z * _normal_cdf(z)
     elif ACTIVATION == "hardswish":
-        z = z * _clamp6(z + 3) * (1 / 6)
+        z = z * _clamp6(z + 3) * _SIXTH
     return z
 
 

@@ -10,7 +10,7 @@ Each direction needs one sum a row. ROUTE says where it comes from when a row is
 import triton
 import triton.language as tl
 
-from normfuse.ops.normalize.kernels_layout import edges, fetch_ahead, middle, operand
+from normfuse.ops.normalize.kernels_layout import edges, fetch_ahead, later_range, middle, operand
 from normfuse.ops.shared.kernels import at_least, inverse_sqrt, load, program, scalar, store, zeros
 
 
@@ -138,11 +138,12 @@ def forward_kernel(
     sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
     column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     splits = tl.num_programs(0) // chunks
+    elements = length * VECTOR if LAYOUT == "rows" else length
     if AHEAD:
-        extent = (rows, length * VECTOR if LAYOUT == "rows" else length)
-        fetch_ahead(a, A, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
-        fetch_ahead(b, B, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
-        fetch_ahead(gate, GATE, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+        fetch_ahead(a, later, A)
+        fetch_ahead(b, later, B)
+        fetch_ahead(gate, later, GATE)
     # A loop that is known to run once vanishes, and with it a third of the registers.
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -243,12 +244,13 @@ def backward_kernel(
     sum_b = zeros(BLOCK_ROWS, BLOCK_COLUMNS if B == "column" else 1, DOUBLE)
     sum_gate = zeros(BLOCK_ROWS, BLOCK_COLUMNS if GATE == "column" else 1, DOUBLE)
     splits = tl.num_programs(0) // chunks
+    elements = length * VECTOR if LAYOUT == "rows" else length
     if AHEAD:
-        extent = (rows, length * VECTOR if LAYOUT == "rows" else length)
-        fetch_ahead(a, A, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
-        fetch_ahead(b, B, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
-        fetch_ahead(gate, GATE, split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
-        fetch_ahead(grad, "full", split + ahead, chunk * BLOCK_COLUMNS, extent, BLOCK_COLUMNS)
+        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+        fetch_ahead(a, later, A)
+        fetch_ahead(b, later, B)
+        fetch_ahead(gate, later, GATE)
+        fetch_ahead(grad, later, "full")
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         piece = middle(row, column, sizes, LAYOUT, VECTOR)
@@ -289,7 +291,6 @@ def backward_kernel(
         sum_b = _end_of_rows(db, sum_b, piece, chunk, chunks, B)
         sum_gate = _end_of_rows(dgate, sum_gate, piece, chunk, chunks, GATE)
 
-    elements = length * VECTOR if LAYOUT == "rows" else length
     _end_of_program(da, sum_a, split, column, elements, A)
     _end_of_program(db, sum_b, split, column, elements, B)
     _end_of_program(dgate, sum_gate, split, column, elements, GATE)

@@ -43,13 +43,19 @@ def edges(row: tl.tensor, chunk: tl.tensor, sizes: tl.tuple, VECTOR: tl.constexp
 
 
 @triton.jit
-def fetch_ahead(
-    pointer: tl.tensor, KIND: tl.constexpr, row: tl.tensor, first: tl.tensor, extent: tl.tuple, COLUMNS: tl.constexpr
-) -> None:
-    """Prefetches a chunk of a later row. Long rows leave room for too few programs to keep the memory busy."""
+def later_range(
+    tile: tl.tensor, first: tl.tensor, rows: tl.tensor, elements: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The offset and count of a tile's elements, which are one chunk of a row or several whole rows."""
+    present = tl.minimum(rows - tile * ROWS, ROWS)
+    return tile * ROWS * elements + first, present * (tl.minimum(elements - first, COLUMNS) if ROWS == 1 else elements)
+
+
+@triton.jit
+def fetch_ahead(pointer: tl.tensor, later: tl.tuple, KIND: tl.constexpr) -> None:
+    """Where registers leave room for too few programs to keep the memory busy, each prefetches for a later one."""
     if KIND == "full":
-        rows, elements = extent
-        prefetch(pointer, row * elements + first, tl.where(row < rows, tl.minimum(elements - first, COLUMNS), 0))
+        prefetch(pointer, later[0], later[1])
 
 
 @triton.jit

@@ -94,8 +94,8 @@ class Plan:
             programs = min(programs, tiles.programs_per_core * profile.cores)
         splits = min(row_tiles, max(programs // chunks, 1))
 
-        ahead = cdiv(tiles.ahead_bytes, max(streams, 1) * self.length * self._itemsize)
-        prefetches = profile.bulk_prefetch and 0 < ahead < self.rows == splits and layout != "columns"
+        ahead = cdiv(tiles.ahead_bytes, max(streams, 1) * rows * self.length * self._itemsize)
+        prefetches = profile.bulk_prefetch and layout != "columns" and 0 < ahead < row_tiles == splits
 
         def launch(route: str) -> Launch:
             fixed: dict[str, Any] = dict(zip(("A", "B", "GATE"), self.kinds, strict=True))
@@ -125,7 +125,7 @@ class Plan:
                 LOOPS=splits < row_tiles,
                 REREAD=tiles.reread,
                 AHEAD=prefetches,
-                INT64=profile.needs_int64(self._extent + ahead * self.length),
+                INT64=profile.needs_int64(self._extent + 2 * ahead * rows * self.length),
                 DOUBLE=double,
             )
 

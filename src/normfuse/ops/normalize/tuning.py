@@ -1,4 +1,4 @@
-"""The rules that choose tiles. They come from `tools/sweep_normalize.py` on an H100."""
+"""The rules that choose tiles. They come from `tools/sweep_normalize.py` on an H200."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     reread: bool = False
+    """Whether to load the inputs again, from cache, after the row's sum. That halves the registers."""
     ahead_bytes: int = 0
     """How far ahead of the programs their inputs are prefetched into L2."""
     programs_per_core: int = 4
@@ -24,12 +25,21 @@ class Tiles(NamedTuple):
 
 def choose_tiles(layout: str, length: int, itemsize: int, operands: int, backward: bool) -> Tiles:
     """`length` is the elements of a row that the tiles must cover, and `operands` the tensors of full size read."""
-    columns = ceil_power_of_2(length)
+    whole = ceil_power_of_2(length)
     if layout == "columns":
-        rows = 128 // itemsize
-        columns = min(columns, 4096 // rows)
-        return Tiles(max(rows, 2048 // columns), columns, 8 if rows * columns > 2048 else 4)
-    if columns > 8192:
-        columns = 4096
-    tile = max(columns, 2048)
-    return Tiles(tile // columns, columns, tile // 512)
+        rows = 64 // itemsize
+        columns = whole if whole * rows <= 16384 else 8192 // rows
+        rows = max(rows, 2048 // columns)
+        return Tiles(rows, columns, max(rows * columns // 1024, 4))
+    blends, ragged = operands > 2, layout == "ragged"
+    reread, ahead = backward and blends and itemsize == 2, 8 << 20 if backward else 3 << 20
+    if whole <= 512 and ragged:  # In a single warp, a row's two pieces meet without a barrier.
+        return Tiles(max((512 if whole <= 64 else 1024) // whole, 1), whole, 1, False, ahead)
+    if whole <= 1024:
+        rows = 1 if ragged else (1024 if blends else 2048) // whole
+        return Tiles(rows, whole, 4 if blends or not ragged else 2)
+    each = 16 if blends else 32
+    columns = whole if whole <= 256 * each else 128 * each
+    if length > 32 * columns:
+        columns *= 2 if blends or length > MAX_SHARED_CHUNKS * columns else 1
+    return Tiles(1, columns, columns // each // 32, reread, ahead if backward or length > 4096 else 0)

@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
 def choose_tiles(numel: int, itemsize: int, summing: bool) -> Tiles:
     if not summing:
         return Tiles(2048 // itemsize, 4)
-    return Tiles(4096, 16) if numel <= _ONE_PROGRAM else Tiles(4096 // itemsize, 8, 7, 3)
+    return Tiles(4096, 16) if numel <= _ONE_PROGRAM else Tiles(2048 // itemsize, 4, 7, 3)
 
 
 class Plan:
