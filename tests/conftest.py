@@ -12,6 +12,7 @@ os.environ["NORMFUSE_BACKEND"] = "triton"
 import pytest
 from hypothesis import HealthCheck, settings
 
+from normfuse.ops.product import tuning as product_tuning
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
 
@@ -33,15 +34,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def poisoned_memory(monkeypatch):
-    """Fills what the operators allocate with NaN, or with set bits, so that unwritten output shows."""
+    """Fills what the operators allocate with set bits, which are NaN in every float, so that unwritten output shows."""
 
     def poisoning(allocate):
         def poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
             if type(tensor) is torch.Tensor and not tensor.is_meta:
-                tensor.data.fill_(
-                    torch.nan if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 1
-                )
+                tensor.untyped_storage().fill_(255)
             return tensor
 
         return poisoned
@@ -55,7 +54,7 @@ def poisoned_memory(monkeypatch):
             return getattr(torch, name)
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("normfuse.ops.") and name.endswith((".plan", ".finalize")):
+        if name.startswith("normfuse.ops.") and name.rpartition(".")[2].startswith(("plan", "problem", "finalize")):
             monkeypatch.setattr(module, "torch", PoisoningTorch())
     torch.manual_seed(0)
     yield
@@ -83,6 +82,12 @@ def either_backend(request, monkeypatch, launches):
     monkeypatch.setenv("NORMFUSE_BACKEND", request.param)
     yield
     assert bool(launches) == (request.param == "triton")
+
+
+@pytest.fixture
+def force_route(monkeypatch, fresh_plans):
+    """Sends every product that the kernels can take down one route."""
+    return lambda name: monkeypatch.setattr(product_tuning, "choose_route", lambda *_: name)
 
 
 @pytest.fixture

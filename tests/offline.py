@@ -19,7 +19,7 @@ from normfuse.runtime.profiles import PROFILES
 
 HOPPER = dataclasses.replace(PROFILES["nvidia"], cores=132, dependent_launch=True, bulk_prefetch=True)
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(PROFILES["nvidia"], cores=108)),
+    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(PROFILES["nvidia"], cores=108, fused_products=False)),
     "sm_90": (GPUTarget("cuda", 90, 32), HOPPER),
     "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(PROFILES["amd"], cores=304)),
 }

@@ -39,10 +39,10 @@ def steps(layout, x, residual, schedule):
     with mock.patch.multiple(tuning, choose_layout=lambda *_: layout, choose_schedule=lambda *_: schedule):
         plan = Plan(
             kernel_profile(x.device), x, x.stride(),
-            training=True, activation="relu", residual=residual is not None, differentiable=True, world=1,
+            training=True, activation="relu", residual=residual is not None, differentiable=True,
         )  # fmt: skip
         weight, bias, mean, variance = torch.ones(4, layout.channels, device=x.device)
-        arguments = (x, weight, bias, residual, (mean, variance, None), (0.1, 1e-5, 0.0), None)
+        arguments = (x, weight, bias, residual, (mean, variance, None), (0.1, 1e-5, 0.0), None, None)
         grad, saved, gates = plan.forward(*arguments)
         kept, wanted = (x, None, gates, weight, bias, saved), (True, True, True, residual is not None)
         yield "forward", lambda: plan.forward(*arguments)

@@ -18,6 +18,7 @@ Variants = Callable[[int, int], Iterator[tuple[dict, Callable[[], object]]]]
 def _compile(variants: Variants, part: int, parts: int) -> None:
     for _, step in variants(part, parts):
         step()
+        torch.cuda.empty_cache()
     torch.cuda.synchronize()
 
 

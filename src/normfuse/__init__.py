@@ -8,20 +8,26 @@ from normfuse.ops.batch_norm import batch_norm
 from normfuse.ops.batch_norm.finalize import batch_norm_finalize
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import gate_blend_normalize, normalize
+from normfuse.ops.product import conv_batch_norm, linear_batch_norm
+from normfuse.ops.product.unit import Branch, residual_unit
 from normfuse.ops.soft_margin import soft_margin_loss
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Branch",
     "Report",
     "batch_norm",
     "batch_norm_finalize",
+    "conv_batch_norm",
     "explain",
     "fuse",
     "gate_blend_normalize",
     "leaky_relu",
+    "linear_batch_norm",
     "nn",
     "normalize",
+    "residual_unit",
     "soft_margin_loss",
     "unfuse",
 ]

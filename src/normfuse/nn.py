@@ -5,20 +5,67 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from normfuse.ops import activations
+from normfuse.ops import activations, product
 from normfuse.ops.batch_norm import chain
 from normfuse.ops.batch_norm.twin import add_and_activate
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
+from normfuse.ops.product.unit import unit
 from normfuse.ops.soft_margin import check_reduction, soft_margin_loss
 from normfuse.runtime import torch_private
 
-__all__ = ["BatchNormAct", "GateBlendNormalize", "LeakyReLU", "Normalize", "SoftMarginLoss"]
+__all__ = [
+    "BatchNormAct",
+    "ConvBatchNorm",
+    "GateBlendNormalize",
+    "LeakyReLU",
+    "LinearBatchNorm",
+    "Normalize",
+    "ResidualUnit",
+    "SoftMarginLoss",
+]
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DIMENSIONS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 
-class BatchNormAct(nn.Module):
+class _Activated(nn.Module):
+    def __init__(self, activation: str | None, negative_slope: float, **children: nn.Module) -> None:
+        super().__init__()
+        activations.check(activation)
+        for name, child in children.items():
+            kind = name.rpartition("_")[2]
+            if kind == "bn" and not torch_private.is_batch_norm(child):
+                raise TypeError(f"{name} is a {type(child).__name__}, but must be a batch norm module of torch.nn")
+            if kind != "bn" and not isinstance(child, nn.Linear if kind == "linear" else _CONVOLUTIONS):
+                needs = "Linear" if kind == "linear" else "Conv1d, Conv2d or Conv3d"
+                raise TypeError(f"{name} is a {type(child).__name__}, but must be a {needs}")
+            self.add_module(name, child)
+        self.activation = activation
+        self.negative_slope = negative_slope
+
+    def _normalize(self, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
+        if not _is_stock(bn):
+            return add_and_activate(bn(input), residual, self.activation, self.negative_slope)
+        arguments, counter = _norm_arguments(bn, input)
+        return chain(
+            input, *arguments, residual, self.activation, self.negative_slope, counter, False, False, _process_group(bn)
+        )
+
+    def _multiply_and_normalize(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
+        factors = _product_arguments(layer, input)
+        if factors is None or not _is_stock(bn):
+            return self._normalize(bn, layer(input), residual)
+        arguments, counter = _norm_arguments(bn, input)
+        call = (*factors, input, *arguments, residual, self.activation, self.negative_slope, counter)
+        return product.chain(*call, group=_process_group(bn))
+
+    def extra_repr(self) -> str:
+        slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
+        return f"activation={self.activation!r}{slope}"
+
+
+class BatchNormAct(_Activated):
     """`activation(bn(input) + residual)`, fused.
 
     `bn` is a stock batch norm module. It stays a child, so that code which looks for batch norms finds it. If it has
@@ -26,34 +73,68 @@ class BatchNormAct(nn.Module):
     """
 
     def __init__(self, bn: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01) -> None:
-        super().__init__()
-        if not torch_private.is_batch_norm(bn):
-            raise TypeError(f"bn is a {type(bn).__name__}, but must be a batch norm module of torch.nn")
-        activations.check(activation)
-        self.bn = bn
-        self.activation = activation
-        self.negative_slope = negative_slope
+        super().__init__(activation, negative_slope, bn=bn)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        bn: Any = self.bn
-        if not _is_stock(bn):
-            return add_and_activate(bn(input), residual, self.activation, self.negative_slope)
-        dimensions = _DIMENSIONS.get(type(bn))
-        if dimensions and isinstance(input, Tensor) and input.dim() not in dimensions:
-            raise ValueError(f"expected {' or '.join(f'{n}D' for n in dimensions)} input (got {input.dim()}D input)")
-        tracks = bn.training and bn.track_running_stats
-        counter = bn.num_batches_tracked if tracks else None
-        momentum = bn.momentum
-        if momentum is None:
-            momentum = 0.0 if counter is None else 1 / (int(counter) + 1)
-        mean, variance = (bn.running_mean, bn.running_var) if tracks or not bn.training else (None, None)
-        training = bn.training or (mean is None and variance is None)
-        arguments = (input, mean, variance, bn.weight, bn.bias, training, momentum, bn.eps)
-        return chain(*arguments, residual, self.activation, self.negative_slope, counter, group=_process_group(bn))
+        return self._normalize(self.bn, input, residual)
 
-    def extra_repr(self) -> str:
-        slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
-        return f"activation={self.activation!r}{slope}"
+
+class LinearBatchNorm(_Activated):
+    """`activation(bn(linear(input)) + residual)`, fused. Both children are treated as `BatchNormAct` treats its one."""
+
+    def __init__(
+        self, linear: nn.Module, bn: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01
+    ) -> None:
+        super().__init__(activation, negative_slope, linear=linear, bn=bn)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._multiply_and_normalize(self.linear, self.bn, input, residual)
+
+
+class ConvBatchNorm(_Activated):
+    """`activation(bn(conv(input)) + residual)`, fused. Both children are treated as `BatchNormAct` treats its one."""
+
+    def __init__(
+        self, conv: nn.Module, bn: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01
+    ) -> None:
+        super().__init__(activation, negative_slope, conv=conv, bn=bn)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._multiply_and_normalize(self.conv, self.bn, input, residual)
+
+
+class ResidualUnit(_Activated):
+    """`activation(bn(conv(input)) + shortcut_bn(shortcut_conv(shortcut_input)))`, fused."""
+
+    def __init__(
+        self,
+        conv: nn.Module,
+        bn: nn.Module,
+        shortcut_conv: nn.Module,
+        shortcut_bn: nn.Module,
+        activation: str | None = None,
+        *,
+        negative_slope: float = 0.01,
+    ) -> None:
+        super().__init__(
+            activation, negative_slope, conv=conv, bn=bn, shortcut_conv=shortcut_conv, shortcut_bn=shortcut_bn
+        )
+
+    def forward(self, input: Tensor, shortcut_input: Tensor | None = None) -> Tensor:
+        """Without a `shortcut_input`, both branches read `input`."""
+        branches: Any = (
+            (self.conv, self.bn, input),
+            (self.shortcut_conv, self.shortcut_bn, input if shortcut_input is None else shortcut_input),
+        )
+        sides = []
+        for conv, bn, x in branches:
+            factors = _product_arguments(conv, x)
+            if factors is None or not _is_stock(bn) or _process_group(bn) is not None or self.bn is self.shortcut_bn:
+                main, shortcut = (bn(conv(x)) for conv, bn, x in branches)
+                return add_and_activate(main, shortcut, self.activation, self.negative_slope)
+            arguments, counter = _norm_arguments(bn, x)
+            sides.append((*factors, x, *arguments, counter))
+        return unit(sides[0], sides[1], self.activation, self.negative_slope)
 
 
 class GateBlendNormalize(nn.Module):
@@ -105,6 +186,32 @@ class SoftMarginLoss(nn.Module):
 
     def extra_repr(self) -> str:
         return f"reduction={self.reduction!r}"
+
+
+def _norm_arguments(bn: Any, input: Tensor) -> tuple[tuple[Any, Any, Any, Any, bool, float, float], Tensor | None]:
+    """What `bn` would pass to `F.batch_norm` after the input, and the batch counter that it would increment."""
+    dimensions = _DIMENSIONS.get(type(bn))
+    if dimensions and isinstance(input, Tensor) and input.dim() not in dimensions:
+        raise ValueError(f"expected {' or '.join(f'{n}D' for n in dimensions)} input (got {input.dim()}D input)")
+    tracks = bn.training and bn.track_running_stats
+    counter = bn.num_batches_tracked if tracks else None
+    momentum = bn.momentum
+    if momentum is None:
+        momentum = 0.0 if counter is None else 1 / (int(counter) + 1)
+    mean, variance = (bn.running_mean, bn.running_var) if tracks or not bn.training else (None, None)
+    training = bn.training or (mean is None and variance is None)
+    return (mean, variance, bn.weight, bn.bias, training, momentum, bn.eps), counter
+
+
+def _product_arguments(layer: Any, input: Tensor) -> tuple[Any, Any, Any] | None:
+    """The matrix, offset and geometry of a stock layer, or None if it must be called as it is."""
+    if type(layer) not in (nn.Linear, *_CONVOLUTIONS) or torch_private.has_own_hooks(layer) or "forward" in vars(layer):
+        return None
+    if type(layer) is nn.Linear:
+        return (layer.weight, layer.bias, None) if isinstance(input, Tensor) and input.dim() == 2 else None
+    if layer.padding_mode != "zeros" or not isinstance(input, Tensor) or input.dim() != layer.weight.dim():
+        return None
+    return layer.weight, layer.bias, (layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def _is_stock(bn: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.fx import Graph
 from normfuse.graph import install
 from normfuse.graph.report import Entry, Report
 from normfuse.ops import batch_norm, normalize, soft_margin
-from normfuse.runtime import torch_private
+from normfuse.ops.product.unit import unit
+from normfuse.runtime import notes, torch_private
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
@@ -44,37 +45,43 @@ class _Recorder:
 
     def instrument(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if "match" in node.meta:
-                self._note_before(graph, node)
+            if "matches" in node.meta:
+                node.target = self._noting(node.target, node.meta["matches"])
 
-    def _note_before(self, graph: Graph, node: torch.fx.Node) -> None:
-        match, path = node.meta["match"], torch_private.module_path(node)
+    def _noting(self, target: Any, matches: list[tuple[Any, str]]) -> Callable[..., Any]:
+        def batch_norms(*arguments: Any) -> Any:
+            heard: list[notes.Note] = []
+            token = notes.listener.set(heard)
+            try:
+                result = target(*arguments)
+            finally:
+                notes.listener.reset(token)
+            calls = arguments[1::-1] if target is unit else [arguments]
+            for call, (chain, path), note in zip(calls, matches, heard, strict=True):
+                name = self._name(call[1:5] if target is batch_norm.chain else call[4:8], path)
+                ops = (note.product, *chain.ops) if note.product else chain.ops
+                route = note.route and note.route + ", fork" * (arguments[-2] and call is calls[-1])
+                self.entries.setdefault(name, Entry(name, ops, route, note.reason or chain.remark))
+            return result
 
-        def note_batch_norm(*arguments: Any) -> None:
-            *call, fork, stock = arguments
-            route, reason = batch_norm.route(*call, stock).describe()  # type: ignore[call-arg]
-            name = self._name(call[1:5], path)
-            entry = Entry(name, match.ops, route and route + ", fork" * fork, reason or match.remark)
-            self.entries.setdefault(name, entry)
-
-        def note_other(*arguments: Any) -> None:
-            if node.target is soft_margin.loss:
+        def other(*arguments: Any) -> Any:
+            if target is soft_margin.loss:
                 plan: Any = soft_margin.route(*arguments)
             else:
                 plan = normalize.route(*normalize.operands(*arguments[:3]), *arguments[3:])
+            [(match, path)] = matches
             name = self._unused(f"{path}.{match.ops[-1]}".lstrip("."))
             route, reason = (None, plan) if isinstance(plan, str) else (plan.route, None)
             self.entries[name] = Entry(name, match.ops, route, reason)
+            return target(*arguments)
 
-        note = note_batch_norm if node.target is batch_norm.chain else note_other
-        with graph.inserting_before(node):
-            graph.call_function(note, node.args)
+        return other if target in (soft_margin.loss, normalize.blend_normalize) else batch_norms
 
     def _unused(self, name: str) -> str:
         candidates = (f"{name}_{count}" if count else name for count in itertools.count())
         return next(candidate for candidate in candidates if candidate not in self.entries)
 
-    def _name(self, tensors: list[Any], path: str) -> str:
+    def _name(self, tensors: Sequence[Any], path: str) -> str:
         """The batch norm module that owns one of these tensors or that made the call, or else a name of its own."""
         wanted = {id(tensor) for tensor in tensors if tensor is not None}
         modules = {name: m for name, m in self._model.named_modules() if torch_private.is_batch_norm(m)}

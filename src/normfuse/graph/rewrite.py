@@ -10,18 +10,20 @@ from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph import effects
 from normfuse.graph.match_batch_norm import Chain, match_chain
+from normfuse.graph.match_product import can_wait, match_product
 from normfuse.graph.match_small import Match, match_small
-from normfuse.ops import batch_norm, leaky_relu, normalize, soft_margin
+from normfuse.ops import batch_norm, leaky_relu, normalize, product, soft_margin
+from normfuse.ops.product.unit import unit
 from normfuse.runtime import torch_private
 from normfuse.runtime.torch_private import example_value
 
-effects.declare_fresh(batch_norm.chain, normalize.blend_normalize, soft_margin.loss)
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch twins. That is
 # welcome for batch norm alone, whose twin is matched again and may then fork.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
 
-FORK = 12
-"""The position of `fork` among the arguments of `batch_norm.chain`."""
+NORMS = (batch_norm.chain, product.chain, unit)
+"""The fused operators that hold a batch norm. The last two arguments of each are `fork` and `stock`."""
+effects.declare_fresh(*NORMS, normalize.blend_normalize, soft_margin.loss)
 
 
 class LeaveAlone(Exception):
@@ -29,7 +31,7 @@ class LeaveAlone(Exception):
 
 
 def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
-    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have a "match" in `meta`."""
+    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have "matches" in `meta`."""
     graph = module.graph
     for node in graph.nodes:
         if torch_private.is_higher_order(node.target):
@@ -40,6 +42,10 @@ def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph:
             _replace_small(graph, match)
     fused = [_replace(graph, chain) for node in list(graph.nodes) if (chain := match_chain(node))]
     for node in fused:
+        _absorb_product(graph, node)
+    for node in fused:  # A shortcut comes earlier than the chain that takes it in.
+        _absorb_shortcut(graph, node)
+    for node in [node for node in graph.nodes if node.target in NORMS]:
         _fork(graph, node)
     finish(graph)
     module.recompile()
@@ -51,7 +57,7 @@ def _replace(graph: Graph, chain: Chain) -> Node:
     arguments = (*chain.call, chain.residual, chain.activation, chain.slope, chain.counter, False, True)
     with graph.inserting_before(chain.position):
         fused = graph.call_function(batch_norm.chain, arguments)
-    fused.meta = {**chain.nodes[0].meta, "match": chain}
+    fused.meta = {**chain.nodes[0].meta, "matches": [(chain, torch_private.module_path(chain.nodes[0]))]}
     chain.nodes[-1].replace_all_uses_with(fused)
     for node in (*reversed(chain.nodes), chain.increment):
         if node is not None:
@@ -59,11 +65,44 @@ def _replace(graph: Graph, chain: Chain) -> Node:
     return fused
 
 
+def _absorb_product(graph: Graph, node: Node) -> None:
+    source: Any = node.args[0]
+    if found := match_product(source, node):
+        matrix = found.matrix
+        if found.transposed:
+            with graph.inserting_before(node):
+                matrix = graph.call_method("t", (matrix,))
+            matrix.meta = found.matrix.meta
+        node.target, node.args = product.chain, (matrix, found.offset, found.geometry, found.x, *node.args[1:])
+        graph.erase_node(source)
+
+
+def _absorb_shortcut(graph: Graph, node: Node) -> None:
+    """Makes one residual unit of a chain and the bare batch norm that it adds."""
+
+    def parts(norm: Node) -> tuple[tuple[Any, ...], Any, Any, Any]:
+        *side, residual, activation, slope, counter, _, _ = (None,) * (17 - len(norm.args)) + norm.args
+        return (*side, counter), residual, activation, slope
+
+    def updates(side: tuple[Any, ...]) -> set[Any]:
+        return {*side[4:6], side[11]} - {None}
+
+    main, other, activation, slope = parts(node)
+    if other is None or other.target not in NORMS[:2] or list(other.users) != [node] or node.args.count(other) > 1:
+        return
+    shortcut, *ending, _ = parts(other)
+    if any(ending) or not can_wait(other, node, shortcut, updates(shortcut)):
+        return
+    node.target, node.args = unit, (main, shortcut, activation, slope, False, True)
+    node.meta["matches"] = other.meta["matches"] + node.meta["matches"]
+    graph.erase_node(other)
+
+
 def _replace_small(graph: Graph, match: Match) -> None:
     result = match.nodes[0]
     with graph.inserting_before(result):
         fused = graph.call_function(match.target, match.arguments)
-    fused.meta = {**result.meta, "match": match}
+    fused.meta = {**result.meta, "matches": [(match, torch_private.module_path(result))]}
     result.replace_all_uses_with(fused)
     for node in sorted(set(match.nodes), reverse=True):
         graph.erase_node(node)
@@ -77,13 +116,13 @@ def _fork(graph: Graph, node: Node) -> None:
     """
 
     def suits(user: Node) -> bool:
-        dense = user.target in effects.PRODUCTS or user.target in effects.ARITHMETIC or user.target is batch_norm.chain
+        dense = user.target in effects.PRODUCTS or user.target in effects.ARITHMETIC or user.target in NORMS
         return dense and effects.is_fresh(user)
 
     users = sorted(node.users)
     if len(users) < 2 or not example_value(node).requires_grad or not all(map(suits, users)):
         return
-    node.update_arg(FORK, True)
+    node.update_arg(len(node.args) - 2, True)
     with graph.inserting_after(node):
         first, second = (graph.call_function(operator.getitem, (node, index)) for index in range(2))
     for user in users:

@@ -29,6 +29,8 @@ class Profile:
     """Whether a kernel may start before its predecessor ends. It waits with inline PTX."""
     bulk_prefetch: bool = False
     """Whether inline PTX can prefetch a range of memory into L2."""
+    fused_products: bool = False
+    """Whether the product kernels' tiles fit and pay. They take up to 227 KB of shared memory."""
     ordered_dispatch: bool = False
     """Whether programs start in order and run side by side, so that one may wait for its near neighbours."""
     tested: bool = False
@@ -53,7 +55,7 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("nvidia", inline_ptx=True, ordered_dispatch=True, tested=True),
+        Profile("nvidia", inline_ptx=True, fused_products=True, ordered_dispatch=True, tested=True),
         Profile("amd", warps=(1, 2, 4, 8, 16)),
         Profile("intel", float64=False),
         Profile("mlu", warps=(1, 4), max_tile=8192, grid_within_cores=True, float64=False, int64_indices=False),
@@ -92,6 +94,7 @@ def device_profile(device: torch.device, name: str) -> Profile:
         float64=getattr(properties, "has_fp64", profile.float64),
         dependent_launch=profile.inline_ptx and properties.major >= 9,
         bulk_prefetch=profile.inline_ptx and properties.major >= 9,
+        fused_products=profile.fused_products and properties.major == 9,
     )
 
 

@@ -26,5 +26,10 @@ def check(activation: object) -> None:
         raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(map(repr, NAMES))}")
 
 
+def is_open(z: Tensor, activation: str | None) -> Tensor:
+    """Where a gated activation passes its gradient unchanged."""
+    return z > 0 if activation == "leaky_relu" else ~((z <= 0) | ((z >= 6) & (activation == "relu6")))
+
+
 def twin(z: Tensor, activation: str | None, slope: float) -> Tensor:
     return _TWINS[activation](z, slope)

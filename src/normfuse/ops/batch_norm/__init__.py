@@ -10,7 +10,7 @@ from normfuse.ops.batch_norm import function, ranks, twin
 from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
 from normfuse.ops.shared.memory import conform, same_places
-from normfuse.runtime import backend, torch_private
+from normfuse.runtime import backend, notes, torch_private
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.profiles import Profile
 
@@ -77,6 +77,7 @@ def chain(
     fork: bool = False,
     stock: bool = False,
     group: Any = None,
+    shortcut: Maybe = None,
 ) -> Any:
     """`batch_norm` with what modules and fused graphs need besides.
 
@@ -84,6 +85,7 @@ def chain(
         counter: a batch counter to increment.
         fork: return the output twice. Neither may be written to, and each gets only its own users' gradient.
         stock: leave bad arguments to PyTorch, so that the caller gets PyTorch's own exception.
+        shortcut: the table of a deferred batch norm, which the residual has yet to go through.
     """
     arguments = (x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
     world = 1
@@ -98,7 +100,10 @@ def chain(
             check_batch_norm(*arguments, world)
         plan: Plan | str = backend.TRACED
     else:
-        plan, fuses_residual, ready = route(*arguments, counter, stock, world)
+        found = route(*arguments, counter, stock, world, None if shortcut is None else "adds a shortcut")
+        plan, fuses_residual, ready = found
+        if (heard := notes.listener.get()) is not None:
+            heard.append(notes.Note(*found.describe()))
     if isinstance(plan, str):
         if counter is not None:
             counter.add_(1)
@@ -110,7 +115,7 @@ def chain(
         buffers, scalars = (running_mean, running_var, counter), (float(momentum), float(eps), float(slope))
         added = residual if fuses_residual else None
         run = _run if ready and not x.is_neg() and (added is None or not added.is_neg()) else _run_on_copies
-        y = run(x, weight, bias, added, (plan, buffers, scalars, fork and fuses_residual, group))
+        y = run(x, weight, bias, added, (plan, buffers, scalars, fork and fuses_residual, group, shortcut))
         if counter is not None:
             torch.autograd.graph.increment_version(counter)
         if fuses_residual:
@@ -120,10 +125,10 @@ def chain(
 
 
 def _run(x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
-    plan, buffers, scalars, fork, group = call
+    plan, buffers, scalars, fork, group, shortcut = call
     if plan.differentiable:
         return function.apply(x, weight, bias, residual, call)
-    out = plan.forward(x, weight, bias, residual, buffers, scalars, group)[0]
+    out = plan.forward(x, weight, bias, residual, buffers, scalars, group, shortcut)[0]
     return (out, out) if fork else out
 
 
@@ -153,12 +158,13 @@ def route(
     counter: Maybe,
     stock: bool,
     world: int = 1,
+    role: str | None = None,
 ) -> Route:
     """Checks the arguments and plans the call, once for each signature."""
     key = (
         signature(x), signature(running_mean), signature(running_var), signature(weight), signature(bias),
         signature(residual), signature(counter), training, type(momentum), eps, activation, type(slope), stock,
-        world, torch.is_grad_enabled(), backend.settings(),
+        world, role, torch.is_grad_enabled(), backend.settings(),
     )  # fmt: skip
     try:
         return _routes[key]
@@ -190,6 +196,7 @@ def route(
             residual=fuses and residual is not None,
             differentiable=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs),
             world=world,
+            deferred=role == "deferred",
         )
         ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.is_contiguous() for t in per_channel)
         return Route(plan, fuses, ready)

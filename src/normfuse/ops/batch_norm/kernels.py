@@ -54,6 +54,7 @@ def forward_kernel(
     partials: tl.tensor,
     merged: tl.tensor,
     residual: tl.tensor,
+    shortcut: tl.tensor,
     out: tl.tensor,
     gates: tl.tensor,
     weight: tl.tensor,
@@ -90,6 +91,7 @@ def forward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual."""
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
@@ -153,6 +155,9 @@ def forward_kernel(
             if saved is not None:
                 store(saved, channel, mean, owned)
                 store(saved + channels, channel, invstd, owned)
+            if out is None:
+                store(saved + 2 * channels, channel, scale, owned)
+                store(saved + 3 * channels, channel, offset, owned)
             if TRAINING:
                 moves = owned & (count > 1)  # The host does not know the count over all ranks.
                 move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, moves, DOUBLE)
@@ -160,12 +165,19 @@ def forward_kernel(
             if counter is not None:
                 if tl.program_id(0) == 0:
                     tl.atomic_add(counter, 1, sem="relaxed")
+    if out is not None:
         leak = scalar(slope, DOUBLE)
+        if shortcut is not None:
+            residual_mean = load(shortcut, channel, live, DOUBLE)
+            residual_scale = load(shortcut + 2 * channels, channel, live, DOUBLE)
+            offset += load(shortcut + 3 * channels, channel, live, DOUBLE)
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             z = tl.fma(load(x, offsets, mask, DOUBLE) - mean, scale, offset)
-            if residual is not None:
+            if shortcut is not None:
+                z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
+            elif residual is not None:
                 z += load(residual, offsets, mask, DOUBLE)
             store(out, offsets, activate(z, leak, ACTIVATION), mask)
             if gates is not None:

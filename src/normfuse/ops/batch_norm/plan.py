@@ -55,20 +55,27 @@ class Plan:
         activation: str | None,
         residual: bool,
         differentiable: bool,
-        world: int,
+        world: int = 1,
+        deferred: bool = False,
+        given_moments: int = 0,
     ) -> None:
+        """A `deferred` plan writes no output. `given_moments` counts the partial results that a product brings."""
         self.profile, self.device, self.dtype, self.shape = profile, x.device, x.dtype, x.shape
         self.training, self.activation, self.differentiable = training, activation, differentiable
-        self.world = world
+        self.world, self.deferred = world, deferred
         self.accumulator = accumulator(x.dtype)
         self.strides = strides
         self.channels = x.shape[1]
         self.count = x.numel() // self.channels
         positions = self.strides[1] if self.channels > 1 else 1
         self.layout = tuning.choose_layout(self.count // positions, self.channels, positions, x.element_size())
+        if given_moments:
+            self.layout = as_columns(self.count, self.channels, 1)
         self.saves_gates = differentiable and residual and activation in activations.GATED
         self.saves_residual = differentiable and residual and activation is not None and not self.saves_gates
-        self.forward_steps = self.steps(backward=False, activation=activation, reduces=training)
+        self.forward_steps = self.steps(
+            backward=False, activation=activation, reduces=training, applies=not deferred, given=given_moments
+        )
         self._backward_steps: dict[tuple[Wanted, bool], Steps] = {}
         if differentiable:
             self.steps(backward=True, activation=activation, reduces=True)  # Beyond the profile? Say so now.
@@ -85,31 +92,43 @@ class Plan:
         )
 
     def forward(
-        self, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, buffers: tuple, scalars: tuple, group: Any
-    ) -> tuple[Tensor, Maybe, Maybe]:
+        self,
+        x: Tensor,
+        weight: Maybe,
+        bias: Maybe,
+        residual: Maybe,
+        buffers: tuple,
+        scalars: tuple,
+        group: Any,
+        shortcut: Maybe,
+        partials: Maybe = None,
+    ) -> tuple[Any, Maybe, Maybe]:
         """The output, and for backward the mean and invstd, and the gate bits.
 
         `buffers` are the running mean and variance and the batch counter; `scalars` are momentum, eps and the slope.
         Only the last launch writes to the buffers, so that an error leaves them as they were.
         """
         reduce, merge, apply, depth = self.forward_steps
-        partials = saved = gates = None
+        out = saved = gates = None
         if reduce:
             partials = self.scratch(3 * depth + 1)
-            reduce((x, None, partials, None, None, None, None, None, None, None, None, None), scalars)
+            reduce((x, None, partials, None, None, None, None, None, None, None, None, None, None), scalars)
         if merge:
             unmerged, partials = partials, self.scratch(4)
-            merge((None, unmerged, partials, None, None, None, weight, None, None, None, None, None), scalars)
-        out = torch.empty_like(x)
-        if self.differentiable:
-            saved = self.scratch(2 if group is None else 3)
+            merge((None, unmerged, partials, None, None, None, None, weight, None, None, None, None, None), scalars)
+        if self.deferred:
+            saved = self.scratch(4)
+        else:
+            out = torch.empty_like(x)
+            if self.differentiable:
+                saved = self.scratch(2 if group is None else 3)
         if group is not None and partials is not None:
             partials = ranks.gather_moments(partials[:3], group)
             if saved is not None:
                 saved[2] = ranks.total_count(partials)
         if self.saves_gates:
             gates = torch.empty(self.layout.numel // self.layout.vector, dtype=torch.uint8, device=self.device)
-        apply((x, partials, None, residual, out, gates, weight, bias, *buffers, saved), scalars)
+        apply((x, partials, None, residual, shortcut, out, gates, weight, bias, *buffers, saved), scalars)
         return out, saved, gates
 
     def backward(
@@ -167,24 +186,34 @@ class Plan:
         return steps
 
     def steps(
-        self, *, backward: bool, activation: str | None, reduces: bool, applies: bool = True, reactivates: bool = True
+        self,
+        *,
+        backward: bool,
+        activation: str | None,
+        reduces: bool,
+        applies: bool = True,
+        reactivates: bool = True,
+        given: int = 0,
     ) -> Steps:
         layout = self.layout
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
-        if self.world > 1:  # The ranks exchange merged results.
+        if self.world > 1 or given:  # Ranks exchange merged results, and a product brings too many to merge twice.
             schedule = schedule._replace(launches=3)
         block = schedule.block_columns
         assert schedule.launches > 1 or layout.copies == 1, "one program must see all of a channel"
+        tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
         if schedule.launches == 1 or not reduces:
-            return Steps(None, None, self._launch(backward, layout, block, schedule.apply, activation), 0)
-        reduce = self._launch(backward, layout, block, schedule.reduce, activation if backward else None)
-        depth = reduce.programs // layout.blocks(block) * layout.copies
+            whole = schedule.apply if backward else tiles  # In eval mode, backward's one pass writes all gradients.
+            return Steps(None, None, self._launch(backward, layout, block, whole, activation), 0)
+        reduce, depth = None, given
+        if not given:
+            reduce = self._launch(backward, layout, block, schedule.reduce, activation if backward else None)
+            depth = reduce.programs // layout.blocks(block) * layout.copies
         merge = None
         if schedule.launches == 3:
             channels = as_columns(1, self.channels, 1)
             narrow = min(ceil_power_of_2(min(self.channels, max(8, cdiv(self.channels, self.profile.cores)))), 256)
             merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth)
-        tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
         unmerged = 0 if merge else depth
         if self.world > 1 and not backward:
             unmerged = self.world

@@ -39,15 +39,19 @@ def load(
 
 
 @triton.jit
-def store(pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    dtype: tl.constexpr = pointer.dtype.element_ty
-    if INTERPRETED and dtype == tl.bfloat16:
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and DTYPE.is_bf16():
         # The interpreter's own conversion does not round to nearest even.
         word = value.to(tl.float32).to(tl.uint32, bitcast=True)
         half = tl.where(value != value, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
-        tl.store(pointer + offsets, half.to(tl.uint16).to(dtype, bitcast=True), mask)
+        return half.to(tl.uint16).to(DTYPE, bitcast=True)
     else:
-        tl.store(pointer + offsets, value.to(dtype), mask)
+        return value.to(DTYPE)
+
+
+@triton.jit
+def store(pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer + offsets, narrow(value, pointer.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -1,0 +1,179 @@
+"""The Gram route's statistics: those of `y = x Wᵀ` from the mean `μ` and the covariance `S` of `x`.
+
+`scratch` holds K pivots, the summed moments, and then each split's. Moments are K rows of products and one of sums.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.batch_norm.kernels_statistics import load_bias, move_average, scaled
+from normfuse.ops.product.kernels_tiles import across, add_product, down, input_tile, load_offset, operand
+from normfuse.ops.shared.kernels import at_least, await_predecessor, load, program, store, zeros
+
+
+@triton.jit
+def _pivots(
+    x: tl.tensor, rows: tl.tensor, walk: tl.tuple, column: tl.tensor, K: tl.constexpr, INT64: tl.constexpr
+) -> tl.tensor:
+    """The mean of a sample where that dwarfs the spread, and so can be subtracted exactly. Elsewhere 0."""
+    row = (down(0, 16).to(tl.int64) * rows // 16).to(tl.int64 if INT64 else tl.int32)
+    sample = input_tile(x, row, rows, walk, column, K).to(tl.float32)
+    mean = tl.sum(sample, 0, keep_dims=True) / 16
+    spread = tl.max(tl.abs(sample - mean), 0, keep_dims=True)
+    return operand(tl.where(3 * spread < tl.abs(mean), mean, 0), x.dtype.element_ty)
+
+
+@triton.jit
+def _centred(
+    x: tl.tensor, row: tl.tensor, rows: tl.tensor, walk: tl.tuple, column: tl.tensor, pivot: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    return operand(tl.where(row < rows, input_tile(x, row, rows, walk, column, K) - pivot, 0), x.dtype.element_ty)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def gram_kernel(
+    x: tl.tensor,
+    scratch: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    walk: tl.tuple,
+    K: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    INT64: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    block, split = tl.program_id(0) % (BLOCKS * BLOCKS), program(INT64) // (BLOCKS * BLOCKS)
+    left, right = across(block // BLOCKS * BLOCK_K, BLOCK_K), across(block % BLOCKS * BLOCK_K, BLOCK_K)
+    await_predecessor(DEPENDENT)
+    left_pivot = _pivots(x, rows, walk, left, K, INT64)
+    if BLOCKS > 1:
+        right_pivot = _pivots(x, rows, walk, right, K, INT64)
+    products, sums = zeros(BLOCK_K, BLOCK_K, False), zeros(BLOCK_K, 16, False)
+    ones = tl.full((BLOCK_ROWS, 16), 1, left_pivot.dtype)
+    for first in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS, num_stages=STAGES):
+        row = down(first, BLOCK_ROWS)
+        a = _centred(x, row, rows, walk, left, left_pivot, K)
+        if BLOCKS > 1:
+            products = add_product(products, tl.trans(a), _centred(x, row, rows, walk, right, right_pivot, K))
+        else:
+            products = add_product(products, tl.trans(a), a)
+        sums = add_product(sums, tl.trans(a), ones)
+    slot, line = scratch + K + (split + 1) * (K + 1) * K, down(block // BLOCKS * BLOCK_K, BLOCK_K)
+    store(slot, line * K + right, products, (line < K) & (right < K))
+    if block % BLOCKS == 0:
+        store(slot + K * K, line, tl.sum(sums, 1, keep_dims=True) / 16, line < K)
+        store(scratch, left, left_pivot, (left < K) & (split == 0))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_kernel(
+    scratch: tl.tensor, splits: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    SIZE: tl.constexpr = (K + 1) * K
+    DEPTH: tl.constexpr = 8192 // BLOCK
+    index, total = across(tl.program_id(0) * BLOCK, BLOCK), zeros(DEPTH, BLOCK, False)
+    await_predecessor(DEPENDENT)
+    for first in range(0, splits, DEPTH):
+        split = down(first, DEPTH)
+        total += load(scratch + K + SIZE, split * SIZE + index, (split < splits) & (index < SIZE), False)
+    store(scratch + K, index, tl.sum(total, 0, keep_dims=True), index < SIZE)
+
+
+@triton.jit
+def _weights(
+    matrix: tl.tensor, channel: tl.tensor, column: tl.tensor, shape: tl.tuple, DTYPE: tl.constexpr
+) -> tl.tensor:
+    n, k, step_n, step_k = shape
+    return operand(tl.load(matrix + channel * step_n + column * step_k, (channel < n) & (column < k), other=0), DTYPE)
+
+
+@triton.jit
+def _direct_variance(
+    x: tl.tensor, w: tl.tensor, mean: tl.tensor, rows: tl.tensor, walk: tl.tuple, K: tl.constexpr, INT64: tl.constexpr
+) -> tl.tensor:
+    """The variance from the product itself, which this one program computes and drops."""
+    BLOCK_ROWS: tl.constexpr = 16384 // w.shape[1] if w.shape[1] > 64 else 256
+    squares = zeros(w.shape[0], BLOCK_ROWS, False)
+    for first in tl.range(program(INT64) * 0, rows, BLOCK_ROWS, num_stages=3):
+        y = tl.dot(w, tl.trans(input_tile(x, down(first, BLOCK_ROWS), rows, walk, across(0, w.shape[1]), K)))
+        deviation = tl.where(across(first, BLOCK_ROWS) < rows, y - mean, 0)
+        squares += deviation * deviation
+    return tl.sum(squares, 1, keep_dims=True) / rows
+
+
+@triton.jit(do_not_specialize=["rows"])
+def table_kernel(
+    x: tl.tensor,
+    scratch: tl.tensor,
+    matrix: tl.tensor,
+    offset: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    counter: tl.tensor,
+    table: tl.tensor,
+    narrowed: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    walk: tl.tuple,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    STEP_N: tl.constexpr,
+    STEP_K: tl.constexpr,
+    KAPPA: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    INT64: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Writes the rows mean, invstd, scale and bias, and in training also `μ` and `W S`. In eval mode `scratch` is None.
+
+    `narrowed` gets the matrix as the other kernels read it: contiguous, and in the dtype of `x`.
+    """
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    channel, column, shape = down(tl.program_id(0) * BLOCK_N, BLOCK_N), across(0, BLOCK_K), (N, K, STEP_N, STEP_K)
+    live = channel < N
+    await_predecessor(DEPENDENT)
+    if narrowed is not None:
+        for first in range(0, K, BLOCK_K):
+            part = _weights(matrix, channel, first + column, shape, DTYPE)
+            store(narrowed, channel * K + first + column, part, live & (first + column < K))
+    if scratch is None:
+        mean = load(running_mean, channel, live, False) - load_offset(offset, channel, live, DTYPE)
+        variance = load(running_var, channel, live, False)
+    else:
+        CHUNK: tl.constexpr = 32 if BLOCK_K > 16 else 16
+        products, sums, share = scratch + K, scratch + K + K * K, tl.div_rn(1.0, rows.to(tl.float32))
+        drift = load(sums, column, column < K, False) * share
+        covariance = zeros(BLOCK_N, BLOCK_K, False)
+        for first in range(0, K, CHUNK):
+            line = down(first, CHUNK)
+            s = load(products, line * K + column, (line < K) & (column < K), False) * share
+            s -= load(sums, line, line < K, False) * share * drift
+            chunk = _weights(matrix, channel, across(first, CHUNK), shape, DTYPE).to(tl.float32)
+            covariance = tl.dot(chunk, s, covariance, input_precision="tf32x3")
+        w = _weights(matrix, channel, column, shape, DTYPE)
+        wide, centre = w.to(tl.float32), load(scratch, column, column < K, False) + drift
+        mean = tl.sum(wide * centre, 1, keep_dims=True)
+        variance = at_least(tl.sum(wide * covariance, 1, keep_dims=True), 0)
+        # The variance is a sum that cancels where a row of W lies near the null space of x.
+        terms = tl.sum(wide * wide * load(products, column * (K + 1), column < K, False), 1, keep_dims=True) * share
+        if tl.max((terms > KAPPA * (variance + eps)).to(tl.int32)) != 0:
+            variance = _direct_variance(x, w, mean, rows, walk, K, INT64)
+        store(table + 4 * N, column, centre, (column < K) & (tl.program_id(0) == 0))
+        store(table + 4 * N + K, channel * K + column, covariance, live & (column < K))
+        move_average(running_mean, mean + load_offset(offset, channel, live, DTYPE), momentum, channel, live, False)
+        move_average(running_var, variance / (1 - share), momentum, channel, live, False)
+    invstd = tl.rsqrt(variance + eps)
+    store(table, channel, mean, live)
+    store(table + N, channel, invstd, live)
+    store(table + 2 * N, channel, scaled(invstd, weight, channel, live, False), live)
+    store(table + 3 * N, channel, load_bias(bias, channel, live, False), live)
+    if counter is not None:
+        if tl.program_id(0) == 0:
+            tl.atomic_add(counter, 1, sem="relaxed")
