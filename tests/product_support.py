@@ -44,7 +44,7 @@ def stock(x, matrix, offset, *norm, **geometry):
 
 def compare(
     tensors, launches, route, *, activation="relu", training=True, fork=False, autocast=None, frozen=(),
-    shortcut=None, mean_grad=0.0, **geometry,
+    shortcut=None, mean_grad=0.0, grad_size=1.0, **geometry,
 ):  # fmt: skip
     """`tensors` may have a "residual". `shortcut` is a second branch, which then takes the `geometry`."""
     tensors = tensors | {f"shortcut {name}": value for name, value in (shortcut or {}).items()}
@@ -83,7 +83,7 @@ def compare(
     smooth = torch.ones_like(z, dtype=torch.bool)
     for kink in KINKS.get(activation, []):
         smooth &= (z - kink).abs() > (0.1 if rounded.element_size() == 2 else 1e-3)
-    grads = [((randn(*z.shape) + mean_grad) * smooth).to(rounded.dtype) for _ in range(1 + fork)]
+    grads = [((randn(*z.shape) + mean_grad) * grad_size * smooth).to(rounded.dtype) for _ in range(1 + fork)]
 
     given = [*tensors.values(), *grads]
     before = [t.clone() for t in given]
@@ -97,7 +97,7 @@ def compare(
 
     pytorch, exact = run(reference, grads=grads), run(reference, True, grads)
     assert placed_alike(ours["out"], pytorch["out"])
-    terms = (z.numel() / z.shape[1]) ** 0.5
+    terms = (z.numel() / z.shape[1]) ** 0.5 * grad_size
     for name, value in ours.items():
         scale = (
             terms

@@ -54,8 +54,15 @@ def test_the_variance_does_not_cancel():
 
 def test_outliers_where_the_pivot_is_sampled_cost_no_accuracy(launches):
     x = randn(2000, 2)
-    x[0, 0] = x[1000, 1] = 1e6
+    x[0, 0] = x[333, 1] = 1e6
     compare(x, launches, activation=None)
+
+
+def test_two_values_that_agree_by_chance_do_not_blur_the_mean():
+    x, mean = randn(6000, 64), torch.zeros(64, device=DEVICE)
+    x[[0, 1000, 3000]] = 3
+    normfuse.batch_norm(x, mean, torch.ones_like(mean), training=True, momentum=1.0)
+    assert (mean - x.double().mean(0)).abs().max() < 2e-8
 
 
 def test_a_constant_channel_gives_exactly_the_bias():

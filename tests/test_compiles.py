@@ -20,6 +20,16 @@ def batch_norm(x, activation="relu", residual=False, training=True):
     return normfuse.batch_norm(x, *state, training, residual=x if residual else None, activation=activation)
 
 
+def linear(rows, k, n, activation="relu", dtype=torch.bfloat16, training=True, shortcut_k=None):
+    def branch(k):
+        state = [torch.ones(n).requires_grad_(index > 1) for index in range(4)]
+        return empty(rows, k, dtype=dtype), empty(n, k, dtype=dtype), None, *state, training
+
+    if shortcut_k:
+        return normfuse.residual_unit(*(normfuse.Branch(*branch(k)) for k in (k, shortcut_k)), activation=activation)
+    return normfuse.linear_batch_norm(*branch(k), residual=empty(rows, n, dtype=dtype), activation=activation)
+
+
 def blend(*shape, gate=None):
     return normfuse.gate_blend_normalize(empty(*shape), empty(*shape), empty(*(gate or shape)))
 
@@ -38,6 +48,12 @@ VECTORIZED = [
     lambda: normfuse.leaky_relu(empty(2**20 + 1)),
     lambda: normfuse.soft_margin_loss(empty(2**20 + 1), empty(2**20 + 1).detach()),
 ]
+PRODUCTS = [
+    lambda: linear(2**17, 256, 512, "silu"),
+    lambda: linear(2**18, 128, 512, shortcut_k=256),
+    lambda: linear(16, 1024, 2048, dtype=torch.float32),
+    lambda: linear(256, 1024, 1024),
+]
 OTHERS = [
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),
@@ -50,12 +66,12 @@ OTHERS = [
 def compile_all(target):
     import offline
 
-    for number, call in enumerate(VECTORIZED + OTHERS):
+    for number, call in enumerate(VECTORIZED + OTHERS + PRODUCTS * (target == "sm_90")):
         with offline.compiling(target) as kernels:
             out = call()
             if out.requires_grad:
                 out.backward(torch.empty_like(out))
-        assert kernels
+        assert kernels and all(kernel.metadata.shared <= 227 << 10 for kernel in kernels), f"call {number}"
         if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and offline.loads_16_bytes(kernels[-1]), f"call {number}"

@@ -138,9 +138,8 @@ def test_hard_input_meets_the_accuracy_contract(force_route, launches, kind, dty
         force_route("gram")
     x, matrix = hard_input(kind, 200_000 if DEVICE == "cuda" else 1000, 32, 48)
     tensors, route = branch(x.to(dtype), matrix.to(dtype), offset=False), "library" if dtype == F32 else "gram"
-    # In float16 the gradient of a dead channel's matrix overflows, in PyTorch too.
-    frozen = ("matrix",) if dtype == F16 and kind in ("dead", "duplicated") else ()
-    compare(tensors, launches, route, activation=None, mean_grad=mean_grad, frozen=frozen)
+    # A larger gradient would overflow float16 in a dead channel, in PyTorch too.
+    compare(tensors, launches, route, activation=None, mean_grad=mean_grad, grad_size=2**-7)
 
 
 @pytest.mark.parametrize("kind", ["stored and stored", "product and stored", "product and product"])

@@ -51,5 +51,5 @@ def test_every_batch_norm_is_fused(monkeypatch, name):
     names = {name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)}
     assert {entry.name for entry in report.fused} == names and not report.skipped
     if name == "torchvision:resnet50":
-        assert sum(entry.ops == ("batch_norm", "add", "relu") for entry in report.fused) == 16
+        assert sum(entry.ops[-3:] == ("batch_norm", "add", "relu") for entry in report.fused) == 16
         assert sum("fork" in entry.route for entry in report.fused) == 15

@@ -82,7 +82,7 @@ def test_without_triton_or_a_compiler_pytorch_runs_with_one_warning_on_a_gpu(tmp
     else:
         result = run_python("-Walways", "-c", WITHOUT, CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("normfuse uses PyTorch's operators") == (DEVICE == "cuda")
+    assert result.stderr.count("RuntimeWarning: normfuse uses PyTorch") == (DEVICE == "cuda")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,11 +22,14 @@ class Case:
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False
+    inner: int = 0
+    """The width of a linear layer's input. `shape` is then that of its output."""
 
     @property
     def name(self) -> str:
         layout = "" if len(self.shape) < 4 else " NHWC" if self.channels_last else " NCHW"
-        return f"{self.operator} {'x'.join(map(str, self.shape))}{layout} {str(self.dtype).removeprefix('torch.')}"
+        sizes = f"{self.shape[0]}x{self.inner}->{self.shape[1]}" if self.inner else "x".join(map(str, self.shape))
+        return f"{self.operator} {sizes}{layout} {str(self.dtype).removeprefix('torch.')}"
 
     @property
     def tensor_bytes(self) -> int:
@@ -37,7 +41,8 @@ class Case:
         forward, both = OPERATORS[self.operator].passes
         if self.operator == "leaky_relu":  # The bit mask is written and read.
             both += 2 / (8 * self.dtype.itemsize)
-        return forward * self.tensor_bytes, both * self.tensor_bytes
+        factors = sum(self.shape) * self.inner * self.dtype.itemsize  # Read in each direction, and given a gradient.
+        return forward * self.tensor_bytes + factors, both * self.tensor_bytes + 3 * factors
 
     def random(self, device: str) -> Tensor:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
@@ -71,6 +76,24 @@ def _stock_batch_norm(x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, bias
     return F.relu(y + residual[0] if residual else y)
 
 
+def _linear_inputs(case: Case, device: str, residual: bool = False) -> list[Tensor]:
+    x, matrix, offset = (
+        torch.randn(shape, dtype=case.dtype, device=device)
+        for shape in ((case.shape[0], case.inner), (case.shape[1], case.inner), case.shape[1:])
+    )
+    factors = [x.requires_grad_(), matrix.div_(case.inner**0.5).requires_grad_(), offset]
+    return factors + _batch_norm_inputs(case, device, residual)[1:]
+
+
+def _linear(*inputs: Any) -> Tensor:
+    added = inputs[7] if len(inputs) > 7 else None
+    return normfuse.linear_batch_norm(*inputs[:7], training=True, residual=added, activation="relu")  # type: ignore[misc]
+
+
+def _stock_linear(x: Tensor, matrix: Tensor, offset: Tensor, *others: Tensor) -> Tensor:
+    return _stock_batch_norm(F.linear(x, matrix, offset), *others)
+
+
 def _one_input(case: Case, device: str) -> list[Tensor]:
     return [case.random(device).requires_grad_()]
 
@@ -95,6 +118,8 @@ OPERATORS = {
     "bn+add+relu": Operator(
         _batch_norm, _stock_batch_norm, functools.partial(_batch_norm_inputs, residual=True), (4, 10)
     ),
+    "linear+bn+relu": Operator(_linear, _stock_linear, _linear_inputs, (1, 2)),
+    "linear+bn+add+relu": Operator(_linear, _stock_linear, functools.partial(_linear_inputs, residual=True), (2, 4)),
     "blend": Operator(normfuse.gate_blend_normalize, _stock_blend, _blend_inputs, (4, 11)),
     "normalize": Operator(normfuse.normalize, F.normalize, _one_input, (2, 5)),
     "soft_margin": Operator(normfuse.soft_margin_loss, F.soft_margin_loss, _loss_inputs, (2, 5)),
@@ -121,6 +146,13 @@ def _cases() -> list[Case]:
         *(("normalize", (2**26 // length, length)) for length in (32, 127, 768, 4097, 16384, 131072)),
         *((op, (count,)) for op in ("soft_margin", "leaky_relu") for count in (2**26, 2**26 + 1)),
         *((op, (64, 512)) for op in ("blend", "soft_margin", "leaky_relu")),
+    ]
+    cases += [
+        Case("linear+bn+relu", (802816, 256), torch.bfloat16, inner=64),
+        Case("linear+bn+add+relu", (200704, 512), torch.bfloat16, inner=128),
+        Case("linear+bn+relu", (65536, 1024), torch.bfloat16, inner=1024),
+        Case("linear+bn+relu", (4096, 1024), torch.bfloat16, inner=1024),
+        Case("linear+bn+relu", (16, 2048), torch.float32, inner=1024),
     ]
     return cases + [Case(op, shape, dtype) for op, shape in others for dtype in HALF_AND_FULL]
 

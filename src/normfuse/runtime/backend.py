@@ -30,6 +30,10 @@ def settings() -> tuple[object, object]:
     return _ENVIRONMENT.get(_BACKEND_KEY), _ENVIRONMENT.get(_PROFILE_KEY)
 
 
+def is_default() -> bool:
+    return _BACKEND_KEY not in _ENVIRONMENT and _PROFILE_KEY not in _ENVIRONMENT
+
+
 def backend() -> str:
     """The value of NORMFUSE_BACKEND."""
     name = os.environ.get("NORMFUSE_BACKEND") or "auto"

@@ -1,9 +1,12 @@
 """The plan cache: checks, route and tiles are worked out once for each call signature."""
 
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+
+from normfuse.runtime.torch_private import tensor_guard
 
 P = TypeVar("P")
 
@@ -32,6 +35,18 @@ class PlanCache(dict[tuple[object, ...], P]):
                 del self[next(iter(self))]
             self[key] = plan
         return plan
+
+
+class GuardedPlans(PlanCache[tuple[tuple[Callable[..., bool], P], ...]]):
+    """A front for a PlanCache that needs no `signature`, and so answers in a third of the time.
+
+    A key holds a call's other arguments and which of its tensors are None. Its value is pairs of a guard and a plan.
+    """
+
+    def offer(self, key: tuple[object, ...], tensors: Sequence[torch.Tensor], plan: P) -> None:
+        known = self.get(key, ())
+        if len(known) < 8 and len(set(map(id, tensors))) == len(tensors) and (guard := tensor_guard(tensors)):
+            self.remember(key, (*known, (guard, plan)))
 
 
 _caches: list[PlanCache[Any]] = []

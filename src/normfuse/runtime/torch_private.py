@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _dispatch_mode = _find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _find("autograd.forward_ad._current_level", None)
 
 
@@ -58,6 +59,15 @@ def transformed() -> bool:
 
 def must_use_twin() -> bool:
     return torch.compiler.is_compiling() or transformed()
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """One C++ call that says whether other tensors have these types, dtypes, devices, shapes, strides and flags."""
+    if _TensorGuards is None:
+        return None
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    check = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return check if check(*tensors) else None  # It refuses a tensor that is given twice.
 
 
 def is_view(tensor: torch.Tensor) -> bool:

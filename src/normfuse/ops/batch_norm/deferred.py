@@ -10,10 +10,15 @@ from normfuse.ops.batch_norm.plan import Maybe, Plan
 from normfuse.runtime import notes
 
 
-def suits(x: Tensor, *arguments: Any) -> bool:
+def suits(*arguments: Any) -> bool:
     """Whether the kernels take this call, given as to `route`, just as it is."""
-    plan, fuses_residual, ready = route(x, *(*arguments, True))
-    return isinstance(plan, Plan) and fuses_residual and ready and not x.is_neg()
+    plan, fuses_residual, ready = route(*arguments, stock=True)  # type: ignore[misc]
+    return (
+        isinstance(plan, Plan)
+        and fuses_residual
+        and ready
+        and not any(isinstance(value, Tensor) and value.is_neg() for value in arguments)
+    )
 
 
 def batch_norm(

@@ -111,7 +111,7 @@ def forward_kernel(
         count, mean, m2 = merge_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
     else:
         heads = channel if LAYOUT == "rows" else channel * positions
-        pivot = choose_pivot(load(x, heads, live, DOUBLE), load(x + sample * VECTOR, heads, live, DOUBLE))
+        pivot = choose_pivot(x, sample.to(tl.int64 if INT64 else tl.int32) * VECTOR, heads, live, DOUBLE)
         # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
         count, mean = zeros(BLOCK_ROWS, 1, DOUBLE), zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         m2, seen = mean, zeros(1, 1, DOUBLE)

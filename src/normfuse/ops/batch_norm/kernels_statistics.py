@@ -21,13 +21,13 @@ def total(tile: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def choose_pivot(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """What to subtract from a channel before taking its moments, given two of its values.
-
-    If they nearly agree, the mean is large against the spread, and partial means would round away the variance's last
-    digits. Asking for agreement keeps a lone outlier from becoming the pivot.
-    """
-    return tl.where(4 * tl.abs(first - second) < tl.abs(first), first, 0)
+def choose_pivot(x: tl.tensor, step: tl.tensor, heads: tl.tensor, live: tl.tensor, DOUBLE: tl.constexpr) -> tl.tensor:
+    """What to subtract from a channel before taking its moments: its first value, if five others nearly agree."""
+    # Partial means would round away the variance's last digits. But a pivot far from the mean would cost the mean's.
+    first = load(x, heads, live, DOUBLE)
+    for turn in tl.static_range(1, 6):
+        first = tl.where(4 * tl.abs(first - load(x + turn * step, heads, live, DOUBLE)) < tl.abs(first), first, 0)
+    return first
 
 
 @triton.jit

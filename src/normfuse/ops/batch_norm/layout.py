@@ -37,10 +37,10 @@ class Layout(NamedTuple):
         return self.channels if self.kind == "planes" else -(-self.columns // block_columns)
 
     def sample(self) -> int:
-        """Vectors from a channel's first value to one about halfway through. The two choose its pivot."""
+        """Vectors from one to the next of the six values that choose a channel's pivot."""
         if self.kind == "planes":
-            return self.rows // self.width // 2 * self.channels * self.width + self.width // 2
-        return self.rows // 2 * self.width
+            return self.rows // self.width // 6 * self.channels * self.width + self.width // 6
+        return self.rows // 6 * self.width
 
     def division(self) -> tuple[int, int]:
         """`magic, shift` such that `row * magic >> shift` is `row // width` for every 31-bit row."""

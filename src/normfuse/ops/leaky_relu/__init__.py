@@ -17,6 +17,8 @@ _plans: PlanCache[Plan | str] = PlanCache()
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`F.leaky_relu`, saving one bit an element for backward instead of the tensor."""
+    if type(input) is Tensor and type(negative_slope) is float and _is_small(input):
+        return F.leaky_relu(input, negative_slope, inplace)
     if torch_private.must_use_twin():
         _check(input, negative_slope)
         return F.leaky_relu(input, negative_slope, inplace)
@@ -35,6 +37,17 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if inplace:
         torch.autograd.graph.increment_version(x)
     return plan.forward(x, slope, inplace)[0]
+
+
+def _is_small(x: Tensor) -> bool:
+    """The common case of a call that goes to PyTorch, found before a plan's key would cost a tenth of the call."""
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_floating_point()
+        and x.layout is torch.strided
+        and x.nbytes < SMALL_BYTES
+        and backend.is_default()
+    )
 
 
 def _may_overwrite(x: Tensor, plan: Plan) -> bool:

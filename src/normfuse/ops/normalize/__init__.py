@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from normfuse.ops.normalize.plan import Maybe, Plan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import result_strides
 from normfuse.runtime import backend, torch_private
-from normfuse.runtime.plans import PlanCache, accumulator, signature
+from normfuse.runtime.plans import GuardedPlans, PlanCache, accumulator, signature
 from normfuse.runtime.profiles import Profile, Unsupported
 
 EPS_MODES = ("add", "clamp")
 
 _plans: PlanCache[Plan | str] = PlanCache()
+_guarded: GuardedPlans[Plan] = GuardedPlans()
 
 
 def gate_blend_normalize(
@@ -52,8 +54,23 @@ def blend_normalize(
     a: Tensor, b: Maybe, gate: Any, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
 ) -> Tensor:
     """Both public functions. `dtype` overrides the result's."""
-    a, b, gate = operands(a, b, gate)
-    plan = route(a, b, gate, dim, eps, clamp, dtype)
+    plan: Plan | str | None = None
+    if type(dim) is int and type(a) is Tensor and not torch_private.must_use_twin():
+        given = (a,) if b is None else (a, b, gate)
+        key = (a.shape, b is None, dim, type(eps), clamp, dtype, torch.is_grad_enabled(), backend.settings())
+        for guard, known in _guarded.get(key, ()):  # A guard sees autocast and lazy negation too.
+            if guard(*given):
+                plan = known
+                break
+        else:
+            ready = operands(a, b, gate)
+            plan = route(*ready, dim, eps, clamp, dtype)
+            if isinstance(plan, Plan) and all(map(operator.is_, ready, (a, b, gate))):
+                _guarded.offer(key, given, plan)  # type: ignore[arg-type]
+            a, b, gate = ready
+    if plan is None:
+        a, b, gate = operands(a, b, gate)
+        plan = route(a, b, gate, dim, eps, clamp, dtype)
     if isinstance(plan, str):
         return twin.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
     if any(plan.wanted):

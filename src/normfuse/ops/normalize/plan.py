@@ -62,6 +62,7 @@ class Plan:
         self._backward = self._steps(backward=True) if any(self.wanted) else None
         # A program that holds a whole row finds its sum of squares again for free.
         self._saves = self._backward is not None and self._backward.chunks > 1
+        self._plain = not self._saves and set(self.kinds) <= {"full", None}
 
     @property
     def route(self) -> str:
@@ -162,6 +163,10 @@ class Plan:
         """Gradients that autograd finishes: it sums over the dimensions that still broadcast, and then rounds."""
         steps = self._backward
         assert steps is not None
+        if self._plain:
+            gradients = [torch.empty_like(t) if want else None for t, want in zip(operands, self.wanted, strict=True)]  # type: ignore[arg-type]
+            steps.apply((*operands, grad, None, None, *gradients), (eps,))
+            return gradients
         partials = self._partials(steps, (*operands, grad), (saved, None, None, None), eps)
         gradients = [
             self._new_gradient(tensor, kind, steps) if wanted and tensor is not None else None

@@ -34,7 +34,8 @@ def choose_tiles(layout: str, length: int, itemsize: int, operands: int, backwar
     blends, ragged = operands > 2, layout == "ragged"
     reread, ahead = backward and blends and itemsize == 2, 8 << 20 if backward else 3 << 20
     if whole <= 512 and ragged:  # In a single warp, a row's two pieces meet without a barrier.
-        return Tiles(max((512 if whole <= 64 else 1024) // whole, 1), whole, 1, False, ahead)
+        tile = 512 if whole <= 64 or (blends and (backward or whole == 512)) else 1024
+        return Tiles(tile // whole, whole, 1, reread, ahead if backward else 0)
     if whole <= 1024:
         rows = 1 if ragged else (1024 if blends else 2048) // whole
         return Tiles(rows, whole, 4 if blends or not ragged else 2)

@@ -118,7 +118,7 @@ class GramPlan:
 
         problem, k, n = self.problem, self.problem.k, self.problem.n
         first = tuning.sums_tiles(k, n, 1 + forked + (problem.smooth and problem.residual), problem.smooth)
-        last = tuning.input_gradient_tiles(k, n)
+        last = tuning.input_gradient_tiles(k, n, problem.gated and not stores_dz)
         splits, block = first.splits(problem.rows, cdiv(n, first.n), problem.profile.cores), min(first.k, 32)
         steps = self._backwards[wanted, forked] = _Backward(
             problem.launch(

@@ -69,27 +69,38 @@ def holds_both(k: int, shortcut_k: int) -> bool:
 
 
 def gram_tiles(k: int) -> Tiles:
-    block = min(covering(k), 128)
-    return Tiles(128, 0, block, 8 if block > 64 else 4, 3, 1 if block > 64 else 2)
+    return Tiles(128, 0, 128, 8, 3, 1) if k > 64 else Tiles(128, 0, covering(k), 4, 3, 2 if k > 32 else 4)
 
 
 def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
+    block = min(max(covering(n), 32), 128)
     if k > GRAM_K:
-        return Tiles(128, min(max(covering(n), 32), 128), 64, 8, 3)
-    return Tiles(64, 64 if n > 32 else 32, covering(k), 4, 3, 2)
+        return Tiles(128, block, 64, 8, 3)
+    if shortcut_k:
+        depth = covering(k) + covering(shortcut_k)
+        return Tiles(64, min(block, 64), covering(k), 4, 3, 3 if depth <= 128 else 2 if depth <= 192 else 1)
+    if k > 128:
+        return Tiles(64, block, 256, 4, 3, 1)
+    if residual:
+        return Tiles(64, block if k <= 64 and n % block == 0 else min(block, 64), covering(k), 4, 3, 2)
+    return Tiles(64, min(block, 64), covering(k), 4, 3, 4 if k <= 64 else 3)
 
 
 def moments_tiles(k: int, n: int) -> Tiles:
-    return Tiles(128, 64 if n <= 64 else 128, covering(k) if k <= 128 else 64, 4, 3, 2)
+    return Tiles(128, 64 if n <= 64 else 128, 64, 4 if n <= 64 else 8, 3, 2)
 
 
 def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
     """`streams` is how many tensors of the output's size are read."""
-    return Tiles(64, 64, covering(k), 4 if k <= 128 else 8, 3, 2 if k <= 128 else 1)
+    if k > 128:
+        return Tiles(64, 64, 256, 8, 3, 1)
+    if streams > 1 and n % 128 == 0 and not smooth:
+        return Tiles(64, 128, covering(k), 8, 3, 1)
+    return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
 
 
-def input_gradient_tiles(k: int, n: int) -> Tiles:
-    return Tiles(128, 64 if n > 32 else 32, covering(k), 4 if k <= 64 else 8, 3)
+def input_gradient_tiles(k: int, n: int, gates: bool) -> Tiles:
+    return Tiles(128, 32 if gates or n <= 32 else 64, covering(k), 4 if k <= 128 else 8, 3)
 
 
 def thin_tiles(rows: int, columns: int, depth: int, itemsize: int, backward: bool) -> Thin:
