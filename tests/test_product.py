@@ -71,7 +71,7 @@ def test_every_size_of_tile(force_route, launches, route, rows, k, n):
     compare(tensors | {"residual": randn(rows, n, dtype=BF16)}, launches, route, fork=True)
 
 
-@pytest.mark.parametrize("k", [64, 520])
+@pytest.mark.parametrize("k", [64, 256])
 def test_inference_folds_the_statistics_into_the_product(force_route, launches, k):
     force_route("gram")
     tensors = branch(randn(300, k, dtype=BF16), weights(72, k, dtype=BF16)) | {"residual": randn(300, 72, dtype=BF16)}
@@ -171,7 +171,9 @@ def test_any_sizes_and_strides(monkeypatch, fresh_plans, launches, dtype):
     def check(rows, k, n, x_place, matrix_place, training):
         x, matrix = arranged(randn(rows, k, dtype=dtype), *x_place), arranged(weights(n, k, dtype=dtype), *matrix_place)
         dense = x.is_contiguous() and (matrix.is_contiguous() or matrix.t().is_contiguous())
-        route = tuning.choose_route(tuning.Shape(rows, k, n, dtype.itemsize), training, True) if dense else "library"
+        route = (
+            tuning.choose_route(tuning.Shape(rows, k, n, dtype.itemsize), training, True, False) if dense else "library"
+        )
         compare(branch(x, matrix), launches, route, training=training)
 
     check()
@@ -179,7 +181,7 @@ def test_any_sizes_and_strides(monkeypatch, fresh_plans, launches, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "k", "n"), [(802816, 16, 96), (300001, 64, 256), (200704, 128, 512), (100001, 256, 1024)]
+    ("rows", "k", "n"), [(200704, 16, 96), (100001, 64, 256), (50176, 128, 512), (50001, 256, 1024)]
 )
 def test_real_sizes_take_the_gram_route(launches, rows, k, n):
     tensors = branch(randn(rows, k, dtype=BF16).relu(), weights(n, k, dtype=F32))

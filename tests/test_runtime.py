@@ -11,7 +11,7 @@ from support import DEVICE, compare_function, randn, run_python
 import normfuse
 from normfuse.cli import main
 from normfuse.runtime import backend, profiles, torch_private, triton_private
-from normfuse.runtime.plans import PlanCache
+from normfuse.runtime.plans import GuardedPlans, PlanCache
 from normfuse.runtime.profiles import PROFILES
 
 interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="other devices' profiles are tested in the interpreter")
@@ -32,6 +32,16 @@ def test_only_a_known_triton_is_launched_directly(monkeypatch, fresh_plans, laun
         monkeypatch.setattr(triton_private, "VERSION", (4, 0))
     compare_function(normfuse.normalize, F.normalize, [randn(9, 64).requires_grad_()], launches)
     assert all((launch._direct is not None) == known for launch in launches)
+
+
+def test_a_guard_never_answers_for_another_signature():
+    plans, x, y = GuardedPlans(), randn(4, 6), randn(6)
+    plans.remember((x, y, None), (), "plan")
+    assert [plans.find((x.clone(), y.clone(), None), ()) for _ in range(3)] == ["plan"] * 3
+    different = [x.t().contiguous().t(), x.double(), x.clone().requires_grad_(), x.to("meta"), x[:3], x.to_sparse(), 1]
+    for tensors in [*((other, y, None) for other in different), (x, None, y), (x, y[:5], None), (x, y, y)]:
+        with pytest.raises(LookupError):
+            plans.find(tensors, ())
 
 
 def test_the_plan_cache_is_bounded():

@@ -77,17 +77,15 @@ def tile_choices():
     for shape, tile in itertools.product(
         WIDE, [(128, 64, 64, 4), (128, 128, 64, 4), (128, 128, 64, 8), (256, 128, 64, 8)]
     ):
-        choices = [Tiles(*tile, 3, per_core) for per_core in (0, 1, 2, 3)]
-        yield ("epilogue", shape, HALF, ""), "moments_tiles", choices[1:], ["moments"]
-        yield ("gram", shape, HALF, "eval"), "apply_tiles", choices, ["apply"]
+        choices = [Tiles(*tile, 3, per_core) for per_core in (1, 2, 3)]
+        yield ("epilogue", shape, HALF, ""), "moments_tiles", choices, ["moments"]
     for shape, dtype in [(SMALL[0], FULL), *((shape, HALF) for shape in SMALL)]:
         case, rows = ("whole", shape, dtype, ""), shape[0]
         splits = (
             [(4, 32, 4), (8, 32, 8), (4, 64, 4), (4, 128, 1)] if rows == 16 else [(4, 64, 1), (4, 128, 1), (8, 64, 1)]
         )
-        precisions = ("ieee", "bf16x6", "tf32x3") if dtype == FULL else ("ieee",)
-        for tile, columns, precision in itertools.product(splits, (8, 16), precisions):
-            choices = [Thin(rows, columns, *tile, 4, precision)]
+        for tile, columns in itertools.product(splits, (8, 16)):
+            choices = [Thin(rows, columns, *tile)]
             yield case, "thin_tiles", choices, ["whole_forward"]
             yield case, "thin_tiles", choices, ["whole_input_gradient"]
         for n, k, warps in [(32, 128, 4), (16, 128, 4), (64, 64, 4), (64, 128, 8)]:
@@ -123,7 +121,7 @@ def routes(part, parts):
     for shape, mode in itertools.islice(itertools.product(shapes, ("", "residual", "eval")), part, None, parts):
         step, names = make_step(shape, HALF, mode), ["library"]
         names += ["whole"] if shape in SMALL else ["epilogue"] * (mode == "")
-        names += ["gram"] * (mode == "eval" or shape[1] <= tuning.GRAM_K)
+        names += ["gram"] * (shape[1] <= tuning.GRAM_K)
         for name in names:
             with tuned(name):
                 yield {"case": str([shape, mode]), "choice": name}, step

@@ -43,7 +43,7 @@ def match_product(node: Any, norm: Node) -> Product | None:
     sizes = (y.numel(), x.shape[1], y.shape[1])
     if all(type(size) is int for size in sizes):
         shape = tuning.Shape(sizes[0] // max(sizes[2], 1), *sizes[1:], y.dtype.itemsize)
-        if tuning.choose_route(shape, bool(training), example_value(norm).requires_grad) == "library":
+        if tuning.choose_route(shape, bool(training), example_value(norm).requires_grad, True) == "library":
             return None
     return found if can_wait(node, norm, found[:3]) else None
 

@@ -1,8 +1,9 @@
 """The plan cache: checks, route and tiles are worked out once for each call signature."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -37,16 +38,33 @@ class PlanCache(dict[tuple[object, ...], P]):
         return plan
 
 
-class GuardedPlans(PlanCache[tuple[tuple[Callable[..., bool], P], ...]]):
-    """A front for a PlanCache that needs no `signature`, and so answers in a third of the time.
+class GuardedPlans(Generic[P]):
+    """Plans by signature, for operators with many tensors. Guards in C++ find them in a third of the time."""
 
-    A key holds a call's other arguments and which of its tensors are None. Its value is pairs of a guard and a plan.
-    """
+    def __init__(self) -> None:
+        self._plans: PlanCache[P] = PlanCache()
+        self._guarded: PlanCache[tuple[tuple[Callable[..., bool], P], ...]] = PlanCache()
 
-    def offer(self, key: tuple[object, ...], tensors: Sequence[torch.Tensor], plan: P) -> None:
-        known = self.get(key, ())
-        if len(known) < 8 and len(set(map(id, tensors))) == len(tensors) and (guard := tensor_guard(tensors)):
-            self.remember(key, (*known, (guard, plan)))
+    def find(self, tensors: tuple[Any, ...], others: tuple[object, ...]) -> P:
+        """Raises LookupError if there is no plan. Only the first of `tensors` is never None."""
+        given = [tensor for tensor in tensors if tensor is not None]
+        try:
+            key = (tensors[0].shape, others, *map(type, tensors))
+            guarded = self._guarded.get(key, ())
+        except (AttributeError, TypeError, RuntimeError):  # Such arguments get their errors from the checks.
+            raise LookupError from None
+        for guard, plan in guarded:
+            if guard(*given):
+                return plan
+        plan = self._plans[(others, *map(signature, tensors))]
+        if len(guarded) < 8 and (new := tensor_guard(given)):
+            self._guarded.remember(key, (*guarded, (new, plan)))
+        return plan
+
+    def remember(self, tensors: tuple[Any, ...], others: tuple[object, ...], plan: P) -> P:
+        with contextlib.suppress(TypeError):  # What cannot be hashed is planned anew each time.
+            self._plans.remember((others, *map(signature, tensors)), plan)
+        return plan
 
 
 _caches: list[PlanCache[Any]] = []

@@ -63,11 +63,13 @@ def must_use_twin() -> bool:
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
     """One C++ call that says whether other tensors have these types, dtypes, devices, shapes, strides and flags."""
-    if _TensorGuards is None:
+    plain = all(
+        type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors
+    )
+    if _TensorGuards is None or not plain or len(set(map(id, tensors))) < len(tensors):  # It refuses repeats.
         return None
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    check = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    return check if check(*tensors) else None  # It refuses a tensor that is given twice.
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime import backend, notes, torch_private
-from normfuse.runtime.plans import GuardedPlans, PlanCache, signature
+from normfuse.runtime.plans import GuardedPlans
 from normfuse.runtime.profiles import Profile
 
 
@@ -30,8 +30,7 @@ class Route(NamedTuple):
         return self.plan.route, None if self.fuses_residual else "the residual differs in shape, dtype or strides"
 
 
-_routes: PlanCache[Route] = PlanCache()
-_guarded: GuardedPlans[Route] = GuardedPlans()
+_routes: GuardedPlans[Route] = GuardedPlans()
 
 
 def batch_norm(
@@ -163,23 +162,14 @@ def route(
 ) -> Route:
     """Checks the arguments and plans the call, once for each signature."""
     tensors = (x, running_mean, running_var, weight, bias, residual, counter)
-    given = [tensor for tensor in tensors if tensor is not None]
     others = (
-        running_mean is None, running_var is None, weight is None, bias is None, residual is None, counter is None,
         training, type(momentum), eps, activation, type(slope), stock, world, role, torch.is_grad_enabled(),
         backend.settings(),
     )  # fmt: skip
     try:
-        for guard, known in _guarded.get((x.shape, others), ()):
-            if guard(*given):
-                return known
-        known = _routes[(*map(signature, tensors), others)]
-    except (KeyError, TypeError, AttributeError, RuntimeError):  # Odd arguments get their errors from the checks.
+        return _routes.find(tensors, others)
+    except LookupError:
         pass
-    else:
-        if not isinstance(known.plan, str):
-            _guarded.offer((x.shape, others), given, known)
-        return known
     try:
         check_batch_norm(
             x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope, world
@@ -215,4 +205,4 @@ def route(
         found: Route | str = "the batch counter is not one int64 on the input's device"
     else:
         found = backend.plan_or_reason(make, x, *per_channel, residual)
-    return _routes.remember((*map(signature, tensors), others), Route(found) if isinstance(found, str) else found)
+    return _routes.remember(tensors, others, Route(found) if isinstance(found, str) else found)

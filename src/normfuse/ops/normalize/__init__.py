@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import operator
 from typing import Any
 
 import torch
@@ -14,13 +13,12 @@ from normfuse.ops.normalize.plan import Maybe, Plan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import result_strides
 from normfuse.runtime import backend, torch_private
-from normfuse.runtime.plans import GuardedPlans, PlanCache, accumulator, signature
+from normfuse.runtime.plans import GuardedPlans, accumulator
 from normfuse.runtime.profiles import Profile, Unsupported
 
 EPS_MODES = ("add", "clamp")
 
-_plans: PlanCache[Plan | str] = PlanCache()
-_guarded: GuardedPlans[Plan] = GuardedPlans()
+_plans: GuardedPlans[Plan | str] = GuardedPlans()
 
 
 def gate_blend_normalize(
@@ -54,23 +52,8 @@ def blend_normalize(
     a: Tensor, b: Maybe, gate: Any, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
 ) -> Tensor:
     """Both public functions. `dtype` overrides the result's."""
-    plan: Plan | str | None = None
-    if type(dim) is int and type(a) is Tensor and not torch_private.must_use_twin():
-        given = (a,) if b is None else (a, b, gate)
-        key = (a.shape, b is None, dim, type(eps), clamp, dtype, torch.is_grad_enabled(), backend.settings())
-        for guard, known in _guarded.get(key, ()):  # A guard sees autocast and lazy negation too.
-            if guard(*given):
-                plan = known
-                break
-        else:
-            ready = operands(a, b, gate)
-            plan = route(*ready, dim, eps, clamp, dtype)
-            if isinstance(plan, Plan) and all(map(operator.is_, ready, (a, b, gate))):
-                _guarded.offer(key, given, plan)  # type: ignore[arg-type]
-            a, b, gate = ready
-    if plan is None:
-        a, b, gate = operands(a, b, gate)
-        plan = route(a, b, gate, dim, eps, clamp, dtype)
+    a, b, gate = operands(a, b, gate)
+    plan = route(a, b, gate, dim, eps, clamp, dtype)
     if isinstance(plan, str):
         return twin.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
     if any(plan.wanted):
@@ -89,10 +72,9 @@ def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
         gate = gate.to(a.device)
     if torch.compiler.is_compiling():
         return a, b, gate
-    a, b, gate = (
-        value.resolve_neg() if isinstance(value, Tensor) and value.is_neg() else value for value in (a, b, gate)
-    )
-    return a, b, gate
+    if isinstance(b, Tensor) and isinstance(gate, Tensor) and (b.is_neg() or gate.is_neg()):
+        b, gate = b.resolve_neg(), gate.resolve_neg()
+    return a.resolve_neg() if a.is_neg() else a, b, gate
 
 
 def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None) -> Plan | str:
@@ -100,12 +82,14 @@ def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, d
     if torch_private.must_use_twin():
         _check(a, b, gate, dim, eps)
         return backend.TRACED
-    key = (
-        signature(a), signature(b), signature(gate), dim if type(dim) is int else repr(dim), type(eps), clamp, dtype,
-        torch.is_grad_enabled(), checks.autocasts(a), backend.settings(),
+    others = (
+        dim if type(dim) is int else repr(dim), type(eps), clamp, dtype, torch.is_grad_enabled(), checks.autocasts(a),
+        backend.settings(),
     )  # fmt: skip
-    if plan := _plans.get(key):
-        return plan
+    try:
+        return _plans.find((a, b, gate), others)
+    except LookupError:
+        pass
     shape, dims = _check(a, b, gate, dim, eps)
     if not shape:
         return "the tensor is a single number"
@@ -120,7 +104,7 @@ def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, d
             profile, (a, b, gate), shape, strides, dtype or _result_dtype(a, b, gate), dims[0] % len(shape), clamp
         )
 
-    return _plans.remember(key, backend.plan_or_reason(make, a, b, gate))
+    return _plans.remember((a, b, gate), others, backend.plan_or_reason(make, a, b, gate))
 
 
 def _result_dtype(a: Tensor, b: Maybe, gate: Maybe) -> torch.dtype:

@@ -55,18 +55,10 @@ def apply_kernel(
         shift += shortcut_shift
     if shortcut_matrix is not None:
         shortcut_w = tile(shortcut_matrix, down(head, BLOCK_N), N, across(0, SHORTCUT_BLOCK_K), SHORTCUT_K)
-    if BLOCK_K >= K:  # The matrix stays on chip, and the loop over rows is the pipelined one.
-        w = tile(matrix, down(head, BLOCK_N), N, across(0, BLOCK_K), K)
-    for turn in tl.range(split, tiles, splits, num_stages=STAGES if BLOCK_K >= K else 1):
+    w = tile(matrix, down(head, BLOCK_N), N, across(0, BLOCK_K), K)
+    for turn in tl.range(split, tiles, splits, num_stages=STAGES):
         row = down((tiles - 1 - turn) * BLOCK_ROWS, BLOCK_ROWS)
-        if BLOCK_K >= K:
-            y = tl.dot(input_tile(x, row, rows, walk, across(0, BLOCK_K), K), tl.trans(w))
-        else:
-            y = zeros(BLOCK_ROWS, BLOCK_N, False)
-            for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-                part = tile(matrix, down(head, BLOCK_N), N, across(first, BLOCK_K), K)
-                y = tl.dot(input_tile(x, row, rows, walk, across(first, BLOCK_K), K), tl.trans(part), y)
-        z = tl.fma(y, scale, shift)
+        z = tl.fma(tl.dot(input_tile(x, row, rows, walk, across(0, BLOCK_K), K), tl.trans(w)), scale, shift)
         if shortcut_matrix is not None:
             source = input_tile(residual, row, rows, shortcut_walk, across(0, SHORTCUT_BLOCK_K), SHORTCUT_K)
             z += tl.dot(source, tl.trans(shortcut_w)) * shortcut_scale
@@ -105,16 +97,11 @@ def moments_kernel(
     await_predecessor(DEPENDENT)
     added = load_offset(offset, channel, live, DTYPE)
     count, mean, m2 = 0.0, zeros(BLOCK_N, 1, False), zeros(BLOCK_N, 1, False)
-    if BLOCK_K >= K:
-        w = tile(matrix, channel, N, across(0, BLOCK_K), K)
-    for start in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS, num_stages=STAGES if BLOCK_K >= K else 1):
-        if BLOCK_K >= K:
-            product = tl.dot(w, tl.trans(tile(x, down(start, BLOCK_ROWS), rows, across(0, BLOCK_K), K)))
-        else:
-            product = zeros(BLOCK_N, BLOCK_ROWS, False)
-            for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-                part = tile(x, down(start, BLOCK_ROWS), rows, across(first, BLOCK_K), K)
-                product = tl.dot(tile(matrix, channel, N, across(first, BLOCK_K), K), tl.trans(part), product)
+    for start in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS):
+        product = zeros(BLOCK_N, BLOCK_ROWS, False)
+        for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+            part = tile(x, down(start, BLOCK_ROWS), rows, across(first, BLOCK_K), K)
+            product = tl.dot(tile(matrix, channel, N, across(first, BLOCK_K), K), tl.trans(part), product)
         row, value = across(start, BLOCK_ROWS), operand(product + added, DTYPE)
         store(y, row * N + channel, value, (row < rows) & live)
         present = tl.minimum(rows - start, BLOCK_ROWS).to(tl.float32)

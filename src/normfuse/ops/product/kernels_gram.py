@@ -140,9 +140,7 @@ def table_kernel(
     live = channel < N
     await_predecessor(DEPENDENT)
     if narrowed is not None:
-        for first in range(0, K, BLOCK_K):
-            part = _weights(matrix, channel, first + column, shape, DTYPE)
-            store(narrowed, channel * K + first + column, part, live & (first + column < K))
+        store(narrowed, channel * K + column, _weights(matrix, channel, column, shape, DTYPE), live & (column < K))
     if scratch is None:
         mean = load(running_mean, channel, live, False) - load_offset(offset, channel, live, DTYPE)
         variance = load(running_var, channel, live, False)

@@ -17,7 +17,7 @@ class EpiloguePlan:
         from normfuse.ops.product.kernels_apply import moments_kernel
 
         self.problem = problem
-        tiles = tuning.moments_tiles(problem.k, problem.n)
+        tiles = tuning.moments_tiles(problem.n)
         blocks = cdiv(problem.n, tiles.n)
         self._splits = splits = tiles.splits(problem.rows, blocks, problem.profile.cores)
         self._moments = problem.launch(

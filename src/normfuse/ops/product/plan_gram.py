@@ -33,7 +33,7 @@ class GramPlan:
         self._table = problem.launch(
             kernels.table_kernel, cdiv(n, 16), 4 if k <= 64 else 8,
             KAPPA=torch.finfo(problem.dtype).eps / 4 / _VARIANCE_ERROR,
-            BLOCK_N=16, BLOCK_K=min(tuning.covering(k), tuning.GRAM_K),
+            BLOCK_N=16, BLOCK_K=tuning.covering(k),
         )  # fmt: skip
         self._applies: dict[object, Launch] = {}
         self._backwards: dict[tuple[tuple[bool, ...], bool], _Backward] = {}

@@ -20,12 +20,12 @@ class WholePlan:
         rows, k, n, itemsize = problem.rows, problem.k, problem.n, problem.dtype.itemsize
         self._saved_size = (2 + rows * (1 if problem.activation is None else 2)) * n
         self._backwards: dict[tuple[tuple[bool, ...], bool], Launch] = {}
-        first = tuning.thin_tiles(tuning.covering(rows), n, k, itemsize, backward=False)
+        first = tuning.thin_tiles(tuning.covering(rows), itemsize, backward=False)
         self._forward = problem.launch(
             kernels.whole_forward_kernel, cdiv(n, first.columns), first.warps,
             BLOCK_ROWS=first.rows, BLOCK_N=first.columns, TILES=first[3:],
         )  # fmt: skip
-        last = tuning.thin_tiles(tuning.covering(rows), k, n, itemsize, backward=True)
+        last = tuning.thin_tiles(tuning.covering(rows), itemsize, backward=True)
         self._input_gradient = problem.launch(
             kernels.whole_input_gradient_kernel, cdiv(k, last.columns) * cdiv(rows, last.rows), last.warps,
             BLOCK_ROWS=last.rows, BLOCK_K=last.columns, TILES=last[3:],
@@ -54,7 +54,7 @@ class WholePlan:
         from normfuse.ops.product.kernels_whole import whole_backward_kernel
 
         problem = self.problem
-        tiles = tuning.whole_backward_tiles(tuning.covering(problem.rows), problem.dtype.itemsize)
+        tiles = tuning.whole_backward_tiles(tuning.covering(problem.rows))
         blocks, columns = cdiv(problem.n, tiles.n), cdiv(problem.k, tiles.k)
         span = cdiv(columns, max(tiles.per_core * problem.profile.cores // blocks, 1)) if wants_matrix else columns
         return problem.launch(

@@ -15,11 +15,11 @@ from normfuse.ops.product.problem import Geometry, Maybe, Plan, Problem
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import dense_strides, is_dense, same_places, walk
 from normfuse.runtime import backend
-from normfuse.runtime.plans import PlanCache, signature
+from normfuse.runtime.plans import GuardedPlans
 from normfuse.runtime.profiles import Unsupported
 
 _PLANS: dict[str, Any] = {"whole": WholePlan, "gram": GramPlan, "epilogue": EpiloguePlan}
-_plans: PlanCache[Plan | None] = PlanCache()
+_plans: GuardedPlans[Plan | None] = GuardedPlans()
 
 
 def route(
@@ -42,22 +42,20 @@ def route(
 ) -> Plan | None:
     """A plan, or None for the library's product and then batch norm. Bad arguments get their errors on that route.
 
-    `deferred` says that the residual only stands in for a tensor of its shape.
+    `deferred` is for the branches of a residual unit. A residual then only stands in for a tensor of its shape.
     """
     autocast = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu") if checks.autocasts(x) else None
-    key = (
-        signature(x), signature(matrix), signature(offset), signature(running_mean), signature(running_var),
-        signature(weight), signature(bias), signature(residual), signature(counter), geometry, training,
-        type(momentum), eps, activation, type(slope), deferred, autocast, torch.is_grad_enabled(), backend.settings(),
+    tensors = (x, matrix, offset, running_mean, running_var, weight, bias, residual, counter)
+    others = (
+        geometry, training, type(momentum), eps, activation, type(slope), deferred, autocast, torch.is_grad_enabled(),
+        backend.settings(),
     )  # fmt: skip
     try:
-        return _plans[key]
-    except KeyError:
+        return _plans.find(tensors, others)
+    except LookupError:
         pass
-    except TypeError:
-        return None
     per_channel = (offset, running_mean, running_var, weight, bias)
-    given = [tensor for tensor in (x, matrix, *per_channel, residual, counter) if tensor is not None]
+    given = [tensor for tensor in tensors if tensor is not None]
     try:
         if any(
             type(t) not in backend.PLAIN_TENSORS or t.layout != torch.strided or t.device != x.device for t in given
@@ -78,13 +76,13 @@ def route(
         if counter is not None and (counter.dtype, counter.numel()) != (torch.int64, 1):
             raise Unsupported("the batch counter is not one int64")
     except (TypeError, ValueError, RuntimeError):
-        return _plans.remember(key, None)
+        return _plans.remember(tensors, others, None)
     shape = tuning.Shape(problem.rows, problem.k, problem.n, problem.dtype.itemsize)
-    name = tuning.choose_route(shape, problem.training, problem.differentiable)
+    name = tuning.choose_route(shape, problem.training, problem.differentiable, problem.residual or deferred)
     # A large stride can leave a few rows spread over more memory than the whole-batch kernels address.
     if name == "library" or (name == "whole" and x.numel() >= 2**31) or (name == "epilogue" and problem.walk != (1,)):
-        return _plans.remember(key, None)
-    return _plans.remember(key, _PLANS[name](problem))
+        return _plans.remember(tensors, others, None)
+    return _plans.remember(tensors, others, _PLANS[name](problem))
 
 
 def is_pointwise(matrix: Tensor, geometry: Any) -> bool:

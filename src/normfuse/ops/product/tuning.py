@@ -38,8 +38,7 @@ class Thin(NamedTuple):
     warps: int
     depth: int
     split: int
-    stages: int
-    precision: str
+    stages: int = 4
 
 
 def covering(size: int) -> int:
@@ -47,20 +46,28 @@ def covering(size: int) -> int:
     return max(ceil_power_of_2(size), 16)
 
 
-def choose_route(shape: Shape, training: bool, differentiable: bool) -> str:
-    """One of "whole", "gram", "epilogue" and "library"."""
-    rows, k, n, half = *shape[:3], shape.itemsize == 2
-    if shape.itemsize > 4:
-        return "library"
-    if rows <= (256 if half else 32) and max(rows, n) * k < 2**30:
+def choose_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
+    """One of "whole", "gram", "epilogue" and "library". Each fused route takes the shapes at which it was faster."""
+    rows, k, n, itemsize = shape
+    # A whole-batch program walks the full depth alone, which cuBLAS would split.
+    if max(k, n) <= 2048 and rows <= {2: 256 if max(k, n) <= 1024 else 64, 4: 32, 8: 0}[itemsize]:
         return "whole"
-    if not half or k % 8 or n % 8 or n > 8192:
+    if itemsize != 2 or k % 8 or n % 8 or k > GRAM_K or n > 8192:
         return "library"
     if not (training or differentiable):
-        return "gram" if k <= 1024 and rows * n >= 1 << 20 else "library"
-    if k <= GRAM_K and n >= k and rows * n >= 16 << 20:
         return "gram"
-    return "library"
+    # The Gram route trades passes over the output for passes over the input, and for more arithmetic.
+    depth, millions = covering(k), rows * n / 1e6
+    if depth <= 64:
+        wins = n >= depth and millions >= (8 if n >= 4 * depth else 12)
+    elif depth == 128:
+        wins = n >= 256 and millions >= 20
+    else:
+        wins = n >= 1024 and millions >= 40 and residual
+    if wins:
+        return "gram"
+    # Only while the product is bound by memory does ours keep up with the library's.
+    return "epilogue" if training and n == 64 and k % 64 == 0 and millions >= 32 else "library"
 
 
 def holds_both(k: int, shortcut_k: int) -> bool:
@@ -74,20 +81,18 @@ def gram_tiles(k: int) -> Tiles:
 
 def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
     block = min(max(covering(n), 32), 128)
-    if k > GRAM_K:
-        return Tiles(128, block, 64, 8, 3)
     if shortcut_k:
         depth = covering(k) + covering(shortcut_k)
         return Tiles(64, min(block, 64), covering(k), 4, 3, 3 if depth <= 128 else 2 if depth <= 192 else 1)
     if k > 128:
-        return Tiles(64, block, 256, 4, 3, 1)
+        return Tiles(64, min(block, 64), 256, 4, 3, 2)
     if residual:
         return Tiles(64, block if k <= 64 and n % block == 0 else min(block, 64), covering(k), 4, 3, 2)
     return Tiles(64, min(block, 64), covering(k), 4, 3, 4 if k <= 64 else 3)
 
 
-def moments_tiles(k: int, n: int) -> Tiles:
-    return Tiles(128, 64 if n <= 64 else 128, 64, 4 if n <= 64 else 8, 3, 2)
+def moments_tiles(n: int) -> Tiles:
+    return Tiles(128, 64 if n <= 64 else 128, 64, 4, 3, 2)
 
 
 def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
@@ -96,18 +101,22 @@ def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
         return Tiles(64, 64, 256, 8, 3, 1)
     if streams > 1 and n % 128 == 0 and not smooth:
         return Tiles(64, 128, covering(k), 8, 3, 1)
+    if k <= 32 and streams == 1 and 0 < n % 64 <= 32:
+        return Tiles(128, 32, covering(k), 4, 3, 4)
     return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
 
 
 def input_gradient_tiles(k: int, n: int, gates: bool) -> Tiles:
-    return Tiles(128, 32 if gates or n <= 32 else 64, covering(k), 4 if k <= 128 else 8, 3)
+    return Tiles(128, 32 if (gates and k <= 128) or n <= 32 else 64, covering(k), 4 if k <= 128 else 8, 3)
 
 
-def thin_tiles(rows: int, columns: int, depth: int, itemsize: int, backward: bool) -> Thin:
+def thin_tiles(rows: int, itemsize: int, backward: bool) -> Thin:
+    if itemsize == 4:
+        return Thin(rows, 8, 8, 32, 8, 3) if backward else Thin(rows, 8, 4, 32, 4)
     if rows <= 32:
-        return Thin(rows, 16, 4, 32 if itemsize == 4 else 64, 4, 3, "ieee")
-    return Thin(64 if backward else rows, 32 if backward else 16, 4, 64, 1, 3, "ieee")
+        return Thin(rows, 16, 4, 64, 4)
+    return Thin(64, 32, 4, 64, 1) if backward else Thin(rows, 16, 4, 64, 1)
 
 
-def whole_backward_tiles(rows: int, itemsize: int) -> Tiles:
-    return Tiles(rows, 32, 128 if rows <= 64 else 64, 4, per_core=2)
+def whole_backward_tiles(rows: int) -> Tiles:
+    return Tiles(rows, 32, 128, 4, per_core=2) if rows <= 64 else Tiles(rows, 16, 128, 4, per_core=1)
