@@ -24,6 +24,23 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """The interpreter patches `tl` anew for every call of a device function, which takes half of its time."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime import interpreter
+
+    patch, execute, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        module = function.__module__ if function.__module__.startswith("triton") else ""
+        return None if module in patched else patched.add(module) or patch(function)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or execute(*a, **k))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("large"):

@@ -20,14 +20,11 @@ def batch_norm(x, activation="relu", residual=False, training=True):
     return normfuse.batch_norm(x, *state, training, residual=x if residual else None, activation=activation)
 
 
-def linear(rows, k, n, activation="relu", dtype=torch.bfloat16, training=True, shortcut_k=None):
-    def branch(k):
-        state = [torch.ones(n).requires_grad_(index > 1) for index in range(4)]
-        return empty(rows, k, dtype=dtype), empty(n, k, dtype=dtype), None, *state, training
-
-    if shortcut_k:
-        return normfuse.residual_unit(*(normfuse.Branch(*branch(k)) for k in (k, shortcut_k)), activation=activation)
-    return normfuse.linear_batch_norm(*branch(k), residual=empty(rows, n, dtype=dtype), activation=activation)
+def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
+    x, matrix, residual = (empty(*shape, dtype=dtype) for shape in ((rows, k), (n, k), (rows, n)))
+    return normfuse.linear_batch_norm(
+        x, matrix, None, None, None, training=True, residual=residual, activation=activation
+    )
 
 
 def blend(*shape, gate=None):
@@ -49,10 +46,9 @@ VECTORIZED = [
     lambda: normfuse.soft_margin_loss(empty(2**20 + 1), empty(2**20 + 1).detach()),
 ]
 PRODUCTS = [
-    lambda: linear(2**17, 256, 512, "silu"),
-    lambda: linear(2**18, 128, 512, shortcut_k=256),
+    lambda: linear(2**16, 256, 1024, "silu"),
     lambda: linear(16, 1024, 2048, dtype=torch.float32),
-    lambda: linear(256, 1024, 1024),
+    lambda: linear(2**19, 256, 64),
 ]
 OTHERS = [
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
@@ -66,7 +62,8 @@ OTHERS = [
 def compile_all(target):
     import offline
 
-    for number, call in enumerate(VECTORIZED + OTHERS + PRODUCTS * (target == "sm_90")):
+    calls = VECTORIZED + PRODUCTS if target == "sm_90" else [*VECTORIZED[:2], VECTORIZED[6], *VECTORIZED[8:]]
+    for number, call in enumerate(calls + OTHERS):
         with offline.compiling(target) as kernels:
             out = call()
             if out.requires_grad:

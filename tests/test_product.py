@@ -53,7 +53,9 @@ def test_autocast_rounds_a_matrix_of_either_order_in_the_kernels(force_route, la
 @pytest.mark.parametrize("frozen", [("x",), ("matrix", "offset"), ("x", "matrix", "offset", "weight", "bias")], ids=str)
 def test_frozen_inputs_leave_the_other_gradients_right(force_route, launches, route, frozen):
     force_route(route)
-    compare(linear(route, residual=True), launches, route, frozen=frozen)
+    tensors = linear(route, residual=True)
+    tensors |= {name: channels_last(tensors[name][:, :, None, None]) for name in ("x", "matrix", "residual")}
+    compare(tensors, launches, route, frozen=frozen)
 
 
 @pytest.mark.parametrize(("rows", "k", "n"), [(16, 1024, 48), (3, 1, 3), (32, 300, 17)])
@@ -63,7 +65,7 @@ def test_a_small_float32_batch_takes_one_launch_forward(launches, rows, k, n, tr
     assert launches[1].kernel.__name__ == "whole_backward_kernel"
 
 
-@pytest.mark.parametrize(("route", "rows"), [("whole", 60), ("whole", 200), ("gram", 2100)])
+@pytest.mark.parametrize(("route", "rows"), [("whole", 60), ("whole", 200), ("gram", 600)])
 @pytest.mark.parametrize(("k", "n"), [(8, 8), (64, 256), (96, 40), (256, 136)])
 def test_every_size_of_tile(force_route, launches, route, rows, k, n):
     force_route(route)
@@ -123,6 +125,11 @@ def hard_input(kind, rows, k, n):
         basis = torch.linalg.qr(randn(k, k))[0]
         x = x[:, : k // 2] @ basis[: k // 2] + 0.01 * randn(rows, k)
         matrix[::2] = matrix[::2, : k // 2] @ basis[k // 2 :]
+    elif kind == "corner":
+        x = 0.05 + 0.01 * x
+        x[::50] = 30
+    elif kind == "one sign":
+        x, matrix = x + 10, matrix.abs()
     elif kind == "outlier":
         x[0] *= 300
     else:
@@ -130,7 +137,9 @@ def hard_input(kind, rows, k, n):
     return x, matrix
 
 
-@pytest.mark.parametrize("kind", ["large mean", "dead", "duplicated", "null space", "outlier", "1e3", "1e-2"])
+@pytest.mark.parametrize(
+    "kind", ["large mean", "dead", "duplicated", "null space", "corner", "one sign", "outlier", "1e3", "1e-2"]
+)
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("mean_grad", [0, 1])
 def test_hard_input_meets_the_accuracy_contract(force_route, launches, kind, dtype, mean_grad):

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from product_support import KERNELS, arguments, branch, stock, weights
-from support import DEVICE, assert_accurate, assert_values, channels_last, randn
+from support import DEVICE, assert_accurate, assert_values, channels_last, placed_alike, randn
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 import normfuse
-from normfuse.nn import ConvBatchNorm, LinearBatchNorm, ResidualUnit
+from normfuse.nn import BatchNormAct, ConvBatchNorm, LinearBatchNorm, ResidualUnit
 
 BF16 = torch.bfloat16
 
@@ -100,6 +100,56 @@ def test_saved_tensors_may_come_back_with_other_strides(force_route, route):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous().t(), lambda t: t):
         out = module(x, residual)
     torch.testing.assert_close(torch.autograd.grad(out, inputs, grad), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: randn(2, 5, 8).transpose(1, 2).unsqueeze(-1),
+        lambda: randn(4, 4, 8).permute(2, 0, 1).unsqueeze(0),
+        lambda: randn(4, 8, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+def test_an_ambiguous_format_is_resolved_as_the_convolution_does(make, arrange):
+    given = arguments(branch(make(), arrange(randn(16, 8, 1, 1))), True)
+    ours, theirs = normfuse.conv_batch_norm(*given), stock(*given)
+    assert placed_alike(ours, theirs)
+    if DEVICE == "cuda" or arrange is torch.clone:  # The CPU's batch norm has a preference of its own.
+        assert F.interpolate(ours, (3, 3)).stride() == F.interpolate(theirs, (3, 3)).stride()
+
+
+def test_the_input_of_a_frozen_linear_layer_may_be_overwritten():
+    module, x = LinearBatchNorm(nn.Linear(8, 8).requires_grad_(False), nn.BatchNorm1d(8)).to(DEVICE), randn(6, 8)
+    x += module(x)
+    x.sum().backward()
+    assert_values(module.bn.bias.grad, [6] * 8)
+
+
+@pytest.mark.parametrize("make", [lambda bn: BatchNormAct(bn), lambda bn: LinearBatchNorm(nn.Linear(8, 8), bn)])
+def test_an_inference_tensor_is_refused_before_the_buffers_move(make):
+    module = make(nn.BatchNorm1d(8)).to(DEVICE)
+    with torch.inference_mode():
+        x = randn(6, 8)
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        module(x)
+    assert not module.bn.running_mean.any() and module.bn.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("change", ["scalar bias", "row bias", "lazy negation"])
+def test_odd_parameters_give_pytorchs_result(change):
+    t = branch(randn(6, 8), randn(1, 8))
+    if change == "lazy negation":
+        t["weight"] = torch.complex(t["bias"], t["weight"]).conj().imag
+    else:
+        t["offset"] = randn() if change == "scalar bias" else randn(1, 1)
+    torch.testing.assert_close(normfuse.linear_batch_norm(*arguments(t, False)), stock(*arguments(t, False)))
+
+
+def test_a_forward_set_on_a_child_is_called():
+    module = LinearBatchNorm(nn.Linear(8, 8), nn.BatchNorm1d(8), "relu").to(DEVICE)
+    module.bn.forward = torch.ones_like
+    assert_values(module(randn(2, 8)), [1] * 16)
 
 
 def assert_as_accurate(fused, model, *inputs, autocast=True):
@@ -210,6 +260,7 @@ def statistics_read_meanwhile(m, x):
         (lambda m, x: m.bn(torch.addmm(x, x, m.w)), False),
         (lambda m, x: m.bn(x.view(3, 8, 4).transpose(1, 2).matmul(m.w).transpose(1, 2)).transpose(1, 2), False),
         (lambda m, x: m.bn(x @ m.w) + m.bn(x.square()), None),
+        (lambda m, x: m.bn(x @ F.normalize(m.w, dim=0)), True),
         (input_changed_meanwhile, False),
         (product_used_twice, False),
         (statistics_read_meanwhile, True),
@@ -221,6 +272,27 @@ def test_fuse_takes_in_a_product_only_where_that_is_safe(wiring, fuses):
     if fuses is not None:
         [entry] = [entry for entry in normfuse.explain(model, x).fused if entry.name == "bn"]
         assert (entry.ops[0] == "linear") == ("whole" in entry.route) == fuses
+
+
+def test_a_unit_moves_shared_statistics_in_order():
+    first, second = (nn.Conv1d(8, 4, 1).to(DEVICE) for _ in range(2))
+    ours, theirs, x = *(nn.BatchNorm1d(4).to(DEVICE) for _ in range(2)), randn(5, 8, 3)
+    torch.testing.assert_close(ResidualUnit(first, ours, second, ours)(x), theirs(first(x)) + theirs(second(x)))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_inputs_may_come_to_be_views_of_each_other():
+    class Overwriting(Wired):
+        def forward(self, x, z):
+            y = x @ self.w
+            z.mul_(-1)
+            return self.bn(y)
+
+    model, x = Overwriting(None).to(DEVICE), randn(12, 8)
+    fused = normfuse.fuse(copy.deepcopy(model))
+    with torch.no_grad():
+        fused(x, x.clone())
+        torch.testing.assert_close(*(one(copied := x.clone(), copied[:]) for one in (fused, model)))
 
 
 @pytest.mark.large

@@ -44,6 +44,21 @@ def test_a_guard_never_answers_for_another_signature():
             plans.find(tensors, ())
 
 
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x: normfuse.batch_norm(x, None, None, training=True),
+        lambda x: normfuse.linear_batch_norm(x, x, None, None, None, training=True),
+        lambda x: normfuse.soft_margin_loss(x, x.detach()),
+        normfuse.normalize,
+        normfuse.leaky_relu,
+    ],
+)
+def test_a_gradient_of_zeros_with_no_memory_reaches_no_kernel(operator):
+    x = randn(4, 4).requires_grad_()
+    assert not torch.autograd.grad(operator(x).sgn().sum(), x)[0].any()
+
+
 def test_the_plan_cache_is_bounded():
     cache = PlanCache(capacity=3)
     for number in range(5):

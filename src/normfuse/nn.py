@@ -129,7 +129,7 @@ class ResidualUnit(_Activated):
         sides = []
         for conv, bn, x in branches:
             factors = _product_arguments(conv, x)
-            if factors is None or not _is_stock(bn) or _process_group(bn) is not None or self.bn is self.shortcut_bn:
+            if factors is None or not _is_stock(bn) or _process_group(bn) is not None:
                 main, shortcut = (bn(conv(x)) for conv, bn, x in branches)
                 return add_and_activate(main, shortcut, self.activation, self.negative_slope)
             arguments, counter = _norm_arguments(bn, x)
@@ -205,7 +205,7 @@ def _norm_arguments(bn: Any, input: Tensor) -> tuple[tuple[Any, Any, Any, Any, b
 
 def _product_arguments(layer: Any, input: Tensor) -> tuple[Any, Any, Any] | None:
     """The matrix, offset and geometry of a stock layer, or None if it must be called as it is."""
-    if type(layer) not in (nn.Linear, *_CONVOLUTIONS) or torch_private.has_own_hooks(layer) or "forward" in vars(layer):
+    if type(layer) not in (nn.Linear, *_CONVOLUTIONS) or _is_customized(layer):
         return None
     if type(layer) is nn.Linear:
         return (layer.weight, layer.bias, None) if isinstance(input, Tensor) and input.dim() == 2 else None
@@ -216,10 +216,11 @@ def _product_arguments(layer: Any, input: Tensor) -> tuple[Any, Any, Any] | None
 
 def _is_stock(bn: nn.Module) -> bool:
     """Whether calling `bn` would do no more than `F.batch_norm`. Lazy modules initialize in a hook."""
-    forward = type(bn).forward
-    return (
-        forward is nn.BatchNorm2d.forward or forward is nn.SyncBatchNorm.forward
-    ) and not torch_private.has_own_hooks(bn)
+    return type(bn).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward) and not _is_customized(bn)
+
+
+def _is_customized(module: nn.Module) -> bool:
+    return "forward" in vars(module) or torch_private.has_hooks(module)
 
 
 def _process_group(bn: nn.Module) -> Any:

@@ -107,7 +107,7 @@ def run(
             timing.synchronize()
             first[name] = time.perf_counter() - start
         progress("timing five interleaved rounds")
-        estimate = timing.wall_seconds({"": steps["eager"]}, calls=1, rounds=1)[""][0]
+        estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
         peaks = {name: timing.peak_bytes(step) if device == "cuda" else None for name, step in steps.items()}
     return {

@@ -14,8 +14,10 @@ import normfuse
 from normfuse.bench import accuracy
 from normfuse.bench.cases import OPERATORS, Case
 from normfuse.ops import activations
+from normfuse.ops.product import tuning
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
+from normfuse.runtime.plans import clear_plans
 from normfuse.runtime.profiles import Unsupported
 
 _SHAPES = [
@@ -27,6 +29,13 @@ _SHAPES = [
     ("normalize", (3, 20, 4, 4), False),
     ("soft_margin", (40001,), False),
     ("leaky_relu", (16, 16384), False),
+]
+_PRODUCTS = [
+    ("whole", 20, torch.float32),
+    ("whole", 100, torch.bfloat16),
+    ("gram", 500, torch.float16),
+    ("gram", 500, torch.bfloat16),
+    ("epilogue", 500, torch.bfloat16),
 ]
 
 
@@ -53,6 +62,25 @@ def _stock_finalized(sums: Tensor, squares: Tensor) -> Tensor:
     return -sums / 4 * torch.rsqrt(squares / 4 - (sums / 4) ** 2 + 1e-5)
 
 
+def _linear(*inputs: Any) -> Tensor:
+    return normfuse.linear_batch_norm(*inputs[:7], training=True, residual=inputs[7], activation="silu")  # type: ignore[misc]
+
+
+def _stock_linear(x: Tensor, matrix: Tensor, offset: Tensor, *others: Any) -> Tensor:
+    return F.silu(F.batch_norm(F.linear(x, matrix, offset), *others[:4], training=True) + others[4])  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def _routed(route: str) -> Iterator[None]:
+    """Sends products down one route, which would otherwise take tensors too large for a quick check."""
+    try:
+        with mock.patch.object(tuning, "choose_route", lambda *_: route):
+            clear_plans()
+            yield
+    finally:
+        clear_plans()
+
+
 def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
     """A name, our function, its stock equivalent and the inputs."""
     wide = [torch.float64] * profiles.has_float64(torch.device(device))
@@ -63,6 +91,12 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
     case = Case("bn+relu", (50, 24), torch.float32)
     for name in filter(None, activations.NAMES):
         yield f"bn+{name} in eval mode", *_activated(name), OPERATORS["bn+relu"].inputs(case, device)
+    linear = OPERATORS["linear+bn+add+relu"]
+    for route, rows, dtype in _PRODUCTS:
+        case = Case("linear+bn+add+relu", (rows, 72), dtype, inner=40)
+        name = f"linear+bn, {route}, {str(dtype).removeprefix('torch.')}"
+        with _routed(route):
+            yield name, _linear, _stock_linear, linear.inputs(case, device)
     data = torch.randn(4, 300, device=device)
     yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]
 

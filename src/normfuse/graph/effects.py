@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from normfuse.runtime.torch_private import example_value, is_higher_order
+from normfuse.runtime.torch_private import example_value, is_buffer, is_higher_order
 
 
 def targets(names: str) -> set[Any]:
@@ -94,7 +94,15 @@ def may_write(node: Node, tensors: Iterable[Any]) -> bool:
     if node.op == "output" or _is_among(node, _FRESH) or _is_among(node, _READ_ONLY):
         return False
     base = overwritten(node)
-    return _overlap(owners([base] if base else node.all_input_nodes), owners(tensors))
+    written, read = owners([base] if base else node.all_input_nodes), owners(tensors)
+    # Dynamo does not guard against inputs that are views of each other only in a later call.
+    return _overlap(written, read) or (
+        base is not None and all(any(map(_is_argument, side)) for side in (written, read))
+    )
+
+
+def _is_argument(node: Node) -> bool:
+    return node.op == "placeholder" and not is_buffer(node)
 
 
 def may_touch(node: Node, tensors: Iterable[Any]) -> bool:

@@ -72,7 +72,7 @@ def _absorb_product(graph: Graph, node: Node) -> None:
         if found.transposed:
             with graph.inserting_before(node):
                 matrix = graph.call_method("t", (matrix,))
-            matrix.meta = found.matrix.meta
+            matrix.meta = {key: value for key, value in found.matrix.meta.items() if key != "matches"}
         node.target, node.args = product.chain, (matrix, found.offset, found.geometry, found.x, *node.args[1:])
         graph.erase_node(source)
 

@@ -25,6 +25,8 @@ def _find(path: str, fallback: Any) -> Any:
 
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _is_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+_is_zeros = _find("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
+_suggested_format = _find("_prims_common.suggest_memory_format", lambda tensor: torch.contiguous_format)
 _dispatch_depth = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = _find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
@@ -76,9 +78,17 @@ def is_view(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
-def needs_twin_backward(grad: torch.Tensor) -> bool:
-    """Whether this backward pass is itself differentiated, batched or traced, so that kernels cannot serve it."""
-    return torch.is_grad_enabled() or type(grad) is not torch.Tensor or _is_batched(grad) or transformed()
+def needs_twin_backward(*grads: torch.Tensor | None) -> bool:
+    """Whether this backward pass is itself differentiated, batched or traced, or has a gradient with no memory."""
+    for grad in grads:
+        if grad is not None and (type(grad) is not torch.Tensor or _is_batched(grad) or _is_zeros(grad)):
+            return True
+    return torch.is_grad_enabled() or transformed()
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether a convolution takes `tensor` for channels-last. Dimensions of size 1 have a say in that."""
+    return _suggested_format(tensor) != torch.contiguous_format
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

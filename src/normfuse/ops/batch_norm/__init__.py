@@ -9,6 +9,7 @@ from torch import Tensor
 from normfuse.ops.batch_norm import function, ranks, twin
 from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
+from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime import backend, notes, torch_private
 from normfuse.runtime.plans import GuardedPlans
@@ -127,6 +128,7 @@ def chain(
 def _run(x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
     plan, buffers, scalars, fork, group, shortcut = call
     if plan.differentiable:
+        checks.saveable(x, residual if plan.saves_residual else None)
         return function.apply(x, weight, bias, residual, call)
     out = plan.forward(x, weight, bias, residual, buffers, scalars, group, shortcut)[0]
     return (out, out) if fork else out
@@ -198,7 +200,7 @@ def route(
             world=world,
             deferred=role == "deferred",
         )
-        ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.is_contiguous() for t in per_channel)
+        ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.stride() == (1,) for t in per_channel)
         return Route(plan, fuses, ready)
 
     if counter is not None and (counter.device, counter.dtype, counter.numel()) != (x.device, torch.int64, 1):

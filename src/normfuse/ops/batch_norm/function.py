@@ -35,7 +35,7 @@ class FusedBatchNorm(torch.autograd.Function):
         plan, (_, eps, slope), group = ctx.call
         wanted = ctx.needs_input_grad[:4]
         kept = ctx.saved_tensors
-        if torch_private.needs_twin_backward(grad):
+        if torch_private.needs_twin_backward(grad, fork_grad):
             if group is not None:
                 ranks.refuse_second_derivative()
             grad = grad if fork_grad is None else grad + fork_grad

@@ -10,6 +10,7 @@ from normfuse.ops.product import function, twin
 from normfuse.ops.product.checks import check_product
 from normfuse.ops.product.problem import Maybe, Plan, Shortcut
 from normfuse.ops.product.routing import route
+from normfuse.ops.shared import checks
 from normfuse.runtime import notes, torch_private
 
 
@@ -118,6 +119,7 @@ def run(plan: Plan, inputs: tuple, buffers: tuple, scalars: tuple, fork: bool, s
     if inputs[0].dtype != problem.dtype:
         inputs = (inputs[0].to(problem.dtype), *inputs[1:])
     if problem.differentiable:
+        checks.saveable(inputs[0], inputs[5] if problem.smooth else None)
         out = function.apply((plan, buffers, scalars, fork, shortcut), *inputs)
     else:
         out = plan.forward(inputs, buffers, scalars, shortcut)[0]

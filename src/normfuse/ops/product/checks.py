@@ -22,7 +22,8 @@ def check_product(kind: str, input: Any, matrix: Any, offset: Any, groups: Any =
         )
     if offset is not None:
         checks.floating(f"{kind}_bias", offset)
-        if offset.shape != shape[:1]:
+        broadcasts = kind == "linear" and offset.dim() <= 2 and offset.shape[-1:] in ((), (1,), shape[:1])
+        if offset.shape != shape[:1] and not broadcasts:
             raise RuntimeError(f"{kind}_bias has shape {tuple(offset.shape)}, but needs ({shape[0]},)")
     for name, tensor in ((f"{kind}_weight", matrix), (f"{kind}_bias", offset)):
         if tensor is not None:

@@ -33,7 +33,7 @@ class FusedProduct(torch.autograd.Function):
         plan, (_, eps, slope) = ctx.call
         problem, wanted, saved = plan.problem, ctx.needs_input_grad[1:], ctx.saved_tensors
         inputs, kept = saved[:6], saved[6:]
-        if torch_private.needs_twin_backward(grad):
+        if torch_private.needs_twin_backward(grad, fork_grad):
             grad = grad if fork_grad is None else grad + fork_grad
             return None, *twin.backward(plan, grad, inputs, kept, wanted, eps, slope)
         x, matrix, *parameters, residual = inputs

@@ -1,6 +1,7 @@
 """The Gram route's statistics: those of `y = x Wᵀ` from the mean `μ` and the covariance `S` of `x`.
 
-`scratch` holds K pivots, the summed moments, and then each split's. Moments are K rows of products and one of sums.
+`scratch` holds the summed moments, and then each split's: K rows of products and one of sums. They are taken about
+zero, because `x` less a pivot would have to be rounded for the tensor cores, and that rounding is biased.
 """
 
 import triton
@@ -9,25 +10,6 @@ import triton.language as tl
 from normfuse.ops.batch_norm.kernels_statistics import load_bias, move_average, scaled
 from normfuse.ops.product.kernels_tiles import across, add_product, down, input_tile, load_offset, operand
 from normfuse.ops.shared.kernels import at_least, await_predecessor, load, program, store, zeros
-
-
-@triton.jit
-def _pivots(
-    x: tl.tensor, rows: tl.tensor, walk: tl.tuple, column: tl.tensor, K: tl.constexpr, INT64: tl.constexpr
-) -> tl.tensor:
-    """The mean of a sample where that dwarfs the spread, and so can be subtracted exactly. Elsewhere 0."""
-    row = (down(0, 16).to(tl.int64) * rows // 16).to(tl.int64 if INT64 else tl.int32)
-    sample = input_tile(x, row, rows, walk, column, K).to(tl.float32)
-    mean = tl.sum(sample, 0, keep_dims=True) / 16
-    spread = tl.max(tl.abs(sample - mean), 0, keep_dims=True)
-    return operand(tl.where(3 * spread < tl.abs(mean), mean, 0), x.dtype.element_ty)
-
-
-@triton.jit
-def _centred(
-    x: tl.tensor, row: tl.tensor, rows: tl.tensor, walk: tl.tuple, column: tl.tensor, pivot: tl.tensor, K: tl.constexpr
-) -> tl.tensor:
-    return operand(tl.where(row < rows, input_tile(x, row, rows, walk, column, K) - pivot, 0), x.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -48,24 +30,20 @@ def gram_kernel(
     block, split = tl.program_id(0) % (BLOCKS * BLOCKS), program(INT64) // (BLOCKS * BLOCKS)
     left, right = across(block // BLOCKS * BLOCK_K, BLOCK_K), across(block % BLOCKS * BLOCK_K, BLOCK_K)
     await_predecessor(DEPENDENT)
-    left_pivot = _pivots(x, rows, walk, left, K, INT64)
-    if BLOCKS > 1:
-        right_pivot = _pivots(x, rows, walk, right, K, INT64)
     products, sums = zeros(BLOCK_K, BLOCK_K, False), zeros(BLOCK_K, 16, False)
-    ones = tl.full((BLOCK_ROWS, 16), 1, left_pivot.dtype)
+    ones = operand(tl.full((BLOCK_ROWS, 16), 1, tl.float32), x.dtype.element_ty)
     for first in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS, num_stages=STAGES):
         row = down(first, BLOCK_ROWS)
-        a = _centred(x, row, rows, walk, left, left_pivot, K)
+        a = input_tile(x, row, rows, walk, left, K)
         if BLOCKS > 1:
-            products = add_product(products, tl.trans(a), _centred(x, row, rows, walk, right, right_pivot, K))
+            products = add_product(products, tl.trans(a), input_tile(x, row, rows, walk, right, K))
         else:
             products = add_product(products, tl.trans(a), a)
         sums = add_product(sums, tl.trans(a), ones)
-    slot, line = scratch + K + (split + 1) * (K + 1) * K, down(block // BLOCKS * BLOCK_K, BLOCK_K)
+    slot, line = scratch + (split + 1) * (K + 1) * K, down(block // BLOCKS * BLOCK_K, BLOCK_K)
     store(slot, line * K + right, products, (line < K) & (right < K))
     if block % BLOCKS == 0:
         store(slot + K * K, line, tl.sum(sums, 1, keep_dims=True) / 16, line < K)
-        store(scratch, left, left_pivot, (left < K) & (split == 0))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -78,8 +56,8 @@ def sum_kernel(
     await_predecessor(DEPENDENT)
     for first in range(0, splits, DEPTH):
         split = down(first, DEPTH)
-        total += load(scratch + K + SIZE, split * SIZE + index, (split < splits) & (index < SIZE), False)
-    store(scratch + K, index, tl.sum(total, 0, keep_dims=True), index < SIZE)
+        total += load(scratch + SIZE, split * SIZE + index, (split < splits) & (index < SIZE), False)
+    store(scratch, index, tl.sum(total, 0, keep_dims=True), index < SIZE)
 
 
 @triton.jit
@@ -146,22 +124,22 @@ def table_kernel(
         variance = load(running_var, channel, live, False)
     else:
         CHUNK: tl.constexpr = 32 if BLOCK_K > 16 else 16
-        products, sums, share = scratch + K, scratch + K + K * K, tl.div_rn(1.0, rows.to(tl.float32))
-        drift = load(sums, column, column < K, False) * share
+        products, sums, share = scratch, scratch + K * K, tl.div_rn(1.0, rows.to(tl.float32))
+        centre = load(sums, column, column < K, False) * share
         covariance = zeros(BLOCK_N, BLOCK_K, False)
         for first in range(0, K, CHUNK):
             line = down(first, CHUNK)
             s = load(products, line * K + column, (line < K) & (column < K), False) * share
-            s -= load(sums, line, line < K, False) * share * drift
+            s -= load(sums, line, line < K, False) * share * centre
             chunk = _weights(matrix, channel, across(first, CHUNK), shape, DTYPE).to(tl.float32)
             covariance = tl.dot(chunk, s, covariance, input_precision="tf32x3")
         w = _weights(matrix, channel, column, shape, DTYPE)
-        wide, centre = w.to(tl.float32), load(scratch, column, column < K, False) + drift
+        wide = w.to(tl.float32)
         mean = tl.sum(wide * centre, 1, keep_dims=True)
         variance = at_least(tl.sum(wide * covariance, 1, keep_dims=True), 0)
-        # The variance is a sum that cancels where a row of W lies near the null space of x.
+        # The variance is a sum that cancels where the mean is large, or a row of W lies near the null space of x.
         terms = tl.sum(wide * wide * load(products, column * (K + 1), column < K, False), 1, keep_dims=True) * share
-        if tl.max((terms > KAPPA * (variance + eps)).to(tl.int32)) != 0:
+        if tl.max((terms + mean * mean > KAPPA * (variance + eps)).to(tl.int32)) != 0:
             variance = _direct_variance(x, w, mean, rows, walk, K, INT64)
         store(table + 4 * N, column, centre, (column < K) & (tl.program_id(0) == 0))
         store(table + 4 * N + K, channel * K + column, covariance, live & (column < K))

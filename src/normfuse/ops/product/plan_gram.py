@@ -11,7 +11,7 @@ from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime.launch import Launch
 
 _VARIANCE_ERROR = 1e-6
-"""The relative error of a variance from the Gram matrix, for each unit of `κ = Σ w² var(x) / var(y)`."""
+"""The relative error of a variance from the Gram matrix, for each unit of `κ = (Σ w² E[x²] + E[y]²) / var(y)`."""
 
 
 class _Backward(NamedTuple):
@@ -47,7 +47,7 @@ class GramPlan:
             )  # fmt: skip
             block = 32 if k <= 64 else 128
             self._sum = problem.launch(kernels.sum_kernel, cdiv(size, block), 8, splits=splits, BLOCK=block)
-            self._scratch_size = k + (splits + 1) * size
+            self._scratch_size = (splits + 1) * size
 
     def statistics(self, inputs: tuple, buffers: tuple, scalars: tuple) -> tuple[Tensor, Tensor]:
         """Moves the running statistics. Returns the table, and the matrix as the kernels read it."""

@@ -14,7 +14,7 @@ from normfuse.ops.product.plan_whole import WholePlan
 from normfuse.ops.product.problem import Geometry, Maybe, Plan, Problem
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import dense_strides, is_dense, same_places, walk
-from normfuse.runtime import backend
+from normfuse.runtime import backend, torch_private
 from normfuse.runtime.plans import GuardedPlans
 from normfuse.runtime.profiles import Unsupported
 
@@ -71,7 +71,7 @@ def route(
             and (deferred or same_places(problem.shape, residual.stride(), problem.strides))
         ):
             raise Unsupported("the residual differs in shape, dtype or strides")
-        if not all(tensor is None or tensor.is_contiguous() for tensor in per_channel):
+        if not all(tensor is None or tensor.stride() == (1,) for tensor in per_channel):
             raise Unsupported("a per-channel tensor has gaps")
         if counter is not None and (counter.dtype, counter.numel()) != (torch.int64, 1):
             raise Unsupported("the batch counter is not one int64")
@@ -79,8 +79,12 @@ def route(
         return _plans.remember(tensors, others, None)
     shape = tuning.Shape(problem.rows, problem.k, problem.n, problem.dtype.itemsize)
     name = tuning.choose_route(shape, problem.training, problem.differentiable, problem.residual or deferred)
-    # A large stride can leave a few rows spread over more memory than the whole-batch kernels address.
-    if name == "library" or (name == "whole" and x.numel() >= 2**31) or (name == "epilogue" and problem.walk != (1,)):
+    fits = {
+        "whole": x.numel() < 2**31,  # A large stride can spread a few rows over more than its kernels address.
+        "gram": True,
+        "epilogue": problem.training and problem.walk == (1,),
+    }
+    if not fits.get(name):
         return _plans.remember(tensors, others, None)
     return _plans.remember(tensors, others, _PLANS[name](problem))
 
@@ -124,11 +128,18 @@ def _describe(
         _per_dimension(geometry[2], spatial)
     read = x.detach()[(slice(None), slice(None), *(slice(None, None, step) for step in steps))]
     shape, places = (x.shape[0], n, *read.shape[2:]), walk(read, [*range(x.dim() - 1, 1, -1), 0])
+    order = (x.dim(), 0, *range(spatial, 0, -1))
+    if spatial and not any(map(torch_private.suggests_channels_last, (x, matrix))):
+        if math.prod(shape[2:]) > 1:
+            raise Unsupported("the convolution's output would be contiguous")
+        order = tuple(range(x.dim(), 0, -1))
+    if not spatial and differentiable and not matrix.requires_grad:
+        raise Unsupported("a frozen linear layer does not keep its input, so the caller may overwrite it")
     return Problem(
         profile, x.device, dtype, geometry and Geometry(*geometry), math.prod(shape) // n, k, n,
         walk=tuple(value if index % 2 else value // k for index, value in enumerate(places)),
         input_rows=x.numel() // k, input_strides=x.stride(), matrix_strides=matrix.stride(), matrix_dtype=matrix.dtype,
-        shape=shape, strides=dense_strides(shape, (x.dim(), 0, *range(spatial, 0, -1))),
+        shape=shape, strides=dense_strides(shape, order),
         training=bool(training), activation=activation, residual=residual is not None, differentiable=differentiable,
     )  # fmt: skip
 

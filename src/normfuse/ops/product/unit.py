@@ -94,6 +94,8 @@ def residual_unit(
 def unit(first: tuple, second: tuple, activation: Any, slope: float, fork: bool = False, stock: bool = False) -> Any:
     """`first` and `second` have the fields of `Side`. `fork` and `stock` are as for `batch_norm.chain`."""
     main, other = Side(*first), Side(*second)
+    if not stock and main.running_mean is not None and main.running_mean is other.running_mean:
+        return _in_order(main.multiplied(), other.multiplied(), activation, slope)
     # A smooth activation's backward needs the sum's terms, and so a stored residual.
     defers = not torch_private.must_use_twin() and (activation is None or activation in activations.GATED)
     plan = main.gram_plan(None, activation, slope) if defers else None
@@ -118,6 +120,13 @@ def unit(first: tuple, second: tuple, activation: Any, slope: float, fork: bool 
             check_batch_norm(*main[3:11], other.x, activation, slope, world=1)
         residual = batch_norm.chain(*other[3:11], None, None, 0.0, other.counter, False, stock)
     return batch_norm.chain(*main[3:11], residual, activation, slope, main.counter, fork, stock, None, table)
+
+
+def _in_order(main: Side, other: Side, activation: Any, slope: float) -> Tensor:
+    """For branches that share running statistics, which the main one must move first."""
+    check_batch_norm(*other[3:11], main.x, activation, slope, world=1)
+    residual = batch_norm.chain(*main[3:11], None, None, 0.0, main.counter)
+    return batch_norm.chain(*other[3:11], residual, activation, slope, other.counter)
 
 
 def _as_product(side: Side, main: Problem) -> tuple[Tensor, Shortcut] | None:

@@ -42,6 +42,13 @@ def number(name: str, value: Any) -> None:
         raise TypeError(f"{name} is {value!r}, but must be a number")
 
 
+def saveable(input: Tensor, residual: Tensor | None) -> None:
+    """Autograd would refuse these only after the forward pass had moved the buffers."""
+    if input.is_inference() or (residual is not None and residual.is_inference()):
+        name = "input" if input.is_inference() else "residual"
+        raise RuntimeError(f"Inference tensors cannot be saved for backward: {name} is one, and needs a clone")
+
+
 def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.device != other.device:
         raise RuntimeError(f"{name} is on {value.device}, but must be on {other.device} with {other_name}")
