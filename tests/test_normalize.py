@@ -202,3 +202,12 @@ def test_more_than_2_to_the_31_elements():
     out.backward(grad)
     assert (out[-1] == 0.0625).all() and not out[:-1].any()
     assert torch.equal(x.grad[-1], grad[-1] / 16) and not x.grad[:-1].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [33, 5001, 70000])
+def test_inputs_large_enough_to_be_prefetched(launches, length):
+    inputs = [randn(2**22 // length, length, dtype=torch.bfloat16).requires_grad_() for _ in range(3)]
+    compare_function(
+        normfuse.gate_blend_normalize, lambda a, b, gate: F.normalize(gate * a + (1 - gate) * b), inputs, launches
+    )

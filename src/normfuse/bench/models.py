@@ -51,10 +51,11 @@ class Trainer:
         torch.autograd.backward(outputs, self._coefficients)
         return outputs
 
-    def step(self) -> None:
-        self.forward_and_backward()
+    def step(self) -> list[Tensor]:
+        outputs = self.forward_and_backward()
         if self.optimizer:
             self.optimizer.step()
+        return [out.detach() for out in outputs]
 
 
 def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
@@ -97,15 +98,21 @@ def run(
     peers: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "normfuse": normfuse.fuse}
     if with_compile:
         peers["compile"] = torch.compile
-    inputs, steps, first = workload.inputs(batch), {}, {}
+    inputs, steps, first, outputs = workload.inputs(batch), {}, {}, {}
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
         for name, prepare in peers.items():
             progress(f"first step: {name}")
             steps[name] = Trainer(prepare(copy.deepcopy(workload.model)), inputs, dtype, device).step
+            torch.manual_seed(0)
             start = time.perf_counter()
-            steps[name]()
+            outputs[name] = steps[name]()
             timing.synchronize()
             first[name] = time.perf_counter() - start
+        # The timed batch may take other routes than the checked one. Two right results differ by both their errors.
+        difference = accuracy.relative_error(outputs["normfuse"], outputs.pop("eager"))
+        if not difference <= 4 * errors["outputs"].stock + accuracy.kink_floor(dtype):
+            raise BenchError(f"{workload.name}: the outputs differ from eager's by {difference:.2g} of their norm")
+        outputs.clear()
         progress("timing five interleaved rounds")
         estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
@@ -116,6 +123,7 @@ def run(
         "input_shapes": [list(value.shape) for value in inputs if isinstance(value, Tensor)],
         "dtype": str(dtype).removeprefix("torch."),
         "errors": {part: error._asdict() for part, error in errors.items()},
+        "output_difference": difference,
         "peers": {
             name: {
                 "step_ms": 1e3 * statistics.median(times),
