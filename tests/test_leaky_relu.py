@@ -116,3 +116,14 @@ def test_more_than_2_to_the_31_elements():
     grad = torch.randn_like(x)
     ours, theirs = ((out, *torch.autograd.grad(out, x, grad)) for out in (leaky_relu(x), F.leaky_relu(x)))
     assert all(map(torch.equal, ours, theirs))
+
+
+def test_by_default_a_small_tensor_goes_to_pytorch_with_the_same_checks(monkeypatch, launches):
+    monkeypatch.delenv("NORMFUSE_BACKEND")
+    x = randn(5)
+    assert torch.equal(normfuse.leaky_relu(x, 0.3), F.leaky_relu(x, 0.3))
+    assert normfuse.leaky_relu(x, 0, inplace=True) is x and (x >= 0).all() and not launches
+    with pytest.raises(RuntimeError, match=r"input has dtype torch\.int64"):
+        normfuse.leaky_relu(x.long())
+    with pytest.raises(TypeError, match="negative_slope is 'steep'"):
+        normfuse.leaky_relu(x, "steep")

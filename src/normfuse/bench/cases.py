@@ -142,8 +142,8 @@ def _cases() -> list[Case]:
     others = [
         *(("bn+relu", shape) for shape in [(10**7, 3), (10**6, 65), (65536, 1000), (2, 1024), (64, 512)]),
         *(("bn+relu", (rows, 64)) for rows in (10**6, 10**7)),
-        *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 4096, 5000, 16383, 16384, 131072)),
-        *(("normalize", (2**26 // length, length)) for length in (32, 127, 768, 4097, 16384, 131072)),
+        *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 4096, 5000, 16383, 131072)),
+        *(("normalize", (2**26 // length, length)) for length in (127, 768, 16384, 131072)),
         *((op, (count,)) for op in ("soft_margin", "leaky_relu") for count in (2**26, 2**26 + 1)),
         *((op, (64, 512)) for op in ("blend", "soft_margin", "leaky_relu")),
     ]

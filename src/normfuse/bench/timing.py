@@ -65,8 +65,8 @@ class DeviceTimer:
 def wall_seconds(steps: Mapping[str, Step], calls: int, rounds: int = 5) -> dict[str, list[float]]:
     """The wall time of one call of each step, for each round."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
+    for turn in range(rounds):
+        for name, step in list(steps.items())[:: -1 if turn % 2 else 1]:
             step()
             synchronize()
             start = time.perf_counter()

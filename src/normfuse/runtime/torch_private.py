@@ -27,6 +27,7 @@ _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _is_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 _is_zeros = _find("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
 _suggested_format = _find("_prims_common.suggest_memory_format", lambda tensor: torch.contiguous_format)
+leaky_relu = _find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
 _dispatch_depth = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = _find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]

@@ -17,7 +17,11 @@ def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
         return None
     try:
         # The Nones stand for a profiler's launch metadata and its two hooks.
-        return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+        run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+        if VERSION == (3, 6) and not (torch.version.hip or run.global_scratch_size or run.profile_scratch_size):
+            # The Python around this C function only allocates scratch, yet costs a host-bound ResNet 7% of its step.
+            return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
+        return run, (compiled.function, *metadata)
     except AttributeError:
         return None
 

@@ -39,9 +39,9 @@ class Schedule(NamedTuple):
 def choose_layout(outer: int, channels: int, positions: int, itemsize: int) -> Layout:
     large = outer * channels * positions >= 1 << 20
     if positions == 1:
-        # Folding makes rows whole cache lines. Rows of at least 16 such lines waste little without it.
+        # Folding makes rows whole cache lines. Rows of at least 64 such lines waste little without it.
         line = 128 // itemsize
-        folds = large and outer > _ONE_LAUNCH_ROWS and (channels % 8 or channels < 16 * line)
+        folds = large and outer > _ONE_LAUNCH_ROWS and (channels % 8 or channels < 64 * line)
         return as_columns(outer, channels, 1, math.gcd(outer, line // math.gcd(channels, line)) if folds else 1)
     # Planes lose where they are a few bytes long, or can be read only two bytes at a time.
     awkward = positions * itemsize < 64 or (positions * itemsize % 4 and positions < outer * 2)

@@ -12,13 +12,20 @@ from normfuse.runtime import backend, torch_private
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.profiles import Profile, Unsupported
 
+_ALWAYS_SMALL = SMALL_BYTES // 8
 _plans: PlanCache[Plan | str] = PlanCache()
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`F.leaky_relu`, saving one bit an element for backward instead of the tensor."""
-    if type(input) is Tensor and type(negative_slope) is float and _is_small(input):
-        return F.leaky_relu(input, negative_slope, inplace)
+    # A small call costs so little that finding its plan would add a fifth.
+    if type(input) is Tensor and not torch.compiler.is_dynamo_compiling() and input.numel() < _ALWAYS_SMALL:
+        try:
+            if backend.is_default():
+                return (F.leaky_relu_ if inplace else torch_private.leaky_relu)(input, negative_slope)
+        except (TypeError, RuntimeError):
+            _check(input, negative_slope)
+            raise
     if torch_private.must_use_twin():
         _check(input, negative_slope)
         return F.leaky_relu(input, negative_slope, inplace)
@@ -37,17 +44,6 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if inplace:
         torch.autograd.graph.increment_version(x)
     return plan.forward(x, slope, inplace)[0]
-
-
-def _is_small(x: Tensor) -> bool:
-    """The common case of a call that goes to PyTorch, found before a plan's key would cost a tenth of the call."""
-    return (
-        not torch.compiler.is_compiling()
-        and x.is_floating_point()
-        and x.layout is torch.strided
-        and x.nbytes < SMALL_BYTES
-        and backend.is_default()
-    )
 
 
 def _may_overwrite(x: Tensor, plan: Plan) -> bool:

@@ -40,6 +40,9 @@ def choose_tiles(layout: str, length: int, itemsize: int, operands: int, backwar
         rows = 1 if ragged else (1024 if blends else 2048) // whole
         return Tiles(rows, whole, 4 if blends or not ragged else 2)
     each = 16 if blends else 32
+    if whole == 512 * each and (not backward if blends else length > 0.75 * whole):
+        # So large a tile leaves room for one or two programs on a core, but needs no exchange of sums.
+        return Tiles(1, whole, 16, False, ahead if itemsize == 2 and length > 0.75 * whole else 0)
     columns = whole if whole <= 256 * each else 128 * each
     if length > 32 * columns:
         columns *= 2 if blends or length > MAX_SHARED_CHUNKS * columns else 1
