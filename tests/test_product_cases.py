@@ -12,6 +12,7 @@ from torchvision.models.resnet import Bottleneck
 
 import normfuse
 from normfuse.nn import BatchNormAct, ConvBatchNorm, LinearBatchNorm, ResidualUnit
+from normfuse.ops.product import routing
 
 BF16 = torch.bfloat16
 
@@ -295,16 +296,8 @@ def test_inputs_may_come_to_be_views_of_each_other():
         torch.testing.assert_close(*(one(copied := x.clone(), copied[:]) for one in (fused, model)))
 
 
-@pytest.mark.large
-def test_more_than_2_to_the_31_elements(launches):
-    """The input repeats a small one many times, so it has the same statistics and the same results throughout."""
-    small, matrix, grad = randn(64, 16, dtype=BF16), weights(256, 16, dtype=BF16), randn(64, 256, dtype=BF16)
-    x, repeats = small.repeat(2**17 + 1, 1).requires_grad_(), 2**17 + 1
-    out = normfuse.linear_batch_norm(x, matrix, None, None, None, training=True, activation="silu")
-    found = (out, *torch.autograd.grad(out, x, grad.repeat(repeats, 1)))
-    x = small.double().requires_grad_()
-    out = F.silu(stock(x, matrix.double(), None, None, None, None, None, True))
-    assert launches[0].kernel.__name__ == "gram_kernel"
-    for ours, exact in zip(found, (out, *torch.autograd.grad(out, x, grad.double())), strict=True):
-        copies = ours.detach().view(repeats, *exact.shape)
-        assert (copies == copies[0]).all() and (copies[-1] - exact).norm() < 2**-7 * exact.norm()
+@pytest.mark.parametrize(("rows", "fused"), [(2**22, True), (2**23, False)])
+def test_what_needs_64_bit_offsets_goes_to_the_library(rows, fused):
+    x, matrix = torch.empty(rows, 8, dtype=BF16, device=DEVICE), weights(256, 8, dtype=BF16)
+    plan = routing.route(matrix, None, None, x, None, None, None, None, True, 0.1, 1e-5, None, None, 0.0, None)
+    assert (plan is not None) == fused

@@ -14,7 +14,7 @@ from normfuse.ops.product.kernels_tiles import (
     store_gates,
     tile,
 )
-from normfuse.ops.shared.kernels import await_predecessor, program, store, zeros
+from normfuse.ops.shared.kernels import await_predecessor, store, zeros
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -41,12 +41,11 @@ def apply_kernel(
     BLOCK_K: tl.constexpr,
     SHORTCUT_BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The residual is multiplied by `shortcut_matrix` and normalized by `shortcut_table`, where those are given."""
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    head, split = tl.program_id(0) % BLOCKS * BLOCK_N, program(INT64) // BLOCKS
+    head, split = tl.program_id(0) % BLOCKS * BLOCK_N, tl.program_id(0) // BLOCKS
     channel, tiles = across(head, BLOCK_N), tl.cdiv(rows, BLOCK_ROWS)
     await_predecessor(DEPENDENT)
     scale, shift = scale_and_shift(table, channel, N)
@@ -86,13 +85,12 @@ def moments_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Stores `y`, and its moments as batch norm's first launch would. In `yᵀ`, a thread holds much of one channel."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    channel, split = down(tl.program_id(0) % BLOCKS * BLOCK_N, BLOCK_N), program(INT64) // BLOCKS
+    channel, split = down(tl.program_id(0) % BLOCKS * BLOCK_N, BLOCK_N), tl.program_id(0) // BLOCKS
     live = channel < N
     await_predecessor(DEPENDENT)
     added = load_offset(offset, channel, live, DTYPE)

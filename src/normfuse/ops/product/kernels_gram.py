@@ -9,7 +9,7 @@ import triton.language as tl
 
 from normfuse.ops.batch_norm.kernels_statistics import load_bias, move_average, scaled
 from normfuse.ops.product.kernels_tiles import across, add_product, down, input_tile, load_offset, operand
-from normfuse.ops.shared.kernels import at_least, await_predecessor, load, program, store, zeros
+from normfuse.ops.shared.kernels import at_least, await_predecessor, load, store, zeros
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -23,11 +23,10 @@ def gram_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    block, split = tl.program_id(0) % (BLOCKS * BLOCKS), program(INT64) // (BLOCKS * BLOCKS)
+    block, split = tl.program_id(0) % (BLOCKS * BLOCKS), tl.program_id(0) // (BLOCKS * BLOCKS)
     left, right = across(block // BLOCKS * BLOCK_K, BLOCK_K), across(block % BLOCKS * BLOCK_K, BLOCK_K)
     await_predecessor(DEPENDENT)
     products, sums = zeros(BLOCK_K, BLOCK_K, False), zeros(BLOCK_K, 16, False)
@@ -70,12 +69,12 @@ def _weights(
 
 @triton.jit
 def _direct_variance(
-    x: tl.tensor, w: tl.tensor, mean: tl.tensor, rows: tl.tensor, walk: tl.tuple, K: tl.constexpr, INT64: tl.constexpr
+    x: tl.tensor, w: tl.tensor, mean: tl.tensor, rows: tl.tensor, walk: tl.tuple, K: tl.constexpr
 ) -> tl.tensor:
     """The variance from the product itself, which this one program computes and drops."""
     BLOCK_ROWS: tl.constexpr = 16384 // w.shape[1] if w.shape[1] > 64 else 256
     squares = zeros(w.shape[0], BLOCK_ROWS, False)
-    for first in tl.range(program(INT64) * 0, rows, BLOCK_ROWS, num_stages=3):
+    for first in tl.range(0, rows, BLOCK_ROWS, num_stages=3):
         y = tl.dot(w, tl.trans(input_tile(x, down(first, BLOCK_ROWS), rows, walk, across(0, w.shape[1]), K)))
         deviation = tl.where(across(first, BLOCK_ROWS) < rows, y - mean, 0)
         squares += deviation * deviation
@@ -106,7 +105,6 @@ def table_kernel(
     KAPPA: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Writes the rows mean, invstd, scale and bias, and in training also `μ` and `W S`. In eval mode `scratch` is None.
@@ -140,7 +138,7 @@ def table_kernel(
         # The variance is a sum that cancels where the mean is large, or a row of W lies near the null space of x.
         terms = tl.sum(wide * wide * load(products, column * (K + 1), column < K, False), 1, keep_dims=True) * share
         if tl.max((terms + mean * mean > KAPPA * (variance + eps)).to(tl.int32)) != 0:
-            variance = _direct_variance(x, w, mean, rows, walk, K, INT64)
+            variance = _direct_variance(x, w, mean, rows, walk, K)
         store(table + 4 * N, column, centre, (column < K) & (tl.program_id(0) == 0))
         store(table + 4 * N + K, channel * K + column, covariance, live & (column < K))
         move_average(running_mean, mean + load_offset(offset, channel, live, DTYPE), momentum, channel, live, False)

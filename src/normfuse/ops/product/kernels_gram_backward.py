@@ -21,7 +21,7 @@ from normfuse.ops.product.kernels_tiles import (
     scale_and_shift,
     tile,
 )
-from normfuse.ops.shared.kernels import at_least, await_predecessor, load, program, store, strided, zeros
+from normfuse.ops.shared.kernels import at_least, await_predecessor, load, store, strided, zeros
 
 PARTS = tl.constexpr(8)
 """The most blocks that B has along a side."""
@@ -56,13 +56,12 @@ def sums_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     SMOOTH: tl.constexpr = ACTIVATION is not None and gates is None
-    head, split = tl.program_id(0) % BLOCKS * BLOCK_N, program(INT64) // BLOCKS
+    head, split = tl.program_id(0) % BLOCKS * BLOCK_N, tl.program_id(0) // BLOCKS
     channel, line, column = across(head, BLOCK_N), down(head, BLOCK_N), across(0, BLOCK_K)
     await_predecessor(DEPENDENT)
     if SMOOTH:
@@ -224,13 +223,12 @@ def input_gradient_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """`grad` is `dz` itself unless there are `gates`."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     CHUNK: tl.constexpr = BLOCK_K if BLOCK_K <= 64 else 32
-    row, column = down((tl.num_programs(0) - 1 - program(INT64)) * BLOCK_ROWS, BLOCK_ROWS), across(0, BLOCK_K)
+    row, column = down((tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_ROWS, BLOCK_ROWS), across(0, BLOCK_K)
     total = zeros(BLOCK_ROWS, BLOCK_K, False)
     await_predecessor(DEPENDENT)
     if TRAINING:

@@ -70,13 +70,13 @@ class GramPlan:
         added: tuple[Maybe, ...] = (inputs[5], None, None)
         kind = None
         if shortcut is not None:
-            kind = (0 if shortcut.matrix is None else shortcut.source.shape[1], shortcut.walk, shortcut.source.numel())
+            kind = (0 if shortcut.matrix is None else shortcut.source.shape[1], shortcut.walk)
             added = (shortcut.source, shortcut.matrix, shortcut.table)
         apply = self._applies.get(kind) or self._applies.setdefault(kind, self._plan_apply(*kind or ()))
         apply((inputs[0], matrix, table, *added, out, gates), scalars[2:])
         return out, (table, matrix, gates)
 
-    def _plan_apply(self, shortcut_k: int = 0, shortcut_walk: tuple[int, ...] = (1,), extent: int = 0) -> Launch:
+    def _plan_apply(self, shortcut_k: int = 0, shortcut_walk: tuple[int, ...] = (1,)) -> Launch:
         from normfuse.ops.product.kernels_apply import apply_kernel
 
         problem = self.problem
@@ -87,7 +87,6 @@ class GramPlan:
             apply_kernel, blocks * splits, tiles.warps,
             splits=splits, shortcut_walk=shortcut_walk, SHORTCUT_K=shortcut_k, BLOCK_ROWS=tiles.rows, BLOCK_N=tiles.n,
             BLOCK_K=tiles.k, SHORTCUT_BLOCK_K=tuning.covering(shortcut_k), STAGES=tiles.stages,
-            **({"INT64": True} if problem.profile.needs_int64(extent) else {}),
         )  # fmt: skip
 
     def backward(

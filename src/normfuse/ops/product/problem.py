@@ -93,7 +93,6 @@ class Problem:
             "STEP_K": self.matrix_strides[1],
             "TRAINING": self.training,
             "ACTIVATION": self.activation,
-            "INT64": self.profile.needs_int64(max(self.rows * self.n, self.input_rows * self.k)),
             "DEPENDENT": self.profile.dependent_launch,
         }
         fixed = {name: value for name, value in known.items() if name in kernel.arg_names} | fixed

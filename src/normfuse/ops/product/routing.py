@@ -79,12 +79,7 @@ def route(
         return _plans.remember(tensors, others, None)
     shape = tuning.Shape(problem.rows, problem.k, problem.n, problem.dtype.itemsize)
     name = tuning.choose_route(shape, problem.training, problem.differentiable, problem.residual or deferred)
-    fits = {
-        "whole": x.numel() < 2**31,  # A large stride can spread a few rows over more than its kernels address.
-        "gram": True,
-        "epilogue": problem.training and problem.walk == (1,),
-    }
-    if not fits.get(name):
+    if name == "library" or (name == "epilogue" and not (problem.training and problem.walk == (1,))):
         return _plans.remember(tensors, others, None)
     return _plans.remember(tensors, others, _PLANS[name](problem))
 
@@ -128,6 +123,8 @@ def _describe(
         _per_dimension(geometry[2], spatial)
     read = x.detach()[(slice(None), slice(None), *(slice(None, None, step) for step in steps))]
     shape, places = (x.shape[0], n, *read.shape[2:]), walk(read, [*range(x.dim() - 1, 1, -1), 0])
+    if profile.needs_int64(max(x.numel(), math.prod(shape))):
+        raise Unsupported("the product kernels use 32-bit offsets")
     order = (x.dim(), 0, *range(spatial, 0, -1))
     if spatial and not any(map(torch_private.suggests_channels_last, (x, matrix))):
         if math.prod(shape[2:]) > 1:
