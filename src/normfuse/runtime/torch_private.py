@@ -119,14 +119,9 @@ _DYNAMO_SETTINGS = {
 }
 
 
-def has_own_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def has_hooks(module: torch.nn.Module) -> bool:
-    return any(_GLOBAL_HOOKS) or has_own_hooks(module)
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own) or any(_GLOBAL_HOOKS)
 
 
 def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:

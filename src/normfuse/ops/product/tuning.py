@@ -22,12 +22,12 @@ class Tiles(NamedTuple):
     warps: int
     stages: int = 3
     per_core: int = 0
-    """Programs on each core, which take turns at the rows. With 0, each tile has its own program."""
+    """Programs on each core, which take turns at the rows. Unused where each tile has its own program."""
 
     def splits(self, rows: int, blocks: int, cores: int) -> int:
         """How many programs share the rows of each of `blocks` blocks of columns."""
         tiles = cdiv(rows, self.rows)
-        return cdiv(tiles, cdiv(tiles, max(self.per_core * cores // blocks, 1))) if self.per_core else tiles
+        return cdiv(tiles, cdiv(tiles, max(self.per_core * cores // blocks, 1)))
 
 
 class Thin(NamedTuple):
