@@ -39,7 +39,7 @@ class PlanCache(dict[tuple[object, ...], P]):
 
 
 class GuardedPlans(Generic[P]):
-    """Plans by signature, for operators with many tensors. Guards in C++ find them in a third of the time."""
+    """Plans by signature, for operators with many tensors. Guards in C++ find them in two thirds of the time."""
 
     def __init__(self) -> None:
         self._plans: PlanCache[P] = PlanCache()

@@ -32,7 +32,7 @@ def _thin_product(
     BLOCK: tl.constexpr = tiles[0]
     SPLIT: tl.constexpr = tiles[1]
     STAGES: tl.constexpr = tiles[2]
-    # Three bfloat16 parts hold all 24 bits of a float32, so this is no less exact than "ieee", and twice as fast.
+    # Three bfloat16 parts hold all 24 bits of a float32, so this keeps its precision, and is faster than "ieee".
     PRECISION: tl.constexpr = "bf16x6" if DTYPE.is_fp32() and not INTERPRETED else "ieee"
     if SPLIT == 1:
         total = zeros(starts.shape[0], columns.shape[1], False)
