@@ -142,10 +142,7 @@ def hard_input(kind, rows, k, n):
 )
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("mean_grad", [0, 1])
-def test_hard_input_meets_the_accuracy_contract(request, force_route, launches, kind, dtype, mean_grad):
-    if (kind, dtype, mean_grad, DEVICE) == ("corner", F16, 1, "cuda"):
-        reason = "tensor cores truncate small terms beside the spikes: dweight errs by 2e-4, six times PyTorch's error"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_hard_input_meets_the_accuracy_contract(force_route, launches, kind, dtype, mean_grad):
     if dtype != F32:
         force_route("gram")
     x, matrix = hard_input(kind, 200_000 if DEVICE == "cuda" else 1000, 32, 48)

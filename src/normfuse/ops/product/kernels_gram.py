@@ -1,7 +1,9 @@
 """The Gram route's statistics: those of `y = x Wᵀ` from the mean `μ` and the covariance `S` of `x`.
 
 `scratch` holds the summed moments, and then each split's: K rows of products and one of sums. They are taken about
-zero, because `x` less a pivot would have to be rounded for the tensor cores, and that rounding is biased.
+zero, because `x` less a pivot would have to be rounded for the tensor cores, and that rounding is biased. Backward
+subtracts `s μᵀ` from a sum that may nearly equal it, so splits add up in float64, and `μ` has a second row for the
+digits that float32 drops.
 """
 
 import triton
@@ -39,7 +41,7 @@ def gram_kernel(
         else:
             products = add_product(products, tl.trans(a), a)
         sums = add_product(sums, tl.trans(a), ones)
-    slot, line = scratch + (split + 1) * (K + 1) * K, down(block // BLOCKS * BLOCK_K, BLOCK_K)
+    slot, line = scratch + K + (split + 1) * (K + 1) * K, down(block // BLOCKS * BLOCK_K, BLOCK_K)
     store(slot, line * K + right, products, (line < K) & (right < K))
     if block % BLOCKS == 0:
         store(slot + K * K, line, tl.sum(sums, 1, keep_dims=True) / 16, line < K)
@@ -51,12 +53,14 @@ def sum_kernel(
 ) -> None:
     SIZE: tl.constexpr = (K + 1) * K
     DEPTH: tl.constexpr = 8192 // BLOCK
-    index, total = across(tl.program_id(0) * BLOCK, BLOCK), zeros(DEPTH, BLOCK, False)
+    index, total = across(tl.program_id(0) * BLOCK, BLOCK), zeros(DEPTH, BLOCK, True)
     await_predecessor(DEPENDENT)
     for first in range(0, splits, DEPTH):
         split = down(first, DEPTH)
-        total += load(scratch + SIZE, split * SIZE + index, (split < splits) & (index < SIZE), False)
-    store(scratch, index, tl.sum(total, 0, keep_dims=True), index < SIZE)
+        total += load(scratch + K + SIZE, split * SIZE + index, (split < splits) & (index < SIZE), True)
+    summed = tl.sum(total, 0, keep_dims=True)
+    store(scratch, index, summed, index < SIZE)
+    store(scratch + K, index, summed - summed.to(tl.float32), (index >= K * K) & (index < SIZE))
 
 
 @triton.jit
@@ -107,9 +111,10 @@ def table_kernel(
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Writes the rows mean, invstd, scale and bias, and in training also `μ` and `W S`. In eval mode `scratch` is None.
+    """Writes the rows mean, invstd, scale and bias, and in training also `μ`, `W S` and what `μ` lacks.
 
-    `narrowed` gets the matrix as the other kernels read it: contiguous, and in the dtype of `x`.
+    In eval mode `scratch` is None. `narrowed` gets the matrix as the other kernels read it: contiguous, and in the
+    dtype of `x`.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     channel, column, shape = down(tl.program_id(0) * BLOCK_N, BLOCK_N), across(0, BLOCK_K), (N, K, STEP_N, STEP_K)
@@ -139,7 +144,10 @@ def table_kernel(
         terms = tl.sum(wide * wide * load(products, column * (K + 1), column < K, False), 1, keep_dims=True) * share
         if tl.max((terms + mean * mean > KAPPA * (variance + eps)).to(tl.int32)) != 0:
             variance = _direct_variance(x, w, mean, rows, walk, K)
-        store(table + 4 * N, column, centre, (column < K) & (tl.program_id(0) == 0))
+        if tl.program_id(0) == 0:
+            exact = (load(sums, column, column < K, True) + load(sums + K, column, column < K, True)) / rows
+            store(table + 4 * N, column, centre, column < K)
+            store(table + 4 * N + K + N * K, column, exact - centre, column < K)
         store(table + 4 * N + K, channel * K + column, covariance, live & (column < K))
         move_average(running_mean, mean + load_offset(offset, channel, live, DTYPE), momentum, channel, live, False)
         move_average(running_var, variance / (1 - share), momentum, channel, live, False)

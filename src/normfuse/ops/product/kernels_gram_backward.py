@@ -112,16 +112,18 @@ def parameters_kernel(
     DEPTH: tl.constexpr = 4096 // BLOCK_K
     channel, column = tl.program_id(0), tl.arange(0, BLOCK_K)
     live, partials = column < K, _partials(scratch, K, N) + channel * splits * (K + PAD)
-    products, sums = zeros(DEPTH, BLOCK_K, False), zeros(DEPTH, 1, False)
+    products, sums = zeros(DEPTH, BLOCK_K, True), zeros(DEPTH, 1, True)
     await_predecessor(DEPENDENT)
     for first in range(0, splits, DEPTH):
         split = down(first, DEPTH)
-        products += load(partials, split * (K + PAD) + column[None, :], (split < splits) & live[None, :], False)
-        sums += load(partials + K, split * (K + PAD), split < splits, False)
+        products += load(partials, split * (K + PAD) + column[None, :], (split < splits) & live[None, :], True)
+        sums += load(partials + K, split * (K + PAD), split < splits, True)
     h, s, w = tl.sum(products, 0), tl.sum(sums), load(matrix, channel * K + column, live, False)
     invstd, scale = tl.load(table + N + channel), tl.load(table + 2 * N + channel)
     if TRAINING:
-        h -= s * load(table + 4 * N, column, live, False)
+        h -= s * (load(table + 4 * N, column, live, True) + load(table + 4 * N + K + N * K, column, live, True))
+    h, s = h.to(tl.float32), s.to(tl.float32)
+    if TRAINING:
         dgamma = invstd * tl.sum(w * h)
         pull = -scale * invstd * dgamma
         dw = scale * h + pull * load(table + 4 * N + K, channel * K + column, live, False)

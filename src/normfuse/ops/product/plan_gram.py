@@ -29,7 +29,7 @@ class GramPlan:
         self.problem, self.route = problem, "Gram" if problem.training else "folded into the product"
         k, n, cores = problem.k, problem.n, problem.profile.cores
         self._narrows = problem.matrix_dtype != problem.dtype or problem.matrix_strides[:2] != (k, 1)
-        self._table_size = 4 * n + (k + n * k) * problem.training
+        self._table_size = 4 * n + (n + 2) * k * problem.training
         self._table = problem.launch(
             kernels.table_kernel, cdiv(n, 16), 4 if k <= 64 else 8,
             KAPPA=torch.finfo(problem.dtype).eps / 4 / _VARIANCE_ERROR,
@@ -47,7 +47,7 @@ class GramPlan:
             )  # fmt: skip
             block = 32 if k <= 64 else 128
             self._sum = problem.launch(kernels.sum_kernel, cdiv(size, block), 8, splits=splits, BLOCK=block)
-            self._scratch_size = (splits + 1) * size
+            self._scratch_size = k + (splits + 1) * size
 
     def statistics(self, inputs: tuple, buffers: tuple, scalars: tuple) -> tuple[Tensor, Tensor]:
         """Moves the running statistics. Returns the table, and the matrix as the kernels read it."""
