@@ -8,11 +8,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["NORMFUSE_BACKEND"] = "triton"
+os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from normfuse.ops.product import tuning as product_tuning
+from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
 
@@ -86,7 +88,8 @@ def launches(monkeypatch):
     call = Launch.__call__
 
     def recording(self, *args):
-        seen.append(self)
+        if launch._compiling.get() is None:
+            seen.append(self)
         call(self, *args)
 
     monkeypatch.setattr(Launch, "__call__", recording)

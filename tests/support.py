@@ -99,5 +99,7 @@ def arrangements(draw, dims):
 
 def run_python(*args, **environment):
     """Runs Python as a user would: without the tests' settings."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "NORMFUSE_BACKEND")}
+    inherited = {
+        k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "NORMFUSE_BACKEND", "NORMFUSE_REPLAY")
+    }
     return subprocess.run([sys.executable, *args], env=inherited | environment, capture_output=True, text=True)

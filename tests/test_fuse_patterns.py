@@ -1,6 +1,7 @@
 """Which chains `fuse` takes, which it leaves, and that the results are eager's either way."""
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from fuse_support import Model, assert_same_step, batch, pair, two_blocks
@@ -180,11 +181,22 @@ def test_batch_norms_without_some_state_are_fused_and_named(options):
     assert_same_step(fused, stock, batch())
 
 
-def test_momentum_none_is_right_and_explained():
+def test_momentum_none_is_fused():
     fused, stock = pair(Model(two_blocks, momentum=None))
+    for _ in range(3):
+        assert_same_step(fused, stock, batch())
+    assert [entry.name for entry in normfuse.explain(fused, batch()).fused] == ["bn", "bn2"]
+
+
+def test_momentum_none_in_a_forward_of_its_own_is_right_and_explained():
+    model = Model(two_blocks)
+    model.bn = timm.layers.BatchNormAct2d(4, momentum=None)
+    fused, stock = pair(model)
     for _ in range(2):
         assert_same_step(fused, stock, batch())
-    assert all("momentum=None" in entry.reason for entry in normfuse.explain(fused, batch()).skipped)
+    assert all(
+        "momentum=None" in entry.reason for entry in normfuse.explain(fused, batch()).skipped if entry.name == "bn"
+    )
 
 
 def test_our_own_modules_are_fused_inside_a_fused_model():

@@ -1,17 +1,20 @@
-"""Synchronised batch norm, with real processes over gloo. On a GPU they share it."""
+"""Synchronised batch norm, DDP and FSDP2, with real processes over gloo. On a GPU they share it."""
 
 import copy
 import datetime
 import os
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from fuse_support import Model, assert_same_step, batch, pair, step, two_blocks
 from support import DEVICE, assert_values, column, randn
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import normfuse
 from normfuse.nn import BatchNormAct
@@ -42,9 +45,12 @@ def same_as_one_process(rank, sizes, activation):
             x, *state, True, residual=residual, activation=activation, process_group=dist.group.WORLD
         )
 
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as collective:
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as forward,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as backward,
+    ):
         rows, parameters, buffers = run(ours, *(whole.split(sizes)[rank] for whole in (x, residual, grad)))
-    assert collective.call_count == 2
+    assert (forward.call_count, backward.call_count) == (1, 1)
     dist.all_reduce(parameters)
     expected = run(
         lambda x, residual, state: getattr(F, activation)(F.batch_norm(x, *state, True) + residual), x, residual, grad
@@ -70,13 +76,82 @@ def fused_under_ddp(rank, before):
     if not before:
         normfuse.fuse(fused)
     torch.manual_seed(rank)
-    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch:
+    with counted_launches() as launch:
         for _ in range(2):
             assert_same_step(fused, stock, batch())
     assert launch.call_count == 8
 
 
+def counted_launches():
+    return mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
+
+
+def projection(m, x):
+    return torch.relu(m.bn(m.conv(x)) + m.bn2(m.conv2(x)))
+
+
+def synchronised_as_one_process(rank, prepare, sizes, **options):
+    """`prepare` gets a model with stock SyncBatchNorms. Returns it, and the launches of the last step."""
+    torch.manual_seed(0)
+    model, stock = pair(Model(projection, **options))
+    model = prepare(nn.SyncBatchNorm.convert_sync_batchnorm(normfuse.unfuse(model)))
+    for counts in sizes:
+        x, grad, results = batch(sum(counts)), batch(sum(counts)), []
+        for module, part in ((stock, lambda t: t), (model, lambda t, counts=counts: t.split(counts)[rank])):
+            leaf = part(x).clone().requires_grad_()
+            with counted_launches() as launch:
+                out = module(leaf)
+                dx, *gradients = torch.autograd.grad(out, [leaf, *module.parameters()], part(grad))
+            results.append([out, dx, torch.cat([gradient.flatten() for gradient in gradients]), list(module.buffers())])
+        dist.all_reduce(results[1][2])
+        results[0][:2] = (whole.split(counts)[rank] for whole in results[0][:2])
+        torch.testing.assert_close(*results)
+    return model, launch.call_count
+
+
+def fused_sync_batch_norm(rank):
+    model, launches = synchronised_as_one_process(rank, normfuse.fuse, [[0, 3], [2, 3]])
+    assert launches == 12
+    assert [entry.ops for entry in normfuse.explain(model, batch()).fused] == [
+        ("batch_norm",),
+        ("batch_norm", "add", "relu"),
+    ]
+    synchronised_as_one_process(rank, normfuse.fuse, [[2, 3], [2, 3]], momentum=None)
+    if DEVICE == "cuda":  # A rank that runs unfused takes part in the same collectives.
+        synchronised_as_one_process(rank, normfuse.fuse if rank else lambda model: model, [[2, 3]])
+
+
+def compiled_modules(rank):
+    def prepare(model):
+        model.bn, model.bn2 = BatchNormAct(model.bn), BatchNormAct(model.bn2)
+        return torch.compile(model, backend="aot_eager", fullgraph=True)
+
+    synchronised_as_one_process(rank, prepare, [[2, 3]])
+
+
+def fused_under_fsdp(rank, before):
+    torch.manual_seed(0)
+    fused, stock = pair(nn.Sequential(Model(two_blocks), Model(two_blocks)))
+    if not before:
+        normfuse.unfuse(fused)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    for model in (fused, stock):
+        for unit in (*model, model):
+            fully_shard(unit, mesh=mesh)
+    normfuse.fuse(fused)
+    torch.manual_seed(rank)
+    with counted_launches() as launch:
+        for x in (batch(), batch()):
+            results = [step(model, x) for model in (fused, stock)]
+            for result in results:
+                result["gradients"] = {name: grad.to_local() for name, grad in result["gradients"].items()}
+            torch.testing.assert_close(*results)
+    assert launch.call_count == 16
+
+
 def worker(rank, store):
+    os.environ["LOCAL_RANK"] = "0"
+    warnings.filterwarnings("error", "normfuse")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     for backends in (("triton", "triton"), ("triton", "torch")):
@@ -89,8 +164,11 @@ def worker(rank, store):
     os.environ["NORMFUSE_BACKEND"] = "triton"
     for before in (True, False):
         fused_under_ddp(rank, before)
+        fused_under_fsdp(rank, before)
+    fused_sync_batch_norm(rank)
+    compiled_modules(rank)
     dist.destroy_process_group()
 
 
-def test_uneven_and_empty_ranks_and_ddp(tmp_path):
+def test_uneven_and_empty_ranks_ddp_fsdp_and_sync_batch_norm(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

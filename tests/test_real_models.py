@@ -1,13 +1,17 @@
 """Stock architectures give the same outputs, gradients and buffers fused and unfused, with every batch norm fused."""
 
+import copy
+
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 from fuse_support import assert_same_step, pair
-from support import channels_last, randn
+from support import DEVICE, assert_accurate, channels_last, randn
 
 import normfuse
+from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
 
 MODELS = [
@@ -47,9 +51,29 @@ def test_every_batch_norm_is_fused(monkeypatch, name):
     monkeypatch.setattr(Launch, "__call__", lambda *args: None)  # The interpreter would take minutes.
     x = randn(2, 3, 32, 32)
     model = build(name).to(x.device)
+    monkeypatch.setenv("NORMFUSE_REPLAY", "1")
+    monkeypatch.setattr(cuda_graphs, "recorder", lambda device: True)
     report = normfuse.explain(model, x)
+    assert report.replay == ("graph 1 is replayed while the host would set the pace",)
     names = {name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)}
     assert {entry.name for entry in report.fused} == names and not report.skipped
     if name == "torchvision:resnet50":
         assert sum(entry.ops[-3:] == ("batch_norm", "add", "relu") for entry in report.fused) == 16
         assert sum("fork" in entry.route for entry in report.fused) == 15
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_pretrained_resnet_gives_the_same_logits(launches, training):
+    try:
+        stock = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    except Exception as error:  # Each layer between here and the model hub has its own errors.
+        pytest.skip(f"the weights cannot be downloaded: {type(error).__name__}")
+    size = 224 if DEVICE == "cuda" else 48
+    x = channels_last(F.interpolate(randn(4, 3, 12, 12), size, mode="bicubic"))
+    stock = stock.to(DEVICE, memory_format=torch.channels_last).train(training)
+    with torch.no_grad():
+        ours, exact = normfuse.fuse(copy.deepcopy(stock))(x), copy.deepcopy(stock).double()(x.double())
+        theirs = stock(x)
+    print(f"logits up to {exact.abs().max():.1f} differ by {(ours - theirs).abs().max():.1e}")
+    assert_accurate("logits", ours, theirs, exact)
+    assert torch.equal(ours.argmax(1), theirs.argmax(1)) and len(launches) >= 20

@@ -1,11 +1,13 @@
 """What a training script does around a model, done to a fused one, to our modules, and to their stock equivalent."""
 
 import copy
+import functools
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, channels_last, randn
+from support import DEVICE, channels_last, randn, run_python
 from torch import nn
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
@@ -78,10 +80,17 @@ def per_sample_gradients(model, x):
     return torch.func.vmap(torch.func.grad(lambda one: model(one[None]).square().sum()))(x)
 
 
-def exported(model, x):
-    program = torch.export.export(model.eval(), (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+def exported(model, x, strict=False):
+    program = torch.export.export(model.eval(), (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=strict)
     assert all(node.target.namespace == "aten" for node in program.graph.nodes if node.op == "call_function")
     return program.module()(x[:2])
+
+
+def through_onnx(model, x):
+    program = torch.onnx.export(model.float().eval(), (x.detach().float(),), dynamo=True, verbose=False)
+    assert {node.domain for node in program.model_proto.graph.node} == {""}
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(None, {session.get_inputs()[0].name: x.detach().float().cpu().contiguous().numpy()})
 
 
 def compiled(model, x):
@@ -98,6 +107,8 @@ FEATURES = {
     "EMA and update_bn": averaged,
     "vmap of grad": per_sample_gradients,
     "export": exported,
+    "strict export": functools.partial(exported, strict=True),
+    "ONNX": through_onnx,
     "compile": compiled,
 }
 
@@ -111,4 +122,38 @@ def test_it_gives_the_stock_models_results(launches, make, feature):
     for model in (make(copy.deepcopy(stock)), stock):
         results.append((FEATURES[feature](model, x.clone().requires_grad_()), list(model.bns.buffers())))
     torch.testing.assert_close(*results, **({"rtol": 0, "atol": 2**-9} if half else {}))
-    assert bool(launches) == (feature not in ("vmap of grad", "export", "compile"))
+    steps_aside = (
+        "export" in feature or feature in ("vmap of grad", "ONNX") or (feature == "compile" and make is not Ours)
+    )
+    assert bool(launches) != steps_aside
+
+
+class Small(nn.Module):
+    def forward(self, x):
+        y = normfuse.batch_norm_max_pool(x, x.new_zeros(8), x.new_ones(8), kernel_size=2, activation="relu")
+        y = normfuse.gate_blend_normalize(normfuse.leaky_relu(y), normfuse.normalize(y), 0.3, dim=1)
+        return normfuse.soft_margin_loss(y, y.sign(), reduction="none")
+
+
+@pytest.mark.parametrize("feature", ["vmap of grad", "export", "strict export", "ONNX"])
+def test_the_other_operators_give_plain_ones(launches, feature):
+    x = channels_last(randn(3, 8, 4, 4))
+    if feature == "vmap of grad":
+        expected = torch.autograd.grad(Small()(x.requires_grad_()).square().sum(), x)[0]
+    else:
+        expected = [Small()(x).cpu().numpy()] if feature == "ONNX" else Small()(x[:2])
+    launches.clear()
+    torch.testing.assert_close(FEATURES[feature](Small(), x), expected)
+    assert not launches
+
+
+def test_an_exported_program_runs_without_normfuse(tmp_path):
+    model, x = Ours(Stock()).to(DEVICE).eval(), randn(3, 8, 2, 3)
+    torch.export.save(torch.export.export(normfuse.fuse(model), (x,)), tmp_path / "model.pt2")
+    torch.save((x, model(x)), tmp_path / "data.pt")
+    script = (
+        "import sys, torch; sys.modules['normfuse'] = None; torch.backends.cudnn.allow_tf32 = False;"
+        "x, y = torch.load(sys.argv[2]); torch.testing.assert_close(torch.export.load(sys.argv[1]).module()(x), y)"
+    )
+    result = run_python("-c", script, tmp_path / "model.pt2", tmp_path / "data.pt")
+    assert result.returncode == 0, result.stderr[-2000:]

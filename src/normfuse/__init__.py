@@ -8,6 +8,7 @@ from normfuse.ops.batch_norm import batch_norm
 from normfuse.ops.batch_norm.finalize import batch_norm_finalize
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import gate_blend_normalize, normalize
+from normfuse.ops.pool import batch_norm_max_pool
 from normfuse.ops.product import conv_batch_norm, linear_batch_norm
 from normfuse.ops.product.unit import Branch, residual_unit
 from normfuse.ops.soft_margin import soft_margin_loss
@@ -19,6 +20,7 @@ __all__ = [
     "Report",
     "batch_norm",
     "batch_norm_finalize",
+    "batch_norm_max_pool",
     "conv_batch_norm",
     "explain",
     "fuse",

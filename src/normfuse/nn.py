@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from normfuse.ops import activations, product
-from normfuse.ops.batch_norm import chain
+from normfuse.ops.batch_norm.module import as_module, is_cumulative, norm_arguments, process_group
 from normfuse.ops.batch_norm.twin import add_and_activate
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
@@ -26,7 +25,6 @@ __all__ = [
 ]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_DIMENSIONS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 
 class _Activated(nn.Module):
@@ -47,18 +45,15 @@ class _Activated(nn.Module):
     def _normalize(self, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         if not _is_stock(bn):
             return add_and_activate(bn(input), residual, self.activation, self.negative_slope)
-        arguments, counter = _norm_arguments(bn, input)
-        return chain(
-            input, *arguments, residual, self.activation, self.negative_slope, counter, False, False, _process_group(bn)
-        )
+        return as_module(bn, input, residual, self.activation, self.negative_slope)
 
     def _multiply_and_normalize(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         factors = _product_arguments(layer, input)
-        if factors is None or not _is_stock(bn):
+        if factors is None or not _is_stock(bn) or is_cumulative(bn):
             return self._normalize(bn, layer(input), residual)
-        arguments, counter = _norm_arguments(bn, input)
+        arguments, counter = norm_arguments(bn, input)
         call = (*factors, input, *arguments, residual, self.activation, self.negative_slope, counter)
-        return product.chain(*call, group=_process_group(bn))
+        return product.chain(*call, group=process_group(bn))
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
@@ -129,12 +124,15 @@ class ResidualUnit(_Activated):
         sides = []
         for conv, bn, x in branches:
             factors = _product_arguments(conv, x)
-            if factors is None or not _is_stock(bn) or _process_group(bn) is not None:
-                main, shortcut = (bn(conv(x)) for conv, bn, x in branches)
-                return add_and_activate(main, shortcut, self.activation, self.negative_slope)
-            arguments, counter = _norm_arguments(bn, x)
+            if factors is None or not _is_stock(bn) or is_cumulative(bn) or process_group(bn) is not None:
+                return self._one_by_one(*branches[0], *branches[1])
+            arguments, counter = norm_arguments(bn, x)
             sides.append((*factors, x, *arguments, counter))
         return unit(sides[0], sides[1], self.activation, self.negative_slope)
+
+    def _one_by_one(self, conv: Any, bn: Any, x: Tensor, shortcut_conv: Any, shortcut_bn: Any, z: Tensor) -> Tensor:
+        main = as_module(bn, conv(x)) if _is_stock(bn) else bn(conv(x))
+        return self._normalize(shortcut_bn, shortcut_conv(z), main)
 
 
 class GateBlendNormalize(nn.Module):
@@ -188,21 +186,6 @@ class SoftMarginLoss(nn.Module):
         return f"reduction={self.reduction!r}"
 
 
-def _norm_arguments(bn: Any, input: Tensor) -> tuple[tuple[Any, Any, Any, Any, bool, float, float], Tensor | None]:
-    """What `bn` would pass to `F.batch_norm` after the input, and the batch counter that it would increment."""
-    dimensions = _DIMENSIONS.get(type(bn))
-    if dimensions and isinstance(input, Tensor) and input.dim() not in dimensions:
-        raise ValueError(f"expected {' or '.join(f'{n}D' for n in dimensions)} input (got {input.dim()}D input)")
-    tracks = bn.training and bn.track_running_stats
-    counter = bn.num_batches_tracked if tracks else None
-    momentum = bn.momentum
-    if momentum is None:
-        momentum = 0.0 if counter is None else 1 / (int(counter) + 1)
-    mean, variance = (bn.running_mean, bn.running_var) if tracks or not bn.training else (None, None)
-    training = bn.training or (mean is None and variance is None)
-    return (mean, variance, bn.weight, bn.bias, training, momentum, bn.eps), counter
-
-
 def _product_arguments(layer: Any, input: Tensor) -> tuple[Any, Any, Any] | None:
     """The matrix, offset and geometry of a stock layer, or None if it must be called as it is."""
     if type(layer) not in (nn.Linear, *_CONVOLUTIONS) or _is_customized(layer):
@@ -221,9 +204,3 @@ def _is_stock(bn: nn.Module) -> bool:
 
 def _is_customized(module: nn.Module) -> bool:
     return "forward" in vars(module) or torch_private.has_hooks(module)
-
-
-def _process_group(bn: nn.Module) -> Any:
-    if isinstance(bn, nn.SyncBatchNorm) and bn.training and dist.is_available() and dist.is_initialized():
-        return bn.process_group or dist.group.WORLD
-    return None

@@ -23,10 +23,12 @@ ARITHMETIC = targets("add sub mul")
 _FRESH = {*PRODUCTS, *ARITHMETIC} | targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh relu relu6 hardtanh leaky_relu silu gelu hardswish "
     "hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square sqrt rsqrt lerp normalize"
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square sqrt rsqrt lerp normalize "
+    "empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like layer_norm group_norm softmax "
+    "adaptive_max_pool1d adaptive_max_pool2d"
 )
 _READ_ONLY = targets("size getitem view reshape flatten permute transpose contiguous to float dropout interpolate")
-_IN_PLACE = targets("iadd imul add_ mul_ div_ relu_ hardtanh_ leaky_relu_ bernoulli_")
+_IN_PLACE = targets("iadd imul add_ mul_ div_ relu_ hardtanh_ leaky_relu_ bernoulli_ copy_")
 _INPLACE_POSITIONS = {F.relu: 1, F.relu6: 1, F.silu: 1, F.hardswish: 1, F.hardsigmoid: 1, F.leaky_relu: 2}
 _INPLACE_POSITIONS |= {F.hardtanh: 3, F.dropout: 3}  # type: ignore[dict-item]
 
@@ -73,6 +75,11 @@ def _is_among(node: Node, among: set[Any]) -> bool:
 def is_fresh(node: Node) -> bool:
     """Whether a node returns new memory and writes to nothing else, running statistics aside."""
     return _is_among(node, _FRESH) and is_tensor(node)
+
+
+def is_known(node: Node) -> bool:
+    """Whether the lists above have this operator."""
+    return node.target in _FRESH or node.target in _READ_ONLY or node.target in _IN_PLACE
 
 
 def owners(values: Iterable[Any]) -> set[Node]:

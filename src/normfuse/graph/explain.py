@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
 from normfuse.graph import install
 from normfuse.graph.report import Entry, Report
-from normfuse.ops import batch_norm, normalize, soft_margin
+from normfuse.ops import batch_norm, normalize, pool, soft_margin
+from normfuse.ops.batch_norm.module import is_cumulative
 from normfuse.ops.product.unit import unit
-from normfuse.runtime import notes, torch_private
+from normfuse.runtime import cuda_graphs, notes, torch_private
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
@@ -21,19 +22,35 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     The model need not be fused. It runs once; its buffers and the random number generators are then put back.
     """
+    from normfuse.graph.replay import why_not_now
+    from normfuse.graph.replayable import obstacle
     from normfuse.graph.rewrite import rewrite
     from normfuse.graph.runner import Runner
 
     install.check_model(model)
     recorder = _Recorder(model)
-    runner = Runner(lambda graph, inputs: rewrite(graph, recorder.instrument).forward)
+    replays: list[str] = []
+
+    def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        graphs: list[Graph] = []
+        rewrite(module, graphs.append)
+        if any(isinstance(value, torch.Tensor) and cuda_graphs.recorder(value.device) for value in inputs):
+            reason = why_not_now() or obstacle(module.graph)
+            verdict = f"is not replayed: {reason}" if reason else "is replayed while the host would set the pace"
+            replays.append(f"graph {len(replays) + 1} {verdict}")
+        for graph in graphs:
+            recorder.instrument(graph)
+            graph.owning_module.recompile()  # type: ignore[union-attr]
+        return module.forward
+
+    runner = Runner(backend)
     with _state_restored(model):
         runner.call(model, args, kwargs)
     entries = recorder.entries
     for name, module in model.named_modules():
         if torch_private.is_batch_norm(module) and name not in entries:
             entries[name] = Entry(name, ("batch_norm",), None, _why_unseen(module, runner.failures))
-    return Report(tuple(entries.values()))
+    return Report(tuple(entries.values()), tuple(replays))
 
 
 class _Recorder:
@@ -49,16 +66,16 @@ class _Recorder:
                 node.target = self._noting(node.target, node.meta["matches"])
 
     def _noting(self, target: Any, matches: list[tuple[Any, str]]) -> Callable[..., Any]:
-        def batch_norms(*arguments: Any) -> Any:
+        def batch_norms(*arguments: Any, **named: Any) -> Any:
             heard: list[notes.Note] = []
             token = notes.listener.set(heard)
             try:
-                result = target(*arguments)
+                result = target(*arguments, **named)
             finally:
                 notes.listener.reset(token)
             calls = arguments[1::-1] if target is unit else [arguments]
             for call, (chain, path), note in zip(calls, matches, heard, strict=True):
-                name = self._name(call[1:5] if target is batch_norm.chain else call[4:8], path)
+                name = self._name(call[1:5] if target in (batch_norm.chain, pool.chain) else call[4:8], path)
                 ops = (note.product, *chain.ops) if note.product else chain.ops
                 route = note.route and note.route + ", fork" * (arguments[-2] and call is calls[-1])
                 self.entries.setdefault(name, Entry(name, ops, route, note.reason or chain.remark))
@@ -92,10 +109,8 @@ class _Recorder:
 
 
 def _why_unseen(module: Any, failures: list[Exception]) -> str:
-    if module.training and module.momentum is None and module.track_running_stats:
-        return "with momentum=None the module reads its batch counter on the host, which cannot be captured"
-    if isinstance(module, nn.SyncBatchNorm) and module.training and torch.distributed.is_initialized():
-        return "SyncBatchNorm across ranks is left to PyTorch"
+    if is_cumulative(module) and not failures:
+        return "with momentum=None, a forward of its own that reads the batch counter on the host cannot be captured"
     if failures:
         return str(failures[0]).strip().partition("\n")[0]
     return "it did not run, or ran outside the captured graphs; TORCH_LOGS=graph_breaks shows where those end"

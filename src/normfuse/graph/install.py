@@ -101,10 +101,9 @@ class _Entry(_Attached):
     @property
     def runner(self) -> Any:
         if self._runner is None:
-            from normfuse.graph.rewrite import rewrite
             from normfuse.graph.runner import Runner
 
-            self._runner = Runner(lambda graph, inputs: rewrite(graph).forward)
+            self._runner = Runner()
         return self._runner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph import effects
-from normfuse.ops import activations
+from normfuse.ops import activations, batch_norm, pool
 from normfuse.runtime.torch_private import example_value
 
 
@@ -37,15 +37,19 @@ class Chain:
     """Where the fused operator runs: at the add if there is one, else at the batch norm."""
     increment: Node | None
     """The update of `num_batches_tracked`."""
+    group: str | None = None
+    """The name of the process group that the statistics span."""
     residual: Node | None = None
     activation: str | None = None
     slope: Any = 0.0
+    pooled: bool = False
     remark: str | None = None
     """Why the chain does not go further, where that may surprise."""
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return tuple(name for name in ("batch_norm", "add" if self.residual else None, self.activation) if name)
+        names = ("batch_norm", "add" if self.residual else None, self.activation, "max_pool" if self.pooled else None)
+        return tuple(name for name in names if name)
 
     @property
     def counter(self) -> Any:
@@ -78,9 +82,9 @@ _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 def match_chain(node: Node) -> Chain | None:
     """The longest chain that starts at `node`, if that is a batch norm."""
-    if node.op != "call_function" or node.target is not F.batch_norm:
+    if node.op != "call_function" or node.target not in (F.batch_norm, batch_norm.across_ranks):
         return None
-    chain = Chain(BatchNormCall(*node.args, **node.kwargs), [node], node, _increment_before(node))
+    chain = Chain(BatchNormCall(*node.args[:8], **node.kwargs), [node], node, _increment_before(node), *node.args[8:])  # type: ignore[arg-type]
     user = _sole_user(chain)
     if user is not None and user.target in _ADDS and len(user.args) == 2 and not user.kwargs:
         residual = user.args[1] if user.args[0] is node else user.args[0]
@@ -98,6 +102,21 @@ def match_chain(node: Node) -> Chain | None:
             chain.activation, chain.slope = found
             chain.nodes.append(user)
     return chain
+
+
+def match_pool(chain: Chain) -> tuple[Any, ...] | None:
+    """Extends a chain by the max-pool that alone reads it, and returns that pool's window."""
+    value = example_value(chain.nodes[0])
+    if chain.residual is not None or chain.group or value.dim() != 4 or not statically_known_true(value.stride(1) == 1):
+        return None
+    user = _sole_user(chain)
+    if user is None or user.target not in (F.max_pool2d, torch.max_pool2d) or user.all_input_nodes != chain.nodes[-1:]:
+        return None
+    if not effects.is_tensor(user) or not user.args:  # It returns the indices too.
+        return None
+    chain.nodes.append(user)
+    chain.pooled = True
+    return pool.as_window(*user.args[1:6], **{name: v for name, v in user.kwargs.items() if name != "return_indices"})
 
 
 def _increment_before(node: Node) -> Node | None:
@@ -141,6 +160,12 @@ def _why_not_added(chain: Chain, add: Node, residual: Any) -> str | None:
     for crossed in effects.between(start, add):
         if effects.may_write(crossed, (call.input, call.weight, call.bias)) or effects.may_touch(crossed, buffers):
             return "an operator before the add may touch the batch norm's tensors"
+        if (
+            chain.group
+            and effects.is_call(crossed)
+            and (crossed.target is start.target or not effects.is_known(crossed))
+        ):
+            return "collectives must run in the same order on every rank"
     return None
 
 

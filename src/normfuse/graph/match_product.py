@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from normfuse.graph import effects
 from normfuse.ops import product
-from normfuse.ops.product import routing, tuning
+from normfuse.ops.product import describe, tuning
 from normfuse.runtime.torch_private import example_value
 
 _MATRIX_PRODUCTS = effects.targets("matmul mm")
@@ -32,7 +32,7 @@ def match_product(node: Any, norm: Node) -> Product | None:
     if found is None or not all(map(effects.is_tensor, found[:2])) or norm.args.count(node) > 1:
         return None
     x, matrix = example_value(found.x), example_value(found.matrix)
-    if x.dim() != matrix.dim() or not routing.is_pointwise(matrix, found.geometry):
+    if x.dim() != matrix.dim() or not describe.is_pointwise(matrix, found.geometry):
         return None
     if found.offset is not None and not effects.may_be_equal(
         example_value(found.offset).shape, example_value(node).shape[1:2]

@@ -22,6 +22,8 @@ class Report:
     """What `fuse` does with a model on given inputs. It prints as a table."""
 
     entries: tuple[Entry, ...]
+    replay: tuple[str, ...] = ()
+    """On a GPU, for each captured graph: whether it may be replayed as a CUDA graph, or why not."""
 
     @property
     def fused(self) -> list[Entry]:
@@ -36,4 +38,4 @@ class Report:
         rows += [(e.name, " + ".join(e.ops), e.route or "not fused", e.reason or "") for e in self.entries]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"{len(self.fused)} of {len(self.entries)} chains fused"])
+        return "\n".join([*lines, *self.replay, f"{len(self.fused)} of {len(self.entries)} chains fused"])

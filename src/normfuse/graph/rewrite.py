@@ -1,4 +1,4 @@
-"""The one pass over a captured graph. The graph then runs as it is, with no code generation."""
+"""The one pass over a captured graph."""
 
 import operator
 from collections.abc import Callable
@@ -9,38 +9,52 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph import effects
-from normfuse.graph.match_batch_norm import Chain, match_chain
+from normfuse.graph.match_batch_norm import Chain, match_chain, match_pool
 from normfuse.graph.match_product import can_wait, match_product
 from normfuse.graph.match_small import Match, match_small
-from normfuse.ops import batch_norm, leaky_relu, normalize, product, soft_margin
+from normfuse.ops import batch_norm, leaky_relu, normalize, pool, product, soft_margin
 from normfuse.ops.product.unit import unit
-from normfuse.runtime import torch_private
+from normfuse.runtime import compiler, torch_private
 from normfuse.runtime.torch_private import example_value
 
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch twins. That is
 # welcome for batch norm alone, whose twin is matched again and may then fork.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
 
-NORMS = (batch_norm.chain, product.chain, unit)
+NORMS = (batch_norm.chain, product.chain, unit, pool.chain)
 """The fused operators that hold a batch norm. The last two arguments of each are `fork` and `stock`."""
-effects.declare_fresh(*NORMS, normalize.blend_normalize, soft_margin.loss)
+effects.declare_fresh(*NORMS, batch_norm.across_ranks, normalize.blend_normalize, soft_margin.loss)
 
 
 class LeaveAlone(Exception):
     """This graph would not behave as the code it was captured from. The message says why."""
 
 
-def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph: None) -> GraphModule:
-    """Fuses what it can, in place. `finish` gets each rewritten graph, whose fused nodes have "matches" in `meta`."""
+def rewrite(
+    module: GraphModule, finish: Callable[[Graph], None] = lambda graph: None, compiled: bool = False
+) -> GraphModule:
+    """Fuses what it can, in place.
+
+    Args:
+        finish: gets each rewritten graph, whose fused nodes have "matches" in `meta`.
+        compiled: whether a compiler takes the graph next. Otherwise it must run as it is.
+    """
     graph = module.graph
     for node in graph.nodes:
-        if torch_private.is_higher_order(node.target):
+        if torch_private.is_usage_log(node.target) and not node.users:  # It would count as an unknown effect.
+            graph.erase_node(node)
+        elif node.target is compiler.call:
+            node.target, node.args = compiler.OPERATORS[node.args[0]], node.args[1:]
+        elif compiled and torch_private.is_checkpoint(node.target):
+            rewrite(module.get_submodule(node.args[0].target), finish, compiled)  # type: ignore[arg-type]
+        elif not compiled and torch_private.is_higher_order(node.target):
             _restore_checkpoint(module, node, finish)
     effects.name_each_value(graph)
     for node in list(graph.nodes):
         if match := match_small(node):
             _replace_small(graph, match)
     fused = [_replace(graph, chain) for node in list(graph.nodes) if (chain := match_chain(node))]
+    fused = [node for node in fused if node.target is batch_norm.chain and not node.kwargs]
     for node in fused:
         _absorb_product(graph, node)
     for node in fused:  # A shortcut comes earlier than the chain that takes it in.
@@ -53,11 +67,13 @@ def rewrite(module: GraphModule, finish: Callable[[Graph], None] = lambda graph:
 
 
 def _replace(graph: Graph, chain: Chain) -> Node:
+    window = match_pool(chain)
     # Positional arguments only: the call is on every step's critical path.
-    arguments = (*chain.call, chain.residual, chain.activation, chain.slope, chain.counter, False, True)
+    arguments = (*chain.call, window or chain.residual, chain.activation, chain.slope, chain.counter, False, True)
     with graph.inserting_before(chain.position):
-        fused = graph.call_function(batch_norm.chain, arguments)
-    fused.meta = {**chain.nodes[0].meta, "matches": [(chain, torch_private.module_path(chain.nodes[0]))]}
+        target = pool.chain if window else batch_norm.chain
+        fused = graph.call_function(target, arguments, {"group": chain.group} if chain.group else {})  # type: ignore[arg-type]
+    fused.meta = {**chain.nodes[-1].meta, "matches": [(chain, torch_private.module_path(chain.nodes[0]))]}
     chain.nodes[-1].replace_all_uses_with(fused)
     for node in (*reversed(chain.nodes), chain.increment):
         if node is not None:
@@ -72,7 +88,7 @@ def _absorb_product(graph: Graph, node: Node) -> None:
         if found.transposed:
             with graph.inserting_before(node):
                 matrix = graph.call_method("t", (matrix,))
-            matrix.meta = {key: value for key, value in found.matrix.meta.items() if key != "matches"}
+            torch_private.set_example_value(matrix, example_value(found.matrix).t())
         node.target, node.args = product.chain, (matrix, found.offset, found.geometry, found.x, *node.args[1:])
         graph.erase_node(source)
 
@@ -88,7 +104,9 @@ def _absorb_shortcut(graph: Graph, node: Node) -> None:
         return {*side[4:6], side[11]} - {None}
 
     main, other, activation, slope = parts(node)
-    if other is None or other.target not in NORMS[:2] or list(other.users) != [node] or node.args.count(other) > 1:
+    if other is None or other.target not in NORMS[:2] or other.kwargs or "matches" not in other.meta:
+        return
+    if list(other.users) != [node] or node.args.count(other) > 1:
         return
     shortcut, *ending, _ = parts(other)
     if any(ending) or not can_wait(other, node, shortcut, updates(shortcut)):
@@ -125,6 +143,8 @@ def _fork(graph: Graph, node: Node) -> None:
     node.update_arg(len(node.args) - 2, True)
     with graph.inserting_after(node):
         first, second = (graph.call_function(operator.getitem, (node, index)) for index in range(2))
+    for alias in (first, second):
+        torch_private.set_example_value(alias, example_value(node))
     for user in users:
         user.replace_input_with(node, second if user is users[-1] else first)
 

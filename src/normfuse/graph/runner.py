@@ -4,12 +4,18 @@ import itertools
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.fx import GraphModule
 
+from normfuse.graph import rewrite
+from normfuse.graph.precompile import Precompiler
+from normfuse.graph.replay import Replays
 from normfuse.graph.rewrite import LeaveAlone
+from normfuse.ops.batch_norm.module import capturable_forward
 from normfuse.runtime import torch_private
 
 RECOMPILES_IN_A_ROW = 10
@@ -21,14 +27,24 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
 
 
+def _fusing(replays: "weakref.ref[Replays]") -> Callable[..., Any]:
+    def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        precompiler, owner = Precompiler(), replays()
+        rewrite.rewrite(module, precompiler.note)
+        return precompiler.before(owner.wrap(module) if owner else module.forward)
+
+    return backend
+
+
 class Runner:
     """One model's captured graphs. It holds no reference to the model, so replicas share it."""
 
-    def __init__(self, backend: Callable[..., Any]) -> None:
+    def __init__(self, backend: Callable[..., Any] | None = None) -> None:
+        self.replays = Replays()
         self.failures: list[Exception] = []
         """Why frames ran unfused, in the last call that traced any."""
         self.gave_up = False
-        self._backend = backend
+        self._backend = backend or _fusing(weakref.ref(self.replays))
         self._captured: Callable[..., Any] | None = None
         self._traced = False
         self._streak = 0
@@ -48,6 +64,7 @@ class Runner:
     def _run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         captured = self._captured or self._capture()
         self._traced = False
+        self.replays.count_call()
         try:
             result = captured(model, args, kwargs)
         except Exception:
@@ -66,7 +83,9 @@ class Runner:
             _forward.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": __builtins__}, name
         )
         with _lock:
-            captured = self._captured = self._captured or torch_private.capture(clone, self._backend, self._observe)
+            captured = self._captured = self._captured or torch_private.capture(
+                clone, self._backend, self._observe, capturable_forward
+            )
         return captured
 
     def _observe(self, error: Exception | None) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from normfuse.runtime import profiles
+from normfuse.runtime import profiles, torch_private
 from normfuse.runtime.profiles import Profile, Unsupported
 
 BACKENDS = ("auto", "triton", "torch")
@@ -40,6 +40,14 @@ def backend() -> str:
     if name not in BACKENDS:
         raise ValueError(f"NORMFUSE_BACKEND is {name!r}, but must be one of {', '.join(BACKENDS)}")
     return name
+
+
+def replays() -> bool:
+    """The value of NORMFUSE_REPLAY."""
+    setting = os.environ.get("NORMFUSE_REPLAY") or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"NORMFUSE_REPLAY is {setting!r}, but must be 0 or 1")
+    return setting == "1"
 
 
 def kernel_profile(device: torch.device) -> Profile:
@@ -77,6 +85,10 @@ def why_not(device: torch.device) -> str | None:
     return None
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in PLAIN_TENSORS or (torch_private.is_stand_in(tensor) and torch_private.transformed())
+
+
 def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) -> P | str:
     """A kernel plan for these tensors, or the reason to use PyTorch. Under `triton`, that reason is an error."""
     given = [tensor for tensor in tensors if tensor is not None]
@@ -86,7 +98,7 @@ def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) 
     try:
         profile = kernel_profile(given[0].device)
         for tensor in given:
-            if type(tensor) not in PLAIN_TENSORS:
+            if not is_plain(tensor):
                 raise Unsupported(f"the kernels take plain tensors, not {type(tensor).__name__}")
             if tensor.dtype == torch.float64 and not profile.float64:
                 raise Unsupported(f"the {profile.name} profile has no float64")

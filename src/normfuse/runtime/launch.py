@@ -1,7 +1,9 @@
 """A planned kernel launch, at about a third of the host time of `kernel[grid](...)`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from math import gcd
 from typing import Any
 
@@ -11,6 +13,28 @@ from normfuse.runtime import torch_private
 from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = torch_private.cuda_accessors()
+_compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+
+
+def is_compiled(tensor: Any) -> bool:
+    """Whether Triton would compile a kernel for this tensor, and not interpret it."""
+    return isinstance(tensor, torch.Tensor) and tensor.is_cuda and os.environ.get("TRITON_INTERPRET") != "1"
+
+
+@contextlib.contextmanager
+def only_compiling() -> Iterator[None]:
+    """Inside, a launch that would have to compile its kernel does that in the background, and does not run."""
+    try:
+        from normfuse.runtime import triton_private
+    except ImportError:
+        yield
+        return
+    with triton_private.compiling_in_parallel() as submit:
+        token = _compiling.set(submit)
+        try:
+            yield
+        finally:
+            _compiling.reset(token)
 
 
 class Launch:
@@ -55,7 +79,7 @@ class Launch:
             run(self.programs, 1, 1, _current_stream(self._index), *head, *pointers, *scalars, *self.fixed)
             return
         compiled = self._launch_ordinarily(tensors, scalars)
-        if aligned and not self._double and self._device.type == "cuda":
+        if compiled is not None and aligned and not self._double and self._device.type == "cuda":
             from normfuse.runtime import triton_private
 
             self._direct = triton_private.direct_launcher(compiled)
@@ -69,4 +93,7 @@ class Launch:
     def _launch_ordinarily(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float]) -> Any:
         device = self._device
         with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-            return self.kernel[(self.programs,)](*tensors, *self.as_arguments(scalars), *self.fixed, **self.options)
+            arguments = (*tensors, *self.as_arguments(scalars), *self.fixed)
+            if submit := _compiling.get():
+                return submit(device, self.kernel, arguments, self.options)
+            return self.kernel[(self.programs,)](*arguments, **self.options)

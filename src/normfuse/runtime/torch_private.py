@@ -1,11 +1,12 @@
 """Everything that normfuse uses of PyTorch beyond its documented interface, with the public way where there is one."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.autograd import forward_ad
 
 missing: list[str] = []
 """The private names that this PyTorch lacks."""
+capturing = False
+"""Whether the frame that Dynamo traces is one of `fuse`. Dynamo traces one at a time."""
 
 
 def _find(path: str, fallback: Any) -> Any:
@@ -34,6 +37,13 @@ _TRACING_MODES = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
+_compiling_context = _find("_guards.TracingContext.try_get", lambda: None)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
+_backward_pass = _find("_C._current_graph_task_id", lambda: 0)
+_precision = _find("_C._get_fp32_precision_getter", lambda backend, operator: "")
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+copy_each = _find("_foreach_copy_", lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources)))
+multiply_each = _find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
 _find("autograd.forward_ad._current_level", None)
 
 
@@ -64,6 +74,73 @@ def must_use_twin() -> bool:
     return torch.compiler.is_compiling() or transformed()
 
 
+def recording_for_compiler() -> bool:
+    """Whether torch.compile runs this call on stand-ins for its tensors, with no transform that needs more."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and not capturing
+        and _compiling_context() is not None
+        and _dispatch_depth() > 0
+        and any(_dispatch_mode(key) is not None for key in _TRACING_MODES)
+        and not (
+            torch.compiler.is_exporting() or _transforms_active() or getattr(forward_ad, "_current_level", -1) >= 0
+        )
+    )
+
+
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether this is what a tracer puts in the place of a tensor of no subclass."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def size_hint(size: Any) -> int:
+    """The value that a symbolic size had when it was traced, or 0 if it depends on data. This adds no guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def in_backward() -> bool:
+    return _backward_pass() != -1
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been written to in place."""
+    return tensor._version
+
+
+def stop_allocating_to(device: torch.device, pool: Any) -> None:
+    """After a capture that failed. Some versions of PyTorch have done this already."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def backward_of(node: Any) -> Callable[..., Any] | None:
+    """The `backward` of this one node of an autograd graph, if it is an `autograd.Function`'s."""
+    return node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def float32_precisions() -> tuple[str, str]:
+    """Whether products and convolutions may use TF32. The public flags raise once their two styles were mixed."""
+    return _precision("cuda", "matmul"), _precision("cuda", "conv")
+
+
+def named_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def traceable_gather(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, group.size(), group.group_name))
+
+
+def traceable_sum(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
+
+
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
     """One C++ call that says whether other tensors have these types, dtypes, devices, shapes, strides and flags."""
     plain = all(
@@ -79,8 +156,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 
 
-def needs_twin_backward(*grads: torch.Tensor | None) -> bool:
+def needs_twin_backward(plan: Any, *grads: torch.Tensor | None) -> bool:
     """Whether this backward pass is itself differentiated, batched or traced, or has a gradient with no memory."""
+    if hasattr(plan, "registered"):  # Such a plan exists to be traced.
+        return False
     for grad in grads:
         if grad is not None and (type(grad) is not torch.Tensor or _is_batched(grad) or _is_zeros(grad)):
             return True
@@ -137,6 +216,10 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
+def check_dimensions(batch_norm: Any, input: torch.Tensor) -> None:
+    batch_norm._check_input_dim(input)
+
+
 def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own buffers."""
     return module._buffers
@@ -145,6 +228,10 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
 def example_value(node: torch.fx.Node) -> Any:
     """The fake tensor, or other value, that Dynamo saw at this node."""
     return node.meta.get("example_value")
+
+
+def set_example_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
 
 
 def is_plain(example: torch.Tensor) -> bool:
@@ -164,6 +251,11 @@ def is_buffer(placeholder: torch.fx.Node) -> bool:
     return "_buffers_" in str(placeholder.target)
 
 
+def is_usage_log(target: Any) -> bool:
+    """torchvision's operators report their first use, which tracing has done already."""
+    return target is torch._C._log_api_usage_once
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
@@ -176,8 +268,49 @@ def has_checkpoint_context(body: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 
 
+Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
+"""For a method and its module: the function to trace in the method's place, if any."""
+
+
+@contextlib.contextmanager
+def _capturing(substitute: Substitute) -> Iterator[None]:
+    """Needs Dynamo's lock."""
+    from torch._dynamo.variables import UserFunctionVariable
+
+    global capturing
+    inline = UserFunctionVariable.call_function
+
+    def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        given = [*self.self_args(), *args]
+        if given and getattr(self.fn, "__module__", None) == torch.nn.BatchNorm2d.__module__:
+            module = getattr(given[0].realize(), "value", None)
+            if isinstance(module, torch.nn.Module) and (other := substitute(self.fn, module)):
+                return inline(UserFunctionVariable(other), translator, given, kwargs)
+        return inline(self, translator, args, kwargs)
+
+    before, capturing = capturing, True
+    UserFunctionVariable.call_function = call_function  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        capturing = before
+        UserFunctionVariable.call_function = inline  # type: ignore[method-assign]
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None, options: Any) -> Any:
+    """What torch.compile's default backend does with a captured graph."""
+    from torch import _inductor
+
+    settings = _inductor.list_mode_options(mode) if mode else {}
+    named = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return _inductor.compile(graph, inputs, settings | named)
+
+
 def capture(
-    function: Callable[..., Any], backend: Callable[..., Any], observe: Callable[[Exception | None], bool]
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    observe: Callable[[Exception | None], bool],
+    substitute: Substitute,
 ) -> Callable[..., Any]:
     """`function` under TorchDynamo, with our settings in force only while it traces.
 
@@ -204,7 +337,8 @@ def capture(
         logger, quiet = logging.getLogger("torch._subclasses.fake_tensor"), lambda record: not record.exc_info
         logger.addFilter(quiet)
         try:
-            with compile_lock, config.patch(settings):  # In torch 2.11 the settings are process-wide.
+            # In torch 2.11 the settings are process-wide.
+            with compile_lock, config.patch(settings), _capturing(substitute):
                 result = convert(frame, *args)
         except TorchDynamoException as error:
             result = ConvertFrameReturn(apply_to_code=False)

@@ -1,6 +1,9 @@
 """Everything that normfuse uses of Triton beyond its documented interface."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -24,6 +27,27 @@ def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
         return run, (compiled.function, *metadata)
     except AttributeError:
         return None
+
+
+@contextlib.contextmanager
+def compiling_in_parallel() -> Iterator[Callable[..., None]]:
+    """Yields `submit(device, kernel, arguments, options)`. At the end all are compiled and loaded, or have failed."""
+    submitted: dict[int, tuple[torch.device, Any]] = {}
+
+    def submit(device: torch.device, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+        submitted[id(compiled)] = device, compiled
+
+    def load(device: torch.device, compiled: Any) -> Any:
+        # Triton 3.6 builds a launcher for each kernel, with the C compiler.
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            return (compiled.result() if isinstance(compiled, triton.FutureKernel) else compiled).run
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "normfuse-compile") as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield submit
+        for entry in submitted.values():
+            pool.submit(load, *entry)
 
 
 @triton.jit

@@ -9,9 +9,10 @@ from torch import Tensor
 from normfuse.ops.batch_norm import function, ranks, twin
 from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.batch_norm.plan import Maybe, Plan, output_strides
+from normfuse.ops.batch_norm.registered import RegisteredPlan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
-from normfuse.runtime import backend, notes, torch_private
+from normfuse.runtime import backend, compiler, notes, torch_private
 from normfuse.runtime.plans import GuardedPlans
 from normfuse.runtime.profiles import Profile
 
@@ -86,22 +87,24 @@ def chain(
         counter: a batch counter to increment.
         fork: return the output twice. Neither may be written to, and each gets only its own users' gradient.
         stock: leave bad arguments to PyTorch, so that the caller gets PyTorch's own exception.
+        group: a process group. A graph gives its name.
         shortcut: the table of a deferred batch norm, which the residual has yet to go through.
     """
     arguments = (x, running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope)
     world = 1
     if group is not None:
+        group = torch_private.named_group(group) if stock and isinstance(group, str) else group
         world = ranks.world_size(group, training)
         group = group if world > 1 else None
-        if world > 1 and torch.compiler.is_dynamo_compiling():
-            # The collectives stay outside the captured graph, with the kernels around them.
-            return torch.compiler.disable(chain)(*arguments, counter, fork, stock, group)
-    if torch_private.must_use_twin():
+    traced = torch_private.must_use_twin()
+    if traced and (group is not None or not compiler.records(momentum, eps, slope)):
         if not stock:
             check_batch_norm(*arguments, world)
+        if group is None and compiler.keeps_whole(x, momentum, eps, slope):
+            return compiler.call("batch_norm", *arguments, counter, fork, True)
         plan: Plan | str = backend.TRACED
     else:
-        found = route(*arguments, counter, stock, world, None if shortcut is None else "adds a shortcut")
+        found = route(*arguments, counter, stock, world, None if shortcut is None else "adds a shortcut", traced)
         plan, fuses_residual, ready = found
         if (heard := notes.listener.get()) is not None:
             heard.append(notes.Note(*found.describe()))
@@ -110,6 +113,9 @@ def chain(
             counter.add_(1)
         if group is None:
             y = F.batch_norm(x, running_mean, running_var, weight, bias, bool(training), momentum, eps)
+        elif torch.compiler.is_dynamo_compiling():
+            compiler.prepare()
+            y = compiler.call("across_ranks", *arguments[:8], group.group_name)
         else:
             y = ranks.TwinAcrossRanks.apply(x, weight, bias, (running_mean, running_var, momentum, eps, group))
     else:
@@ -123,6 +129,14 @@ def chain(
             return y
     out = twin.add_and_activate(y, residual, activation, slope)
     return (out, out) if fork else out
+
+
+def across_ranks(*arguments: Any) -> Tensor:
+    """The arguments of `F.batch_norm`, and a process group's name."""
+    return chain(*arguments[:8], None, None, 0.0, None, False, True, arguments[8])  # type: ignore[call-arg]
+
+
+compiler.OPERATORS.update(batch_norm=chain, across_ranks=across_ranks)
 
 
 def _run(x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, call: tuple) -> Any:
@@ -161,15 +175,17 @@ def route(
     stock: bool,
     world: int = 1,
     role: str | None = None,
+    traced: bool = False,
 ) -> Route:
-    """Checks the arguments and plans the call, once for each signature."""
+    """Checks the arguments and plans the call: once for each signature, or each time if it is `traced`."""
     tensors = (x, running_mean, running_var, weight, bias, residual, counter)
     others = (
         training, type(momentum), eps, activation, type(slope), stock, world, role, torch.is_grad_enabled(),
         backend.settings(),
     )  # fmt: skip
     try:
-        return _routes.find(tensors, others)
+        if not traced:
+            return _routes.find(tensors, others)
     except LookupError:
         pass
     try:
@@ -189,7 +205,7 @@ def route(
             and same_places(x.shape, residual.stride(), strides)
         )
         inputs = (x, weight, bias, residual if fuses else None)
-        plan = Plan(
+        plan = (RegisteredPlan if traced else Plan)(
             profile,
             x,
             strides,
@@ -201,10 +217,13 @@ def route(
             deferred=role == "deferred",
         )
         ready = same_places(x.shape, x.stride(), strides) and all(t is None or t.stride() == (1,) for t in per_channel)
+        if traced and not all(tensor is None or tensor.stride() == (1,) for tensor in per_channel[2:]):
+            return Route("the running statistics have gaps")
         return Route(plan, fuses, ready)
 
     if counter is not None and (counter.device, counter.dtype, counter.numel()) != (x.device, torch.int64, 1):
         found: Route | str = "the batch counter is not one int64 on the input's device"
     else:
         found = backend.plan_or_reason(make, x, *per_channel, residual)
-    return _routes.remember(tensors, others, Route(found) if isinstance(found, str) else found)
+    found = Route(found) if isinstance(found, str) else found
+    return found if traced else _routes.remember(tensors, others, found)

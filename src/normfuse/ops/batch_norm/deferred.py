@@ -7,12 +7,12 @@ from torch import Tensor
 
 from normfuse.ops.batch_norm import function, route
 from normfuse.ops.batch_norm.plan import Maybe, Plan
-from normfuse.runtime import notes
+from normfuse.runtime import notes, torch_private
 
 
 def suits(*arguments: Any) -> bool:
     """Whether the kernels take this call, given as to `route`, just as it is."""
-    plan, fuses_residual, ready = route(*arguments, stock=True)  # type: ignore[misc]
+    plan, fuses_residual, ready = route(*arguments, stock=True, traced=torch_private.transformed())  # type: ignore[misc]
     return (
         isinstance(plan, Plan)
         and fuses_residual
@@ -34,7 +34,8 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor]:
     """An alias of `x` that autograd takes for the result, and a table of mean, invstd, scale and bias."""
     arguments = (x, running_mean, running_var, weight, bias, training, momentum, eps, None, None, 0.0, counter)
-    plan, scalars = route(*arguments, True, role="deferred").plan, (float(momentum), float(eps), 0.0)
+    plan = route(*arguments, True, role="deferred", traced=torch_private.transformed()).plan
+    scalars = (float(momentum), float(eps), 0.0)
     assert isinstance(plan, Plan)
     _, table, _ = plan.forward(x, weight, bias, None, (running_mean, running_var, counter), scalars, None, None)
     assert table is not None

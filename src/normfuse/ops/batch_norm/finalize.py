@@ -10,7 +10,8 @@ from normfuse.ops.batch_norm.checks import check_running_statistics, check_scala
 from normfuse.ops.batch_norm.plan import Maybe
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import cdiv
-from normfuse.runtime import backend, profiles, torch_private
+from normfuse.ops.shared.registered import Call, Operator, dtype_name
+from normfuse.runtime import backend, compiler, profiles, torch_private
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import PlanCache, accumulator, signature
 from normfuse.runtime.profiles import Profile
@@ -60,28 +61,61 @@ def batch_norm_finalize(
     dtype = torch.float32 if dtype is None else dtype
     first = _check(tensors, count, training, momentum, eps, unbiased, dtype)
     if isinstance(count, Tensor) and count.device != first.device:
-        count = count.item()  # type: ignore[assignment]
-    dtypes = (accumulator(first.dtype), accumulator(first.dtype), dtype, dtype)
-    scalars = (float(momentum), float(eps))
-    with torch.no_grad():
-        flat = [None if tensor is None else tensor.reshape(-1).contiguous().resolve_neg() for tensor in tensors]
-        launch = _plan(tensors, count, first, unbiased, dtype)
-        if isinstance(launch, str):
-            results = [
-                value.to(to, copy=True)
-                for value, to in zip(_twin(flat, count, *scalars, unbiased), dtypes, strict=True)
-            ]
-        else:
-            results = [torch.empty(first.numel(), dtype=to, device=first.device) for to in dtypes]
-            on_device, on_host = (count, 0) if isinstance(count, Tensor) else (None, count or 0)
-            launch((*flat[:2], on_device, *flat[2:], *results), (*scalars, float(on_host)))
-        for buffer, moved in zip(tensors[2:4], flat[2:4], strict=True):
-            if training and buffer is not None and moved is not None:
-                if buffer.is_contiguous() and not isinstance(launch, str):
-                    torch.autograd.graph.increment_version(buffer)
-                else:
-                    buffer.copy_(moved.view(buffer.shape))
+        count = count.to(first.device) if torch.compiler.is_compiling() else count.item()  # type: ignore[assignment]
+    arguments = ((*tensors, count), bool(training), momentum, eps, bool(unbiased), dtype)
+    whole = compiler.keeps_whole(first, momentum, eps)
+    results = compiler.call("finalize", *arguments) if whole else _finalize(*arguments)
     return BatchNormStatistics(*(result.view(first.shape) for result in results))
+
+
+@torch.no_grad()
+def _finalize(given: tuple, training: bool, momentum: float, eps: float, unbiased: bool, dtype: torch.dtype) -> Any:
+    *tensors, count = given
+    flat = [None if tensor is None else tensor.reshape(-1).contiguous().resolve_neg() for tensor in tensors]
+    on_device, on_host = (count, 0) if isinstance(count, Tensor) else (None, count or 0)
+    first = next(tensor for tensor in flat if tensor is not None)
+    scalars, launch = (float(momentum), float(eps)), _plan(tensors, count, first, unbiased, dtype, momentum, eps)
+    call = Call(
+        (first, *flat[:2], on_device, *flat[4:]), (unbiased, dtype_name(dtype)), scalars, (on_host,), (*flat[2:4], None)
+    )
+    if isinstance(launch, str):
+        values = _twin(flat, count, *scalars, unbiased)
+        results = [value.to(to, copy=True) for value, to in zip(values, _dtypes(call), strict=True)]
+    else:
+        results = _REGISTERED(call, moves=training) if launch is None else _run(launch, call)
+    for buffer, moved in zip(tensors[2:4], flat[2:4], strict=True):
+        if training and buffer is not None and moved is not None:
+            if buffer.is_contiguous() and not isinstance(launch, str):
+                torch.autograd.graph.increment_version(buffer)
+            else:
+                buffer.copy_(moved.view(buffer.shape))
+    return results
+
+
+def _dtypes(call: Call) -> list[torch.dtype]:
+    return [accumulator(call.tensors[0].dtype)] * 2 + [getattr(torch, call.options[1])] * 2
+
+
+def _allocate(call: Call) -> list[Tensor]:
+    first = call.tensors[0]
+    return [torch.empty(first.shape, dtype=dtype, device=first.device) for dtype in _dtypes(call)]
+
+
+def _run(launch: Launch, call: Call) -> list[Tensor]:
+    results = _allocate(call)
+    launch((*call.tensors[1:4], *call.buffers[:2], *call.tensors[4:], *results), (*call.scalars, float(call.sizes[0])))
+    return results
+
+
+_REGISTERED = Operator(
+    "batch_norm_finalize",
+    4,
+    lambda call: _launch(call.profile, call.tensors[0], call.options[0]),
+    _run,
+    _allocate,
+    has_buffers=True,
+)
+compiler.OPERATORS["finalize"] = _finalize
 
 
 def _check(
@@ -98,7 +132,7 @@ def _check(
         checks.floating(name, tensor)
         checks.same_device(name, tensor, first_name, first)
         channels = first.shape[-1] if first.dim() else 1
-        if tensor.shape not in ((channels,), (1, 1, 1, channels)):
+        if tensor.dim() not in (1, 4) or tensor.numel() != channels or tensor.shape[-1] != channels:
             raise RuntimeError(
                 f"{name} has shape {tuple(tensor.shape)}, but needs ({channels},) or (1, 1, 1, {channels})"
             )
@@ -116,23 +150,26 @@ def _check(
     return first
 
 
-def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: torch.dtype) -> Launch | str:
+def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: Any, *scalars: Any) -> Any:
+    """A launch, or None for the registered operator, or the reason to use PyTorch."""
     if torch_private.must_use_twin():
-        return backend.TRACED
+        return backend.plan_or_reason(lambda _: None, *tensors) if compiler.records(*scalars) else backend.TRACED
+    key = (*map(signature, tensors), signature(count), unbiased, dtype, backend.settings())
+    return _launches.get(key) or _launches.remember(
+        key, backend.plan_or_reason(lambda profile: _launch(profile, first, unbiased), *tensors)
+    )
 
-    def make(profile: Profile) -> Launch:
-        from normfuse.ops.batch_norm.kernels_statistics import finalize_kernel
 
-        channels = first.numel()
-        profile.needs_int64(channels)
-        return Launch(
-            finalize_kernel, profile, first.device, programs=min(cdiv(channels, _BLOCK), profile.max_grid), warps=4,
-            tile=_BLOCK, double=profile.float64,
-            channels=channels, UNBIASED=bool(unbiased), BLOCK=_BLOCK, DOUBLE=profile.float64,
-        )  # fmt: skip
+def _launch(profile: Profile, first: Tensor, unbiased: bool) -> Launch:
+    from normfuse.ops.batch_norm.kernels_statistics import finalize_kernel
 
-    key = (*map(signature, tensors), signature(count), bool(unbiased), dtype, backend.settings())
-    return _launches.get(key) or _launches.remember(key, backend.plan_or_reason(make, *tensors))
+    channels = first.numel()
+    profile.needs_int64(channels)
+    return Launch(
+        finalize_kernel, profile, first.device, programs=min(cdiv(channels, _BLOCK), profile.max_grid), warps=4,
+        tile=_BLOCK, double=profile.float64,
+        channels=channels, UNBIASED=unbiased, BLOCK=_BLOCK, DOUBLE=profile.float64,
+    )  # fmt: skip
 
 
 def _twin(flat: list[Maybe], count: Any, momentum: float, eps: float, unbiased: bool) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normfuse.ops.batch_norm import ranks, twin
 from normfuse.ops.batch_norm.plan import Maybe, Plan
-from normfuse.ops.shared.autograd import unpack_bits
+from normfuse.ops.shared.autograd import forked, given_gradients, unpack_bits
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import torch_private
 
@@ -19,23 +19,18 @@ class FusedBatchNorm(torch.autograd.Function):
         out, saved, gates = plan.forward(x, weight, bias, residual, buffers, scalars, group, shortcut)
         ctx.save_for_backward(x, residual if plan.saves_residual else None, gates, weight, bias, saved)
         ctx.call = plan, scalars, group
-        if fork:
-            # Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers.
-            ctx.set_materialize_grads(False)
-            return out, out.detach()
-        return out
+        return forked(ctx, out) if fork else out
 
     @staticmethod
-    def backward(ctx: Any, grad: Maybe, fork_grad: Maybe = None) -> tuple[Maybe, ...]:
-        if grad is None:
-            grad, fork_grad = fork_grad, None
+    def backward(ctx: Any, *grads: Maybe) -> tuple[Maybe, ...]:
+        grad, fork_grad = given_gradients(*grads)
         if grad is None:
             return None, None, None, None, None
         plan: Plan
         plan, (_, eps, slope), group = ctx.call
         wanted = ctx.needs_input_grad[:4]
         kept = ctx.saved_tensors
-        if torch_private.needs_twin_backward(grad, fork_grad):
+        if torch_private.needs_twin_backward(plan, grad, fork_grad):
             if group is not None:
                 ranks.refuse_second_derivative()
             grad = grad if fork_grad is None else grad + fork_grad

@@ -80,6 +80,7 @@ def forward_kernel(
     step: tl.tensor,
     sample: tl.tensor,
     TRAINING: tl.constexpr,
+    RANKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -91,7 +92,10 @@ def forward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual."""
+    """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual.
+
+    With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
+    """
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
@@ -108,7 +112,8 @@ def forward_kernel(
     elif FINALIZED:
         mean = load(partials + channels, channel, live, DOUBLE)
     elif partials is not None:
-        count, mean, m2 = merge_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
+        GATHERED: tl.constexpr = RANKS and merged is None
+        count, mean, m2 = merge_partials(partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE)
     else:
         heads = channel if LAYOUT == "rows" else channel * positions
         pivot = choose_pivot(x, sample.to(tl.int64 if INT64 else tl.int32) * VECTOR, heads, live, DOUBLE)
@@ -128,7 +133,11 @@ def forward_kernel(
         if merged is None:
             mean += pivot
 
-    if merged is not None:
+    if RANKS and merged is not None and partials is not None:
+        store(merged, channel, mean, live)
+        store(merged + channels, channel, inverse_deviation(count, m2, eps, DOUBLE), live)
+        store(merged + 2 * channels, channel, count, channel == 0)
+    elif merged is not None:
         slot = channel
         if partials is None:
             store(merged, channel, pivot, live & (split == 0) & (copy == 0))
@@ -155,6 +164,8 @@ def forward_kernel(
             if saved is not None:
                 store(saved, channel, mean, owned)
                 store(saved + channels, channel, invstd, owned)
+                if RANKS:
+                    store(saved + 2 * channels, channel, count, owned)
             if out is None:
                 store(saved + 2 * channels, channel, scale, owned)
                 store(saved + 3 * channels, channel, offset, owned)
@@ -255,6 +266,7 @@ def backward_kernel(
     step: tl.tensor,
     sample: tl.tensor,
     TRAINING: tl.constexpr,
+    RANKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -315,8 +327,8 @@ def backward_kernel(
         if dbias is not None:
             store(dbias, channel, sum_dz, live & (copy == 0))
     if TRAINING and dx is not None:
-        mean_dz = sum_dz * scalar(share, DOUBLE)
-        projection = sum_product * scalar(share, DOUBLE) * invstd * invstd
+        part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
+        mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
             if gates is not None:

@@ -46,20 +46,34 @@ def merge_partials(
     channel: tl.tensor,
     live: tl.tensor,
     channels: tl.tensor,
+    eps: tl.tensor,
+    GATHERED: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tuple:
-    """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them."""
+    """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them.
+
+    If GATHERED, `partials` holds each rank's message instead, as `ranks.py` defines it.
+    """
     count = zeros(BLOCK_DEPTH, channel.shape[1], DOUBLE)
     mean, m2 = count, count
-    pivot = load(partials, channel, live, DOUBLE)
+    pivot = 0 if GATHERED else load(partials, channel, live, DOUBLE)
     for first in range(0, depth, BLOCK_DEPTH):
         slot = first + tl.arange(0, BLOCK_DEPTH)[:, None]
-        offsets, mask = (slot * 3 + 1) * channels + channel, (slot < depth) & live
-        added = load(partials, offsets, mask, DOUBLE)
-        delta = load(partials + channels, offsets, mask, DOUBLE) - mean
+        mask = (slot < depth) & live
+        if GATHERED:
+            message = partials + slot * (2 * channels + 1)
+            added = load(message + 2 * channels, tl.zeros_like(channel), mask, DOUBLE)
+            delta = load(message, channel, mask, DOUBLE) - mean
+            invstd = load(message + channels, channel, mask, DOUBLE)
+            squares = tl.where(added > 0, added * at_least(1 / (invstd * invstd) - scalar(eps, DOUBLE), 0), 0)
+        else:
+            offsets = (slot * 3 + 1) * channels + channel
+            added = load(partials, offsets, mask, DOUBLE)
+            delta = load(partials + channels, offsets, mask, DOUBLE) - mean
+            squares = load(partials + 2 * channels, offsets, mask, DOUBLE)
         share = added / at_least(count + added, 1)
-        m2 += load(partials + 2 * channels, offsets, mask, DOUBLE) + count * share * delta * delta
+        m2 += squares + count * share * delta * delta
         mean += delta * share
         count += added
     count, mean, m2 = merge_lanes(count, mean, m2, False)

@@ -42,10 +42,11 @@ class Layout(NamedTuple):
             return self.rows // self.width // 6 * self.channels * self.width + self.width // 6
         return self.rows // 6 * self.width
 
-    def division(self) -> tuple[int, int]:
-        """`magic, shift` such that `row * magic >> shift` is `row // width` for every 31-bit row."""
-        shift = 31 + (self.width - 1).bit_length()
-        return -(-(1 << shift) // self.width), shift
+
+def division(divisor: int) -> tuple[int, int]:
+    """`magic, shift` such that `value * magic >> shift` is `value // divisor` for every 31-bit value."""
+    shift = 31 + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor), shift
 
 
 def as_columns(outer: int, channels: int, positions: int, fold: int = 1) -> Layout:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.batch_norm import ranks, tuning
-from normfuse.ops.batch_norm.layout import Layout, as_columns
+from normfuse.ops.batch_norm.layout import Layout, as_columns, division
 from normfuse.ops.batch_norm.tuning import Pass
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, miniature
 from normfuse.runtime.launch import Launch
@@ -67,17 +67,23 @@ class Plan:
         self.strides = strides
         self.channels = x.shape[1]
         self.count = x.numel() // self.channels
-        positions = self.strides[1] if self.channels > 1 else 1
-        self.layout = tuning.choose_layout(self.count // positions, self.channels, positions, x.element_size())
-        if given_moments:
-            self.layout = as_columns(self.count, self.channels, 1)
+        self.positions = self.strides[1] if self.channels > 1 else 1
         self.saves_gates = differentiable and residual and activation in activations.GATED
         self.saves_residual = differentiable and residual and activation is not None and not self.saves_gates
+        self.prepare(given_moments)
+
+    def prepare(self, given: int) -> None:
+        """Everything that needs the sizes as numbers."""
+        channels, activation = self.channels, self.activation
+        self.layout = tuning.choose_layout(self.count // self.positions, channels, self.positions, self.dtype.itemsize)
+        if given:
+            self.layout = as_columns(self.count, channels, 1)
+        self.gate_bytes = self.layout.numel // self.layout.vector
         self.forward_steps = self.steps(
-            backward=False, activation=activation, reduces=training, applies=not deferred, given=given_moments
+            backward=False, activation=activation, reduces=self.training, applies=not self.deferred, given=given
         )
         self._backward_steps: dict[tuple[Wanted, bool], Steps] = {}
-        if differentiable:
+        if self.differentiable:
             self.steps(backward=True, activation=activation, reduces=True)  # Beyond the profile? Say so now.
 
     @property
@@ -123,11 +129,9 @@ class Plan:
             if self.differentiable:
                 saved = self.scratch(2 if group is None else 3)
         if group is not None and partials is not None:
-            partials = ranks.gather_moments(partials[:3], group)
-            if saved is not None:
-                saved[2] = ranks.total_count(partials)
+            partials = ranks.gather(partials.view(-1)[: 2 * self.channels + 1], group)
         if self.saves_gates:
-            gates = torch.empty(self.layout.numel // self.layout.vector, dtype=torch.uint8, device=self.device)
+            gates = torch.empty(self.gate_bytes, dtype=torch.uint8, device=self.device)
         apply((x, partials, None, residual, shortcut, out, gates, weight, bias, *buffers, saved), scalars)
         return out, saved, gates
 
@@ -165,8 +169,8 @@ class Plan:
             if late_dx is None:
                 return dx, dweight, dbias, dresidual
             parameters = (None, None)
-        if group is not None and saved is not None:
-            partials, scalars = ranks.average_sums(partials, saved[2], group), (slope, 1.0)
+        if group is not None:
+            partials = ranks.add_up(partials, group)
         if stores_dz:
             sources = (dz, None, x, None, None, weight, bias, saved)
         apply((*sources, partials, None, None, late_dx, *parameters), scalars)
@@ -194,10 +198,12 @@ class Plan:
         applies: bool = True,
         reactivates: bool = True,
         given: int = 0,
+        merges: bool = False,
     ) -> Steps:
         layout = self.layout
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
-        if self.world > 1 or given:  # Ranks exchange merged results, and a product brings too many to merge twice.
+        # Ranks exchange merged results, and a product brings too many to merge twice.
+        if merges or self.world > 1 or given:
             schedule = schedule._replace(launches=3)
         block = schedule.block_columns
         assert schedule.launches > 1 or layout.copies == 1, "one program must see all of a channel"
@@ -235,7 +241,7 @@ class Plan:
             splits = max(min(tiles.programs or profile.max_grid, profile.max_grid) // blocks, 1)
             splits = cdiv(row_tiles, cdiv(row_tiles, splits))
             walk = {"span": 1, "reach": row_tiles, "step": splits}
-        magic, shift = layout.division()
+        magic, shift = division(layout.width)
         merged_at_once = tiles.warps * 32 if layout.kind == "planes" else block_rows
         return Launch(
             kernels.backward_kernel if backward else kernels.forward_kernel,
@@ -257,6 +263,7 @@ class Plan:
             **walk,
             sample=layout.sample(),
             TRAINING=self.training,
+            RANKS=self.world > 1,
             ACTIVATION=activation,
             LAYOUT=layout.kind,
             VECTOR=layout.vector,

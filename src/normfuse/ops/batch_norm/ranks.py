@@ -1,6 +1,8 @@
 """Statistics over the ranks of a process group, with one collective in each direction.
 
-A rank may run the kernels or PyTorch (an empty one always does), so both speak the protocol that is defined here.
+A rank may run the kernels, the twin (an empty one always does) or a stock `SyncBatchNorm`, so all use the stock
+module's collectives. Forward gathers each rank's message: C means, C invstds and the count. Backward adds up the C sums
+of `dz` and the C sums of `dz * (x - mean)`.
 """
 
 import math
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from normfuse.runtime import torch_private
 from normfuse.runtime.plans import accumulator
 
 Maybe = Tensor | None
@@ -26,25 +29,24 @@ def refuse_second_derivative() -> NoReturn:
     raise RuntimeError("batch norm across a process_group has first derivatives only, and they cannot be batched")
 
 
-def gather_moments(moments: Tensor, group: Any) -> Tensor:
-    """From this rank's (3, C) count, mean and m2: a row of zero pivots, then those three rows of every rank.
-
-    Summing with zeros is exact, and every backend has all_reduce for every device.
-    """
-    gathered = moments.new_zeros(1 + 3 * group.size(), moments.shape[1])
-    gathered[1 + 3 * group.rank() : 4 + 3 * group.rank()] = moments
-    dist.all_reduce(gathered, group=group)
+def gather(message: Tensor, group: Any) -> Tensor:
+    """Every rank's message, a row each."""
+    if torch_private.transformed():
+        return torch_private.traceable_gather(message, group).view(group.size(), -1)
+    gathered = message.new_empty(group.size(), len(message))
+    if "gloo" in dist.get_backend(group):
+        dist.all_gather(list(gathered), message, group)
+    else:
+        dist.all_gather_into_tensor(gathered.view(-1), message, group)
     return gathered
 
 
-def total_count(gathered: Tensor) -> Tensor:
-    return gathered[1::3].sum(0)
-
-
-def average_sums(sums: Tensor, count: Tensor, group: Any) -> Tensor:
-    """Turns this rank's (2, C) sums of `dz` and `dz * (x - mean)` into their means over all ranks, in place."""
-    dist.all_reduce(sums, group=group)
-    return sums.div_(count)
+def add_up(sums: Tensor, group: Any) -> Tensor:
+    """The total over all ranks. It may overwrite `sums`."""
+    if torch_private.transformed():
+        return torch_private.traceable_sum(sums, group)
+    dist.all_reduce(sums.view(-1), group=group)
+    return sums
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -67,19 +69,21 @@ class TwinAcrossRanks(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, call: tuple) -> Tensor:
         running_mean, running_var, momentum, eps, group = call
         rows = _as_rows(x)
-        moments = rows.new_zeros(3, rows.shape[1])
+        channels = rows.shape[1]
+        message = rows.new_zeros(2 * channels + 1)
         if rows.numel():
             variance, mean = torch.var_mean(rows, 0, correction=0)
-            moments = torch.stack([torch.full_like(mean, len(rows)), mean, variance * len(rows)])
-        gathered = gather_moments(moments, group)
-        counts, means, count = gathered[1::3], gathered[2::3], total_count(gathered)
+            message = torch.cat([mean, torch.rsqrt(variance + eps), mean.new_full((1,), rows.shape[0])])
+        means, invstds, counts = gather(message, group).split([channels, channels, 1], 1)
+        count, variances = counts.sum(), torch.where(counts > 0, (invstds**-2 - eps).clamp_min(0), 0)
         mean = (counts / count.clamp_min(1) * means).sum(0)
-        m2 = (gathered[3::3] + counts * (means - mean) * (means - mean)).sum(0)
+        m2 = (counts * (variances + (means - mean) * (means - mean))).sum(0)
         invstd = torch.rsqrt(m2 / count.clamp_min(1) + eps)
         out = _like(_affine((rows - mean) * invstd, weight, bias), x)
         for average, value in ((running_mean, mean), (running_var, m2 / (count - 1))):
             if average is not None:
-                average.data.copy_(torch.where(count > 1, (1 - momentum) * average + momentum * value, average))
+                moved = torch.where(count > 1, (1 - momentum) * average + momentum * value, average)
+                (average if torch_private.transformed() else average.data).copy_(moved)
         ctx.save_for_backward(x, weight, bias, mean, invstd, count)
         ctx.group = group
         return out
@@ -96,6 +100,6 @@ class TwinAcrossRanks(torch.autograd.Function):
         dbias = sums[0].to(bias.dtype, copy=True) if needed[2] else None
         dx = None
         if needed[0]:
-            mean_dz, mean_product = average_sums(sums, count, ctx.group)
+            mean_dz, mean_product = add_up(sums, ctx.group) / count
             dx = _like(_affine((dz - mean_dz - centred * mean_product * invstd * invstd) * invstd, weight, None), x)
         return dx, dweight, dbias, None

@@ -1,14 +1,17 @@
 """Leaky ReLU that saves one bit an element for backward. Its twin is `F.leaky_relu`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops.leaky_relu import function
 from normfuse.ops.leaky_relu.plan import SMALL_BYTES, Plan
+from normfuse.ops.leaky_relu.registered import RegisteredPlan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform
-from normfuse.runtime import backend, torch_private
+from normfuse.runtime import backend, compiler, torch_private
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.profiles import Profile, Unsupported
 
@@ -26,11 +29,16 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
         except (TypeError, RuntimeError):
             _check(input, negative_slope)
             raise
-    if torch_private.must_use_twin():
+    if not torch_private.must_use_twin():
+        key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
+        plan = _plans.get(key) or _plans.remember(key, _make_plan(Plan, input, negative_slope))
+    elif compiler.records(negative_slope):
+        plan = _make_plan(RegisteredPlan, input, negative_slope)
+    else:
         _check(input, negative_slope)
-        return F.leaky_relu(input, negative_slope, inplace)
-    key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
-    plan = _plans.get(key) or _plans.remember(key, _make_plan(input, negative_slope))
+        if compiler.keeps_whole(input, negative_slope):
+            return compiler.call("leaky_relu", input, negative_slope, inplace)
+        plan = backend.TRACED
     if isinstance(plan, str):
         return F.leaky_relu(input, negative_slope, inplace)
     slope = float(negative_slope)
@@ -46,6 +54,9 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return plan.forward(x, slope, inplace)[0]
 
 
+compiler.OPERATORS["leaky_relu"] = leaky_relu
+
+
 def _may_overwrite(x: Tensor, plan: Plan) -> bool:
     """False where PyTorch might refuse the write, which it does for an autograd function only after it has run."""
     if not plan.dense or x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
@@ -58,12 +69,12 @@ def _check(input: Tensor, negative_slope: float) -> None:
     checks.number("negative_slope", negative_slope)
 
 
-def _make_plan(x: Tensor, negative_slope: float) -> Plan | str:
+def _make_plan(kind: Any, x: Tensor, negative_slope: float) -> Plan | str:
     _check(x, negative_slope)
 
     def make(profile: Profile) -> Plan:
-        if x.numel() * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
+        if torch_private.size_hint(x.numel()) * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
             raise Unsupported("PyTorch's own kernel is faster on a small tensor")
-        return Plan(profile, x, x.requires_grad and torch.is_grad_enabled())
+        return kind(profile, x, x.requires_grad and torch.is_grad_enabled())
 
     return backend.plan_or_reason(make, x)

@@ -27,7 +27,7 @@ class FusedLeakyReLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         plan, slope = ctx.call
         gates, link = ctx.saved_tensors
-        if torch_private.needs_twin_backward(grad):
+        if torch_private.needs_twin_backward(plan, grad):
             opened = unpack_bits(gates, 8, plan.shape, plan.strides)
             return torch.where(opened, grad, grad * slope) + link.sum().to(grad.dtype), None, None, None
         return plan.backward(conform(grad, plan.strides), gates, slope), None, None, None

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from normfuse.ops.normalize import function, twin
 from normfuse.ops.normalize.plan import Maybe, Plan
+from normfuse.ops.normalize.registered import RegisteredPlan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import result_strides
-from normfuse.runtime import backend, torch_private
+from normfuse.runtime import backend, compiler, torch_private
 from normfuse.runtime.plans import GuardedPlans, accumulator
 from normfuse.runtime.profiles import Profile, Unsupported
 
@@ -55,10 +56,15 @@ def blend_normalize(
     a, b, gate = operands(a, b, gate)
     plan = route(a, b, gate, dim, eps, clamp, dtype)
     if isinstance(plan, str):
+        if compiler.keeps_whole(a, eps):
+            return compiler.call("normalize", a, b, gate, dim, eps, clamp, dtype)
         return twin.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
     if any(plan.wanted):
         return function.apply(a, b, gate, plan, float(eps))
     return plan.forward((a, b, gate), float(eps))[0]
+
+
+compiler.OPERATORS["normalize"] = blend_normalize
 
 
 def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
@@ -79,7 +85,8 @@ def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
 
 def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None) -> Plan | str:
     """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
-    if torch_private.must_use_twin():
+    traced = torch_private.must_use_twin()
+    if traced and not compiler.records(eps):
         _check(a, b, gate, dim, eps)
         return backend.TRACED
     others = (
@@ -87,7 +94,8 @@ def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, d
         backend.settings(),
     )  # fmt: skip
     try:
-        return _plans.find((a, b, gate), others)
+        if not traced:
+            return _plans.find((a, b, gate), others)
     except LookupError:
         pass
     shape, dims = _check(a, b, gate, dim, eps)
@@ -100,11 +108,13 @@ def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, d
         strides = result_strides(
             shape, lambda *given: twin.blend(*given) * 1, *(t for t in (a, b, gate) if t is not None)
         )
-        return Plan(
-            profile, (a, b, gate), shape, strides, dtype or _result_dtype(a, b, gate), dims[0] % len(shape), clamp
-        )
+        wanted = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in (a, b, gate))
+        kind: Any = RegisteredPlan if traced else Plan
+        result = (shape, strides, dtype or _result_dtype(a, b, gate))
+        return kind(profile, (a, b, gate), *result, int(dims[0]) % len(shape), bool(clamp), wanted)
 
-    return _plans.remember((a, b, gate), others, backend.plan_or_reason(make, a, b, gate))
+    plan = backend.plan_or_reason(make, a, b, gate)
+    return plan if traced else _plans.remember((a, b, gate), others, plan)
 
 
 def _result_dtype(a: Tensor, b: Maybe, gate: Maybe) -> torch.dtype:

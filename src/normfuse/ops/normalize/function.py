@@ -27,7 +27,7 @@ class FusedNormalize(torch.autograd.Function):
         a, b, gate, saved = ctx.saved_tensors
         strides = (a.stride(), None, None) if gate is None else (a.stride(), b.stride(), gate.stride())
         # Saved-tensor hooks may hand back other strides than those planned for.
-        if torch_private.needs_twin_backward(grad) or strides != plan.operand_strides:
+        if torch_private.needs_twin_backward(plan, grad) or strides != plan.operand_strides:
 
             def normalized(a: Tensor, b: Maybe, gate: Maybe) -> Tensor:
                 return twin.blend_normalize(a, b, gate, plan.dim, eps, plan.clamp, plan.dtype)

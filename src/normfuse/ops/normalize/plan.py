@@ -36,14 +36,14 @@ class Plan:
         dtype: torch.dtype,
         dim: int,
         clamp: bool,
+        wanted: tuple[bool, ...],
+        always_saves: bool = False,
     ) -> None:
         given = [tensor for tensor in operands if tensor is not None]
         self.profile, self.device = profile, given[0].device
         self.shape, self.strides, self.dtype, self.dim, self.clamp = shape, strides, dtype, dim, clamp
         self.operand_strides = tuple(None if tensor is None else tensor.stride() for tensor in operands)
-        self.wanted = tuple(
-            tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in operands
-        )
+        self.wanted = wanted
         self.length = shape[dim]
         self.rows = shape.numel() // self.length
         self._row_dims = [other for other in memory_order(strides) if other != dim]
@@ -61,7 +61,7 @@ class Plan:
         self._forward = self._steps(backward=False)
         self._backward = self._steps(backward=True) if any(self.wanted) else None
         # A program that holds a whole row finds its sum of squares again for free.
-        self._saves = self._backward is not None and self._backward.chunks > 1
+        self._saves = self._backward is not None and (always_saves or self._backward.chunks > 1)
         self._plain = not self._saves and set(self.kinds) <= {"full", None}
 
     @property

@@ -11,7 +11,7 @@ from normfuse.ops.product.checks import check_product
 from normfuse.ops.product.problem import Maybe, Plan, Shortcut
 from normfuse.ops.product.routing import route
 from normfuse.ops.shared import checks
-from normfuse.runtime import notes, torch_private
+from normfuse.runtime import compiler, notes, torch_private
 
 
 def linear_batch_norm(
@@ -92,12 +92,19 @@ def chain(
 ) -> Any:
     """A product, then `batch_norm.chain`. `offset` is the product's bias, and a linear one has no `geometry`."""
     rest = (running_mean, running_var, weight, bias, training, momentum, eps, residual, activation, slope, counter)
-    if group is None and not torch_private.must_use_twin():
-        plan = find_plan(matrix, offset, geometry, x, *rest)
-        if plan is not None:
-            inputs = (x, matrix, offset, weight, bias, residual)
-            return run(plan, inputs, (running_mean, running_var, counter), (momentum, eps, slope), fork)
+    if group is None:
+        traced = torch_private.must_use_twin()
+        if traced and compiler.keeps_whole(x, momentum, eps, slope):
+            return compiler.call("product", matrix, offset, geometry, x, *rest, fork, stock)
+        if not traced or compiler.records(momentum, eps, slope):
+            plan = find_plan(matrix, offset, geometry, x, *rest, False, traced)
+            if plan is not None:
+                inputs = (x, matrix, offset, weight, bias, residual)
+                return run(plan, inputs, (running_mean, running_var, counter), (momentum, eps, slope), fork)
     return batch_norm.chain(library_product(matrix, offset, geometry, x, stock), *rest, fork, stock, group)
+
+
+compiler.OPERATORS["product"] = chain
 
 
 def find_plan(matrix: Any, offset: Any, geometry: Any, x: Any, *rest: Any) -> Plan | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normfuse.ops.product import twin
 from normfuse.ops.product.problem import Maybe, Plan
+from normfuse.ops.shared.autograd import forked, given_gradients
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import torch_private
 
@@ -18,22 +19,18 @@ class FusedProduct(torch.autograd.Function):
         out, kept = plan.forward(inputs, buffers, scalars, shortcut)
         ctx.save_for_backward(*inputs[:5], inputs[5] if plan.problem.smooth else None, *kept)
         ctx.call = plan, scalars
-        if fork:
-            ctx.set_materialize_grads(False)
-            return out, out.detach()
-        return out
+        return forked(ctx, out) if fork else out
 
     @staticmethod
-    def backward(ctx: Any, grad: Maybe, fork_grad: Maybe = None) -> tuple[Maybe, ...]:
-        if grad is None:
-            grad, fork_grad = fork_grad, None
+    def backward(ctx: Any, *grads: Maybe) -> tuple[Maybe, ...]:
+        grad, fork_grad = given_gradients(*grads)
         if grad is None:
             return (None,) * 7
         plan: Plan
         plan, (_, eps, slope) = ctx.call
         problem, wanted, saved = plan.problem, ctx.needs_input_grad[1:], ctx.saved_tensors
         inputs, kept = saved[:6], saved[6:]
-        if torch_private.needs_twin_backward(grad, fork_grad):
+        if torch_private.needs_twin_backward(plan, grad, fork_grad):
             grad = grad if fork_grad is None else grad + fork_grad
             return None, *twin.backward(plan, grad, inputs, kept, wanted, eps, slope)
         x, matrix, *parameters, residual = inputs

@@ -11,7 +11,7 @@ from normfuse.ops.shared.memory import cdiv, conform
 
 
 class EpiloguePlan:
-    route = "statistics in the epilogue"
+    name, route = "epilogue", "statistics in the epilogue"
 
     def __init__(self, problem: Problem) -> None:
         from normfuse.ops.product.kernels_apply import moments_kernel

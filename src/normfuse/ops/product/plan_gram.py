@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.product import tuning
-from normfuse.ops.product.problem import Maybe, Problem, Shortcut, like_wanted
+from normfuse.ops.product.problem import Maybe, Problem, Shortcut
 from normfuse.ops.shared.memory import cdiv
+from normfuse.ops.shared.registered import like_wanted
 from normfuse.runtime.launch import Launch
 
 _VARIANCE_ERROR = 1e-6
@@ -22,14 +23,23 @@ class _Backward(NamedTuple):
     scratch: int
 
 
+def kept_sizes(problem: Problem) -> tuple[int, int, int]:
+    """Of the table, of the matrix's copy and of the gate words. Zero where there is none."""
+    k, n = problem.k, problem.n
+    narrows = problem.matrix_dtype != problem.dtype or problem.matrix_strides[:2] != (k, 1)
+    words = cdiv(n, 32) * problem.rows if problem.differentiable and problem.gated else 0
+    return 4 * n + ((n + 2) * k if problem.training else 0), n * k if narrows else 0, words
+
+
 class GramPlan:
+    name = "gram"
+
     def __init__(self, problem: Problem) -> None:
         from normfuse.ops.product import kernels_gram as kernels
 
         self.problem, self.route = problem, "Gram" if problem.training else "folded into the product"
         k, n, cores = problem.k, problem.n, problem.profile.cores
-        self._narrows = problem.matrix_dtype != problem.dtype or problem.matrix_strides[:2] != (k, 1)
-        self._table_size = 4 * n + (n + 2) * k * problem.training
+        self._table_size, self._narrowed_size, self._gate_words = kept_sizes(problem)
         self._table = problem.launch(
             kernels.table_kernel, cdiv(n, 16), 4 if k <= 64 else 8,
             KAPPA=torch.finfo(problem.dtype).eps / 4 / _VARIANCE_ERROR,
@@ -53,7 +63,7 @@ class GramPlan:
         """Moves the running statistics. Returns the table, and the matrix as the kernels read it."""
         problem, (x, matrix, offset, weight, bias, _) = self.problem, inputs
         table, scratch = problem.scratch(self._table_size), None
-        narrowed = problem.scratch(problem.n * problem.k, problem.dtype) if self._narrows else None
+        narrowed = problem.scratch(self._narrowed_size, problem.dtype) if self._narrowed_size else None
         if problem.training:
             scratch = problem.scratch(self._scratch_size)
             self._gram((x, scratch))
@@ -64,8 +74,8 @@ class GramPlan:
     def forward(self, inputs: tuple, buffers: tuple, scalars: tuple, shortcut: Shortcut | None) -> tuple[Tensor, tuple]:
         problem, gates = self.problem, None
         out = problem.new_output()  # Before the buffers move, lest memory run out after.
-        if problem.differentiable and problem.gated:
-            gates = problem.scratch(cdiv(problem.n, 32) * problem.rows, torch.int32)
+        if self._gate_words:
+            gates = problem.scratch(self._gate_words, torch.int32)
         table, matrix = self.statistics(inputs, buffers, scalars)
         added: tuple[Maybe, ...] = (inputs[5], None, None)
         kind = None

@@ -5,20 +5,25 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.product import tuning
-from normfuse.ops.product.problem import Maybe, Problem, Shortcut, like_wanted
+from normfuse.ops.product.problem import Maybe, Problem, Shortcut
 from normfuse.ops.shared.memory import cdiv
+from normfuse.ops.shared.registered import like_wanted
 from normfuse.runtime.launch import Launch
 
 
+def saved_size(problem: Problem) -> int:
+    return (2 + problem.rows * (1 if problem.activation is None else 2)) * problem.n
+
+
 class WholePlan:
-    route = "whole batch, 1 launch"
+    name, route = "whole", "whole batch, 1 launch"
 
     def __init__(self, problem: Problem) -> None:
         from normfuse.ops.product import kernels_whole as kernels
 
         self.problem = problem
         rows, k, n, itemsize = problem.rows, problem.k, problem.n, problem.dtype.itemsize
-        self._saved_size = (2 + rows * (1 if problem.activation is None else 2)) * n
+        self._saved_size = saved_size(problem)
         self._backwards: dict[tuple[tuple[bool, ...], bool], Launch] = {}
         first = tuning.thin_tiles(tuning.covering(rows), itemsize, backward=False)
         self._forward = problem.launch(

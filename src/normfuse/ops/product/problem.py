@@ -103,6 +103,8 @@ class Plan(Protocol):
     """A route's launches for one signature. `inputs` are x, matrix, offset, weight, bias and residual."""
 
     problem: Problem
+    name: str
+    """As `tuning.choose_route` gives it."""
     route: str
 
     def forward(self, inputs: tuple, buffers: tuple, scalars: tuple, shortcut: Shortcut | None) -> tuple[Tensor, tuple]:
@@ -115,7 +117,3 @@ class Plan(Protocol):
 
     def opened(self, kept: tuple) -> Maybe:
         """Where a gated activation passed its input on, or None if that must be computed anew."""
-
-
-def like_wanted(tensors: tuple, wanted: tuple[bool, ...]) -> list[Maybe]:
-    return [torch.empty_like(tensor) if want else None for tensor, want in zip(tensors, wanted, strict=True)]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
+from normfuse.runtime.torch_private import size_hint
 
 GRAM_K = 256
 """The Gram route's kernels hold whole rows of the input."""
@@ -71,6 +72,13 @@ def choose_route(shape: Shape, training: bool, differentiable: bool, residual: b
         return "gram"
     # Only while the product is bound by memory does ours keep up with the library's.
     return "epilogue" if training and n == 64 and k % 64 == 0 and millions >= 32 else "library"
+
+
+def choose_symbolic_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
+    """The route for the sizes that the compiler saw, if it is right for all that its graph may get later."""
+    name = choose_route(Shape(*map(size_hint, shape)), training, differentiable, residual)
+    fixed = shape if name == "whole" else shape[1:]
+    return name if all(type(size) is int for size in fixed) else "library"
 
 
 def holds_both(k: int, shortcut_k: int) -> bool:

@@ -14,9 +14,8 @@ from normfuse.ops.batch_norm import deferred
 from normfuse.ops.batch_norm.checks import check_batch_norm
 from normfuse.ops.product import function, tuning, twin
 from normfuse.ops.product.checks import check_product
-from normfuse.ops.product.plan_gram import GramPlan
 from normfuse.ops.product.problem import Maybe, Problem, Shortcut
-from normfuse.runtime import notes, torch_private
+from normfuse.runtime import compiler, notes, torch_private
 
 
 class Branch(NamedTuple):
@@ -57,9 +56,11 @@ class Side(NamedTuple):
     def multiplied(self) -> "Side":
         return Side(None, None, None, twin.product(*self[:4]), *self[4:])
 
-    def gram_plan(self, residual: Maybe = None, activation: Any = None, slope: float = 0.0) -> GramPlan | None:
-        plan = product.find_plan(*self[:11], residual, activation, slope, self.counter, True)
-        return plan if isinstance(plan, GramPlan) else None
+    def gram_plan(self, residual: Maybe = None, activation: Any = None, slope: float = 0.0) -> Any:
+        plan = product.find_plan(
+            *self[:11], residual, activation, slope, self.counter, True, torch_private.transformed()
+        )
+        return plan if plan is not None and plan.name == "gram" else None
 
     def can_defer(self) -> bool:
         return deferred.suits(*self[3:11], None, None, 0.0, self.counter)
@@ -93,11 +94,14 @@ def residual_unit(
 
 def unit(first: tuple, second: tuple, activation: Any, slope: float, fork: bool = False, stock: bool = False) -> Any:
     """`first` and `second` have the fields of `Side`. `fork` and `stock` are as for `batch_norm.chain`."""
+    traced, scalars = torch_private.must_use_twin(), (*first[9:11], *second[9:11], slope)
+    if traced and compiler.keeps_whole(first[3], *scalars):
+        return compiler.call("unit", first, second, activation, slope, fork, stock)
     main, other = Side(*first), Side(*second)
     if not stock and main.running_mean is not None and main.running_mean is other.running_mean:
         return _in_order(main.multiplied(), other.multiplied(), activation, slope)
     # A smooth activation's backward needs the sum's terms, and so a stored residual.
-    defers = not torch_private.must_use_twin() and (activation is None or activation in activations.GATED)
+    defers = (not traced or compiler.records(*scalars)) and (activation is None or activation in activations.GATED)
     plan = main.gram_plan(None, activation, slope) if defers else None
     if plan is not None and (plan.problem.differentiable or not other.needs_grad()):
         shortcut = _as_product(other, plan.problem)
@@ -120,6 +124,9 @@ def unit(first: tuple, second: tuple, activation: Any, slope: float, fork: bool 
             check_batch_norm(*main[3:11], other.x, activation, slope, world=1)
         residual = batch_norm.chain(*other[3:11], None, None, 0.0, other.counter, False, stock)
     return batch_norm.chain(*main[3:11], residual, activation, slope, main.counter, fork, stock, None, table)
+
+
+compiler.OPERATORS["unit"] = unit
 
 
 def _in_order(main: Side, other: Side, activation: Any, slope: float) -> Tensor:

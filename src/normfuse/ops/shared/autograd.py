@@ -1,9 +1,21 @@
-"""Differentiable gradients from an operator's PyTorch twin, for second derivatives and batched gradients."""
+"""What the autograd functions share: forks, and differentiable gradients from an operator's PyTorch twin."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def forked(ctx: Any, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers."""
+    ctx.set_materialize_grads(False)
+    return out, out.detach()
+
+
+def given_gradients(grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
+    """A fork's two gradients, of which the first is None only if both are."""
+    return (fork_grad, None) if grad is None else (grad, fork_grad)
 
 
 def twin_gradients(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def cdiv(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+    return (numerator + denominator - 1) // denominator
 
 
 def ceil_power_of_2(value: int) -> int:
@@ -62,7 +62,7 @@ def walk(tensor: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
 
 def miniature(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
     """Zeros with sizes of at most 2, laid out as `tensor` is. PyTorch formats its results alike for the two."""
-    shape, gap = [min(size, 2) for size in tensor.shape], 1 if is_dense(tensor) else 2
+    shape, gap = [2 if size > 1 else size for size in tensor.shape], 1 if is_dense(tensor) else 2
     strides = [
         gap * new if old else 0 for new, old in zip(dense_strides(shape, tensor.stride()), tensor.stride(), strict=True)
     ]

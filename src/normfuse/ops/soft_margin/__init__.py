@@ -1,12 +1,15 @@
 """The soft margin loss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from normfuse.ops.shared import checks
 from normfuse.ops.soft_margin import function, twin
 from normfuse.ops.soft_margin.plan import Plan
-from normfuse.runtime import backend, torch_private
+from normfuse.ops.soft_margin.registered import RegisteredPlan
+from normfuse.runtime import backend, compiler, torch_private
 from normfuse.runtime.plans import PlanCache, signature
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -28,10 +31,15 @@ def loss(x: Tensor, target: Tensor, reduction: str) -> Tensor:
     """`soft_margin_loss` with positional arguments, as fused graphs call it."""
     plan = route(x, target, reduction)
     if isinstance(plan, str):
+        if compiler.keeps_whole(x):
+            return compiler.call("soft_margin", x, target, reduction)
         return twin.soft_margin_loss(x, target, reduction, _result_dtype(x))
     if x.is_neg() or target.is_neg():
         return loss(x.resolve_neg(), target.resolve_neg(), reduction)
     return function.apply(x, target, plan) if any(plan.wanted) else plan.forward(x, target)
+
+
+compiler.OPERATORS["soft_margin"] = loss
 
 
 def check_reduction(reduction: object) -> None:
@@ -44,15 +52,20 @@ def route(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
     check_reduction(reduction)
     if torch_private.must_use_twin():
         _check(x, target)
-        return backend.TRACED
+        return _plan(RegisteredPlan, x, target, reduction) if compiler.records() else backend.TRACED
     key = (signature(x), signature(target), reduction, torch.is_grad_enabled(), checks.autocasts(x), backend.settings())
     if plan := _plans.get(key):
         return plan
     _check(x, target)
+    return _plans.remember(key, _plan(Plan, x, target, reduction))
+
+
+def _plan(kind: Any, x: Tensor, target: Tensor, reduction: str) -> Plan | str:
     if target.device != x.device:
         return "the target is a scalar on the CPU"
-    return _plans.remember(
-        key, backend.plan_or_reason(lambda profile: Plan(profile, x, target, reduction, _result_dtype(x)), x, target)
+    wanted = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in (x, target))
+    return backend.plan_or_reason(
+        lambda profile: kind(profile, x, target, reduction, _result_dtype(x), wanted), x, target
     )
 
 

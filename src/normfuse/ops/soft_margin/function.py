@@ -24,7 +24,7 @@ class FusedSoftMarginLoss(torch.autograd.Function):
         plan: Plan = ctx.plan
         x, target = inputs = ctx.saved_tensors
         # Saved-tensor hooks may hand back other strides than those planned for.
-        if torch_private.needs_twin_backward(grad) or (x.stride(), target.stride()) != plan.operand_strides:
+        if torch_private.needs_twin_backward(plan, grad) or (x.stride(), target.stride()) != plan.operand_strides:
 
             def loss(x: Tensor, target: Tensor) -> Tensor:
                 return twin.soft_margin_loss(x, target, plan.reduction, plan.dtype)

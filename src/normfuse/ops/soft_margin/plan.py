@@ -31,12 +31,14 @@ def choose_tiles(numel: int, itemsize: int, summing: bool) -> Tiles:
 class Plan:
     """Kernels read both operands through their strides, so neither is ever copied or expanded."""
 
-    def __init__(self, profile: Profile, x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, profile: Profile, x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype, wanted: tuple[bool, ...]
+    ) -> None:
         from normfuse.ops.soft_margin import kernels
 
         self.shape, self.device, self.dtype, self.reduction = x.shape, x.device, dtype, reduction
         self.operand_strides = (x.stride(), target.stride())
-        self.wanted = [tensor.requires_grad and torch.is_grad_enabled() for tensor in (x, target)]
+        self.wanted = wanted
         self.strides = result_strides(x.shape, torch.neg, x)
         numel, order, summing = x.numel(), memory_order(self.strides), reduction != "none"
         self.share = 1 / numel if reduction == "mean" else 1.0
