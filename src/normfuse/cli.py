@@ -12,10 +12,11 @@ import torch
 from rich.console import Console
 
 import normfuse
-from normfuse.bench import BenchError, loading, models, operators, report, selfcheck
+from normfuse.bench import BenchError, chart, loading, models, operators, report, selfcheck
 from normfuse.bench.cases import CASES
 from normfuse.runtime import backend, profiles
 
+_MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _NAME_HELP = "torchvision:NAME, timm:NAME, or a Python file that defines Model, get_inputs and get_init_inputs"
 
 
@@ -41,7 +42,15 @@ def _parser() -> argparse.ArgumentParser:
     model = targets.add_parser("model", help="a model's training step")
     model.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="autocast's (bfloat16 on a GPU)")
     model.add_argument("--contiguous", action="store_true", help="not channels-last")
+    model.add_argument("--eval", action="store_true", help="time inference instead")
+    model.add_argument("--backend", action="store_true", help='also time torch.compile(backend="normfuse")')
+    model.add_argument("--mode", choices=_MODES, help="torch.compile's mode")
     model.set_defaults(run=_bench_model)
+
+    drawing = targets.add_parser("chart", help="draw results of bench model")
+    drawing.add_argument("results", nargs="+", type=Path, metavar="JSON")
+    drawing.add_argument("--output", type=Path, required=True, metavar="PATH", help="an SVG, PNG or PDF file")
+    drawing.set_defaults(run=lambda options: chart.draw(options.results, options.output))
     for target in (ops, model):
         target.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
         target.add_argument("--json", type=Path, metavar="PATH", help="also write the results, device and versions")
@@ -64,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         try:
-            backend.backend(), profiles.requested_profile()
+            backend.backend(), profiles.requested_profile(), backend.replays()
         except ValueError as error:
             raise BenchError(error) from None
         path = getattr(options, "json", None)
@@ -124,7 +133,10 @@ def _bench_model(options: argparse.Namespace) -> None:
     workload = _load(options, device, not options.contiguous)
     dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
     batch = options.batch or (256 if device == "cuda" else 4)
-    result = models.run(workload, batch, dtype, device, not options.no_compile, _progress)
+    peers = ("compile",) * (not options.no_compile) + ("backend",) * options.backend
+    result = models.run(
+        workload, models.Settings(batch, dtype, device, peers, options.mode, not options.eval), _progress
+    )
     result["channels_last"] = not options.contiguous
     parts = report.model_tables(result)
     if device == "cpu":

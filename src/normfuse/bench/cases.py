@@ -76,6 +76,10 @@ def _stock_batch_norm(x: Tensor, mean: Tensor, var: Tensor, weight: Tensor, bias
     return F.relu(y + residual[0] if residual else y)
 
 
+def _pooled(*inputs: Any) -> Tensor:
+    return normfuse.batch_norm_max_pool(*inputs, training=True, kernel_size=3, stride=2, padding=1, activation="relu")  # type: ignore[misc]
+
+
 def _linear_inputs(case: Case, device: str, residual: bool = False) -> list[Tensor]:
     x, matrix, offset = (
         torch.randn(shape, dtype=case.dtype, device=device)
@@ -118,6 +122,9 @@ OPERATORS = {
     "bn+add+relu": Operator(
         _batch_norm, _stock_batch_norm, functools.partial(_batch_norm_inputs, residual=True), (4, 10)
     ),
+    "bn+relu+pool": Operator(
+        _pooled, lambda *inputs: F.max_pool2d(_stock_batch_norm(*inputs), 3, 2, 1), _batch_norm_inputs, (2.25, 4.75)
+    ),
     "linear+bn+relu": Operator(_linear, _stock_linear, _linear_inputs, (1, 2)),
     "linear+bn+add+relu": Operator(_linear, _stock_linear, functools.partial(_linear_inputs, residual=True), (2, 4)),
     "blend": Operator(normfuse.gate_blend_normalize, _stock_blend, _blend_inputs, (4, 11)),
@@ -148,6 +155,7 @@ def _cases() -> list[Case]:
         *((op, (64, 512)) for op in ("blend", "soft_margin", "leaky_relu")),
     ]
     cases += [
+        Case("bn+relu+pool", (256, 64, 112, 112), torch.bfloat16, True),
         Case("linear+bn+relu", (802816, 256), torch.bfloat16, inner=64),
         Case("linear+bn+add+relu", (200704, 512), torch.bfloat16, inner=128),
         Case("linear+bn+relu", (65536, 1024), torch.bfloat16, inner=1024),

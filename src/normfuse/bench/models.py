@@ -1,9 +1,11 @@
 """`bench model`: checks a fused model, then times its training step beside eager PyTorch and torch.compile."""
 
 import copy
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +14,23 @@ from torch import Tensor, nn
 import normfuse
 from normfuse.bench import BenchError, accuracy, timing
 from normfuse.bench.loading import Workload
-from normfuse.runtime import torch_private
+from normfuse.runtime import cuda_graphs, torch_private
 
 _CHECK_BATCH = 8
+_WARM_STEPS = 4
+"""CUDA graphs are recorded in the first few steps."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch: int
+    dtype: torch.dtype
+    device: str
+    peers: tuple[str, ...]
+    """Of "compile" and "backend", those to time beside eager PyTorch and `fuse`."""
+    mode: str | None = None
+    """torch.compile's."""
+    training: bool = True
 
 
 def _floats(value: Any) -> Iterator[Tensor]:
@@ -57,6 +73,10 @@ class Trainer:
             self.optimizer.step()
         return [out.detach() for out in outputs]
 
+    def infer(self) -> list[Tensor]:
+        with torch.no_grad(), torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2):
+            return list(_floats(self.model(*self.inputs)))
+
 
 def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
     """The errors of one step's outputs, gradients and buffers against a float64 copy of the stock model."""
@@ -90,38 +110,54 @@ def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accu
     return errors
 
 
-def run(
-    workload: Workload, batch: int, dtype: torch.dtype, device: str, with_compile: bool, progress: Callable[[str], None]
-) -> dict[str, Any]:
+def _held_bytes(device: str) -> int:
+    recorder = cuda_graphs.recorder(torch.device(device, torch.cuda.current_device())) if device == "cuda" else None
+    return recorder.held() if recorder else 0
+
+
+def run(workload: Workload, settings: Settings, progress: Callable[[str], None]) -> dict[str, Any]:
+    batch, dtype, device = settings.batch, settings.dtype, settings.device
     progress("checking against float64")
     errors = check(workload, dtype, device)
     peers: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "normfuse": normfuse.fuse}
-    if with_compile:
-        peers["compile"] = torch.compile
+    for name in settings.peers:
+        backend = "normfuse" if name == "backend" else "inductor"
+        peers[name] = functools.partial(torch.compile, backend=backend, mode=settings.mode)
     inputs, steps, first, outputs = workload.inputs(batch), {}, {}, {}
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
         for name, prepare in peers.items():
             progress(f"first step: {name}")
-            steps[name] = Trainer(prepare(copy.deepcopy(workload.model)), inputs, dtype, device).step
+            trainer = Trainer(prepare(copy.deepcopy(workload.model).train(settings.training)), inputs, dtype, device)
+            steps[name] = trainer.step if settings.training else trainer.infer
             torch.manual_seed(0)
             start = time.perf_counter()
-            outputs[name] = steps[name]()
+            outputs[name] = [out.clone() for out in steps[name]()]
             timing.synchronize()
             first[name] = time.perf_counter() - start
         # The timed batch may take other routes than the checked one. Two right results differ by both their errors.
-        difference = accuracy.relative_error(outputs["normfuse"], outputs.pop("eager"))
+        difference = max(
+            accuracy.relative_error(outputs[name], outputs["eager"]) for name in {"normfuse", "backend"} & set(outputs)
+        )
         if not difference <= 4 * errors["outputs"].stock + accuracy.kink_floor(dtype):
             raise BenchError(f"{workload.name}: the outputs differ from eager's by {difference:.2g} of their norm")
         outputs.clear()
         progress("timing five interleaved rounds")
+        peaks: dict[str, int | None] = dict.fromkeys(steps)
+        for name, step in steps.items():
+            if device == "cuda" and (name in ("eager", "normfuse") or settings.mode is None):
+                peaks[name] = timing.peak_bytes(step)  # The second step, before any is recorded.
+            for _ in range(_WARM_STEPS):
+                step()
         estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
-        peaks = {name: timing.peak_bytes(step) if device == "cuda" else None for name, step in steps.items()}
     return {
         "model": workload.name,
         "batch": batch if workload.batched else None,
         "input_shapes": [list(value.shape) for value in inputs if isinstance(value, Tensor)],
         "dtype": str(dtype).removeprefix("torch."),
+        "training": settings.training,
+        "mode": settings.mode,
+        "replay_bytes": _held_bytes(device),
         "errors": {part: error._asdict() for part, error in errors.items()},
         "output_difference": difference,
         "peers": {

@@ -1,4 +1,4 @@
-"""`bench ops`: checks each case, then times it beside eager PyTorch and torch.compile."""
+"""`bench ops`: checks each case, then times it beside eager PyTorch, torch.compile and cuDNN's fused graph."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.bench import accuracy, timing
+from normfuse.bench import accuracy, cudnn_peer, timing
 from normfuse.bench.cases import OPERATORS, Case
 
 _WALL_TIME_BYTES = 1 << 20
@@ -26,13 +26,16 @@ def _peers(case: Case, with_compile: bool) -> dict[str, Callable[..., Tensor]]:
     if with_compile:
         torch.compiler.config.recompile_limit = 256
         peers["compile"] = torch.compile(lambda *inputs: operator.stock(*inputs), dynamic=False, fullgraph=True)
+    if cudnn_peer.covers(case):
+        peers["cudnn"] = cudnn_peer.batch_norm_relu
     return peers
 
 
 def _data(case: Case) -> tuple[list[Tensor], Tensor]:
     torch.manual_seed(0)
-    grad = torch.ones((), dtype=case.dtype, device="cuda") if case.operator == "soft_margin" else case.random("cuda")
-    return OPERATORS[case.operator].inputs(case, "cuda"), grad
+    inputs = OPERATORS[case.operator].inputs(case, "cuda")
+    with torch.no_grad():
+        return inputs, torch.randn_like(OPERATORS[case.operator].stock(*inputs))
 
 
 def _steps(case: Case, with_compile: bool) -> tuple[dict[str, timing.Step], dict[str, timing.Step]]:
@@ -57,10 +60,14 @@ def _warm(case: Case, with_compile: bool) -> None:
 def _check(case: Case) -> accuracy.Errors:
     operator = OPERATORS[case.operator]
     torch.manual_seed(0)
-    errors = accuracy.compare(operator.ours, operator.stock, operator.inputs(case, "cuda"), "cuda")
-    for one in errors:
-        accuracy.require(case.name, one, case.dtype)
-    return max(errors)
+    worst = {}
+    for name, peer in _peers(case, False).items():
+        if name != "eager":  # A peer that is wrong would not be worth timing either.
+            errors = accuracy.compare(peer, operator.stock, operator.inputs(case, "cuda"), "cuda")
+            for one in errors:
+                accuracy.require(f"{case.name}, {name}", one, case.dtype)
+            worst[name] = max(errors)
+    return worst["normfuse"]
 
 
 def _time(case: Case, with_compile: bool) -> dict[str, Any]:

@@ -57,7 +57,9 @@ def _ratio(times: dict[str, float], peer: str) -> str:
 
 def operator_tables(result: dict[str, Any]) -> list[Table | str]:
     """Device times for every case, and wall times for the small ones."""
-    device = _table("case", "µs", "of copy", "vs eager", "vs compile", "forward µs", "of copy", "vs compile")
+    device = _table(
+        "case", "µs", "of copy", "vs eager", "vs compile", "vs cuDNN", "forward µs", "of copy", "vs compile"
+    )
     wall = _table("case", "wall µs", "eager", "compile", "vs eager")
 
     def share(nbytes: float, microseconds: float) -> str:
@@ -68,7 +70,7 @@ def operator_tables(result: dict[str, Any]) -> list[Table | str]:
         device.add_row(
             row["case"],
             *(f"{both['normfuse']:.0f}", share(row["floor_bytes"], both["normfuse"])),
-            *(_ratio(both, "eager"), _ratio(both, "compile")),
+            *(_ratio(both, "eager"), _ratio(both, "compile"), _ratio(both, "cudnn")),
             *(f"{forward['normfuse']:.0f}", share(row["forward_floor_bytes"], forward["normfuse"])),
             _ratio(forward, "compile"),
         )
@@ -77,9 +79,9 @@ def operator_tables(result: dict[str, Any]) -> list[Table | str]:
             wall.add_row(row["case"], *cells, f"{row['wall_speedup']:.2f}x")
     times = [row["device_us"] for row in result["cases"]]
     means = (
-        f"{statistics.geometric_mean(row[peer] / row['normfuse'] for row in times):.2f}x {peer}"
-        for peer in times[0]
-        if peer != "normfuse"
+        f"{statistics.geometric_mean(row[peer] / row['normfuse'] for row in times if peer in row):.2f}x {peer}"
+        for peer in ("eager", "compile", "cudnn")
+        if any(peer in row for row in times)
     )
     summary = f"A copy moves {result['copy_bytes_per_second'] / 1e12:.2f} TB/s. Geometric means: {', '.join(means)}."
     return [
@@ -100,4 +102,7 @@ def model_tables(result: dict[str, Any]) -> list[Table | str]:
         errors.add_row(part, f"{error['ours']:.1e}", f"{error['stock']:.1e}")
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["input_shapes"])
     layout = "channels-last" if result["channels_last"] else "contiguous"
-    return [f"One training step of {result['model']} on {shapes}, {result['dtype']}, {layout}:", times, errors]
+    held = result.get("replay_bytes", 0) / 2**30
+    replay = [f"normfuse replayed CUDA graphs, which keep {held:.2f} GiB between steps."] if held else []
+    kind = "training step" if result.get("training", True) else "forward pass in eval mode"
+    return [f"One {kind} of {result['model']} on {shapes}, {result['dtype']}, {layout}:", times, *replay, errors]

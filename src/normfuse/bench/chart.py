@@ -1,0 +1,54 @@
+"""`bench chart`: draws the speed-ups in files that `bench model --json` wrote."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from normfuse.bench import BenchError
+from normfuse.bench.report import FORMAT
+
+_PEERS = {"normfuse": ("normfuse.fuse", "#1f6feb"), "compile": ("torch.compile", "#9aa4af")}
+
+
+def _read(path: Path) -> tuple[str, str, dict[str, float]]:
+    """A result's label, its device, and its peers' speed-ups."""
+    try:
+        result = json.loads(path.read_text())
+        if result["format"] > FORMAT:
+            raise BenchError(f"{path} has format {result['format']}, and needs a later normfuse")
+        label = f"{result['model'].rpartition(':')[2].removesuffix('.py')}, batch {result['input_shapes'][0][0]}"
+        speedups = {name: float(peer["speedup"]) for name, peer in result["peers"].items() if name in _PEERS}
+        return label, result["environment"]["device"], speedups
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise BenchError(f"{path} is not the JSON of bench model") from None
+
+
+def draw(paths: Sequence[Path], output: Path) -> None:
+    labels, devices, speedups = zip(*map(_read, paths), strict=True)
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise BenchError("matplotlib is not installed: pip install matplotlib") from None
+    figure = Figure(figsize=(7.5, 0.9 + 0.3 * len(labels)), layout="constrained")
+    axes: Any = figure.subplots()
+    for name, (legend, colour) in _PEERS.items():
+        rows = [row for row, peers in enumerate(speedups) if name in peers]
+        shifts = [0 if len(speedups[row]) == 1 else -0.2 if name == "normfuse" else 0.2 for row in rows]
+        places, values = [sum(pair) for pair in zip(rows, shifts, strict=True)], [speedups[row][name] for row in rows]
+        if rows:
+            axes.bar_label(axes.barh(places, values, 0.4, color=colour, label=legend), fmt="%.2f", padding=2, size=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.6))
+    axes.set_xlabel(f"Speed of a step against eager PyTorch, on {' and '.join(sorted(set(devices)))}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    # With these, the same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "normfuse", "svg.fonttype": "none"}):
+        try:
+            figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
+        except (OSError, ValueError) as error:
+            raise BenchError(f"cannot write {output}: {error}") from None
