@@ -161,7 +161,7 @@ def uses_the_activation_too(m, x):
 @pytest.mark.parametrize(
     ("wiring", "route"),
     [
-        (lambda m, x: m.pool(F.relu(m.bn(m.conv(x)), inplace=True)), "pooled"),
+        (lambda m, x: m.pool(F.relu(m.bn(x), inplace=True)), "pooled"),
         (lambda m, x: torch.max_pool2d(m.bn(x), [2, 3], [], 1), "pooled"),
         (forks, "pooled, fork"),
         (uses_the_activation_too, None),

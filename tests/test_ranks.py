@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import normfuse
 from normfuse.nn import BatchNormAct
+from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 
 
@@ -76,10 +77,10 @@ def fused_under_ddp(rank, before):
     if not before:
         normfuse.fuse(fused)
     torch.manual_seed(rank)
-    with counted_launches() as launch:
+    with counted_launches() as launched:
         for _ in range(2):
             assert_same_step(fused, stock, batch())
-    assert launch.call_count == 8
+    assert launched.call_count == 8
 
 
 def counted_launches():
@@ -99,14 +100,14 @@ def synchronised_as_one_process(rank, prepare, sizes, **options):
         x, grad, results = batch(sum(counts)), batch(sum(counts)), []
         for module, part in ((stock, lambda t: t), (model, lambda t, counts=counts: t.split(counts)[rank])):
             leaf = part(x).clone().requires_grad_()
-            with counted_launches() as launch:
+            with counted_launches() as launched:
                 out = module(leaf)
                 dx, *gradients = torch.autograd.grad(out, [leaf, *module.parameters()], part(grad))
             results.append([out, dx, torch.cat([gradient.flatten() for gradient in gradients]), list(module.buffers())])
         dist.all_reduce(results[1][2])
         results[0][:2] = (whole.split(counts)[rank] for whole in results[0][:2])
         torch.testing.assert_close(*results)
-    return model, launch.call_count
+    return model, launched.call_count
 
 
 def fused_sync_batch_norm(rank):
@@ -140,17 +141,18 @@ def fused_under_fsdp(rank, before):
             fully_shard(unit, mesh=mesh)
     normfuse.fuse(fused)
     torch.manual_seed(rank)
-    with counted_launches() as launch:
+    with counted_launches() as launched:
         for x in (batch(), batch()):
             results = [step(model, x) for model in (fused, stock)]
             for result in results:
                 result["gradients"] = {name: grad.to_local() for name, grad in result["gradients"].items()}
             torch.testing.assert_close(*results)
-    assert launch.call_count == 16
+    assert launched.call_count == 16
 
 
 def worker(rank, store):
     os.environ["LOCAL_RANK"] = "0"
+    launch.is_compiled = lambda tensor: False  # Compiling ahead would count as launches.
     warnings.filterwarnings("error", "normfuse")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)

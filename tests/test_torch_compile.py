@@ -191,6 +191,26 @@ def test_the_backend_fuses_a_stock_model(registered_calls, wiring):
     assert len(registered_calls) == (6 if wiring is stem_and_unit else 2)
 
 
+class Deep(nn.Module):
+    """With a path for every subset of its blocks, and contiguous, where Inductor prefers channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bns = nn.Conv2d(4, 4, 3, padding=1), nn.ModuleList(nn.BatchNorm2d(4) for _ in range(16))
+
+    def forward(self, x):
+        x = self.conv(x)
+        for bn in self.bns:
+            x = torch.relu(bn(x) + x)
+        return F.normalize(x)
+
+
+def test_the_backend_copes_with_a_deep_model_in_a_layout_that_inductor_would_change():
+    ours, stock = pair(Deep())
+    normfuse.unfuse(ours).compile(backend="normfuse", options={"force_layout_optimization": True})
+    assert_same_step(ours, stock, batch(), tolerance=1e-7)
+
+
 def test_the_backend_passes_mode_and_options_on(monkeypatch):
     seen = []
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: seen.append(options) or graph)

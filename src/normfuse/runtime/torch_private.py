@@ -297,6 +297,18 @@ def _capturing(substitute: Substitute) -> Iterator[None]:
         UserFunctionVariable.call_function = inline  # type: ignore[method-assign]
 
 
+@functools.cache
+def shorten_inductors_messages() -> None:
+    """For a log line, Inductor 2.11 prints all that precedes an operator which is new to it, along every path.
+
+    Its own kernels end that recursion, but with registered operators from end to end it takes hours. 2.14 is mended.
+    """
+    if torch.__version__ < "2.14":
+        from torch._inductor.exc import OperatorIssue
+
+        OperatorIssue.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")  # type: ignore[method-assign]
+
+
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None, options: Any) -> Any:
     """What torch.compile's default backend does with a captured graph."""
     from torch import _inductor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.shared.memory import conform, same_places
-from normfuse.runtime import backend
+from normfuse.runtime import backend, torch_private
 from normfuse.runtime.plans import GuardedPlans
 
 Maybe = Tensor | None
@@ -69,6 +69,7 @@ class Operator:
 
     def __call__(self, call: Call, moves: bool = True) -> list[Any]:
         """Unless the call `moves` the running statistics, the compiler sees that it only reads them."""
+        torch_private.shorten_inductors_messages()
         tensors, buffers = list(call.tensors), list(call.buffers)
         if self._has_buffers:
             tensors += [None, None] if moves else buffers[:2]
