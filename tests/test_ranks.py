@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import faulthandler
 import os
 import warnings
 from unittest import mock
@@ -151,6 +152,7 @@ def fused_under_fsdp(rank, before):
 
 
 def worker(rank, store):
+    faulthandler.enable()
     os.environ["LOCAL_RANK"] = "0"
     launch.is_compiled = lambda tensor: False  # Compiling ahead would count as launches.
     warnings.filterwarnings("error", "normfuse")

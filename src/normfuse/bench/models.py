@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -142,10 +144,14 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
             raise BenchError(f"{workload.name}: the outputs differ from eager's by {difference:.2g} of their norm")
         outputs.clear()
         progress("timing five interleaved rounds")
-        peaks: dict[str, int | None] = dict.fromkeys(steps)
+        memory: dict[str, dict[str, int | None]] = {name: {"peak_bytes": None} for name in steps}
         for name, step in steps.items():
             if device == "cuda" and (name in ("eager", "normfuse") or settings.mode is None):
-                peaks[name] = timing.peak_bytes(step)  # The second step, before any is recorded.
+                with mock.patch.dict(os.environ, NORMFUSE_REPLAY="0"):  # A replay allocates next to nothing.
+                    memory[name] = {
+                        "peak_bytes": timing.peak_bytes(step),
+                        "reserved_bytes": timing.reserved_bytes(step),
+                    }
             for _ in range(_WARM_STEPS):
                 step()
         estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
@@ -166,7 +172,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
                 "speedup": timing.median_ratio(rounds["eager"], times),
                 "rounds_ms": [1e3 * seconds for seconds in times],
                 "first_step_s": first[name],
-                "peak_bytes": peaks[name],
+                **memory[name],
             }
             for name, times in rounds.items()
         },

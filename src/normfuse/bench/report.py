@@ -93,10 +93,12 @@ def operator_tables(result: dict[str, Any]) -> list[Table | str]:
 
 
 def model_tables(result: dict[str, Any]) -> list[Table | str]:
-    times = _table("", "step ms", "vs eager", "peak GiB", "first step s")
+    times = _table("", "step ms", "vs eager", "peak GiB", "reserved GiB", "first step s")
     for name, peer in result["peers"].items():
-        peak = "-" if peer["peak_bytes"] is None else f"{peer['peak_bytes'] / 2**30:.2f}"
-        times.add_row(name, f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x", peak, f"{peer['first_step_s']:.1f}")
+        sizes = (
+            "-" if peer.get(key) is None else f"{peer[key] / 2**30:.2f}" for key in ("peak_bytes", "reserved_bytes")
+        )
+        times.add_row(name, f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x", *sizes, f"{peer['first_step_s']:.1f}")
     errors = _table("error against float64", "normfuse", "eager")
     for part, error in result["errors"].items():
         errors.add_row(part, f"{error['ours']:.1e}", f"{error['stock']:.1e}")

@@ -81,6 +81,14 @@ def median_ratio(slow: list[float], fast: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
 
 
+def reserved_bytes(step: Step) -> int:
+    """The memory that the allocator takes from the driver for `step`, with the gaps between its tensors."""
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    step()
+    return torch.cuda.memory_reserved() - before
+
+
 def peak_bytes(step: Step) -> int:
     """The most GPU memory that `step` holds at once, beyond what was held before."""
     torch.cuda.reset_peak_memory_stats()

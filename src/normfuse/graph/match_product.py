@@ -28,7 +28,7 @@ def match_product(node: Any, norm: Node) -> Product | None:
     """The product that `node` computes, if the kernels may fuse it, and it can wait to run until `norm` does."""
     if not isinstance(node, Node) or not effects.is_fresh(node) or list(node.users) != [norm]:
         return None
-    found = _read(node)
+    found = read_product(node)
     if found is None or not all(map(effects.is_tensor, found[:2])) or norm.args.count(node) > 1:
         return None
     x, matrix = example_value(found.x), example_value(found.matrix)
@@ -56,7 +56,7 @@ def can_wait(node: Node, until: Node, reads: Any, updates: Any = ()) -> bool:
     )
 
 
-def _read(node: Node) -> Product | None:
+def read_product(node: Node) -> Product | None:
     def linear(input: Any, weight: Any, bias: Any = None) -> Product:
         return Product(input, weight, bias)
 

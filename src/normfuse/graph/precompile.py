@@ -1,6 +1,7 @@
 """Compiles a graph's kernels side by side before its first call, which would compile them one after another."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from normfuse.graph.rewrite import NORMS
+from normfuse.ops import broadcast
 from normfuse.runtime import launch, torch_private
 from normfuse.runtime.torch_private import example_value, size_hint
+
+_OPERATORS = (*NORMS, broadcast.average, broadcast.scale)
 
 
 class _Like(NamedTuple):
@@ -38,9 +42,10 @@ class Precompiler:
 
     def note(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if node.target in NORMS and not node.kwargs and launch.is_compiled(example_value(node)):
+            if node.target in _OPERATORS and not node.kwargs and launch.is_compiled(example_value(node)):
                 with contextlib.suppress(AttributeError):  # An argument is a symbolic number.
-                    self._calls[node.target, _described(node.args), example_value(node).requires_grad] = None
+                    used = tuple(bool(user.users) for user in node.users if user.target is operator.getitem)
+                    self._calls[node.target, _described(node.args), example_value(node).requires_grad, used] = None
 
     def before(self, run: Callable[..., Any]) -> Callable[..., Any]:
         calls = self._calls
@@ -74,14 +79,17 @@ def _made(value: Any) -> Any:
     return value.new() if isinstance(value, _Like) else tuple(map(_made, value)) if isinstance(value, tuple) else value
 
 
-def _rehearse(operator: Callable[..., Any], arguments: tuple, differentiable: bool) -> None:
+def _rehearse(target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[bool, ...]) -> None:
     with torch.set_grad_enabled(differentiable):
-        result = operator(*_made(arguments))
+        result = target(*_made(arguments))
     outputs = result if isinstance(result, tuple) else (result,)
     # Only our own nodes, and on this thread: autograd's thread would launch, and would tune the library's kernels.
     if backward := torch_private.backward_of(node := outputs[0].grad_fn):
         with torch.no_grad():
-            grad = torch.zeros_like(outputs[0])
-            backward(*[grad] * len(outputs))
+            grads = [
+                torch.zeros_like(out) if given else None
+                for out, given in zip(outputs, used if len(outputs) > 1 else [True], strict=True)
+            ]
+            backward(*grads)
             for shortcut in filter(None, (torch_private.backward_of(other) for other, _ in node.next_functions)):
-                shortcut(grad)
+                shortcut(grads[0])

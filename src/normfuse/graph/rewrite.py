@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph import effects
 from normfuse.graph.match_batch_norm import Chain, match_chain, match_pool
+from normfuse.graph.match_neighbours import is_channels_last, match_average, match_factor, match_stem
 from normfuse.graph.match_product import can_wait, match_product
 from normfuse.graph.match_small import Match, match_small
-from normfuse.ops import batch_norm, leaky_relu, normalize, pool, product, soft_margin
+from normfuse.ops import batch_norm, broadcast, leaky_relu, normalize, pool, product, soft_margin
+from normfuse.ops.product import stem
 from normfuse.ops.product.unit import unit
 from normfuse.runtime import compiler, torch_private
 from normfuse.runtime.torch_private import example_value
@@ -24,6 +26,7 @@ torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize,
 NORMS = (batch_norm.chain, product.chain, unit, pool.chain)
 """The fused operators that hold a batch norm. The last two arguments of each are `fork` and `stock`."""
 effects.declare_fresh(*NORMS, batch_norm.across_ranks, normalize.blend_normalize, soft_margin.loss)
+effects.declare_fresh(stem.convolve, broadcast.average, broadcast.scale)
 
 
 class LeaveAlone(Exception):
@@ -54,6 +57,9 @@ def rewrite(
         if match := match_small(node):
             _replace_small(graph, match)
     fused = [_replace(graph, chain) for node in list(graph.nodes) if (chain := match_chain(node))]
+    for node in fused:
+        if node.args[5] is True and (arguments := match_stem(source := node.args[0])):  # type: ignore[arg-type]
+            source.target, source.args, source.kwargs = stem.convolve, arguments, {}  # type: ignore[union-attr]
     fused = [node for node in fused if node.target is batch_norm.chain and not node.kwargs]
     for node in fused:
         _absorb_product(graph, node)
@@ -61,6 +67,8 @@ def rewrite(
         _absorb_shortcut(graph, node)
     for node in [node for node in graph.nodes if node.target in NORMS]:
         _fork(graph, node)
+        if not compiled and is_channels_last(node):  # A compiler fuses these itself.
+            _replace_broadcasts(graph, node)
     finish(graph)
     module.recompile()
     return module
@@ -147,6 +155,26 @@ def _fork(graph: Graph, node: Node) -> None:
         torch_private.set_example_value(alias, example_value(node))
     for user in users:
         user.replace_input_with(node, second if user is users[-1] else first)
+
+
+def _replace_broadcasts(graph: Graph, images: Node) -> None:
+    """As with a fork, the readers of an alias must not write to it or keep it."""
+    first, *others = sorted(images.users) or [images]
+    kind = match_average(first, images)
+    if kind and example_value(images).requires_grad and all(map(effects.is_fresh, others)):
+        with graph.inserting_before(first):
+            both = graph.call_function(broadcast.average, (images, kind))
+            alias, mean = (graph.call_function(operator.getitem, (both, index)) for index in range(2))
+        for new, like in ((both, first), (alias, images), (mean, first)):
+            torch_private.set_example_value(new, example_value(like))
+        first.replace_all_uses_with(mean)
+        graph.erase_node(first)
+        for user in others:
+            user.replace_input_with(images, alias)
+        images = alias
+    for user in list(images.users):
+        if factor := match_factor(user, images):
+            user.op, user.target, user.args = "call_function", broadcast.scale, (images, factor, user.args[0] is factor)
 
 
 def _restore_checkpoint(module: GraphModule, node: Node, finish: Callable[[Graph], None]) -> None:

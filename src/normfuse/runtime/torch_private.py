@@ -133,7 +133,10 @@ def named_group(name: str) -> Any:
 
 def traceable_gather(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, group.size(), group.group_name))
+    # gloo's version of this collective takes any pointer for the host's.
+    sent = tensor.cpu() if torch.distributed.get_backend(group) == "gloo" else tensor
+    gathered = collectives.all_gather_into_tensor(sent, group.size(), group.group_name)
+    return collectives.wait_tensor(gathered).to(tensor.device)
 
 
 def traceable_sum(tensor: torch.Tensor, group: Any) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(backward: bool) -> Tiles:
-    return Tiles(2, 4, 2) if backward else Tiles(1, 4, 2)
+    return Tiles(1, 4, 4 if backward else 2)
 
 
 def channels_last(shape: Any) -> tuple[int, ...]:

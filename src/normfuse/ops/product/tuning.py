@@ -1,4 +1,4 @@
-"""The rules that choose a product's route and tiles. They come from `tools/sweep_product.py` on an H200."""
+"""The rules that choose a product's route and tiles. They come from `tools/sweep_product.py` on Hopper GPUs."""
 
 from typing import NamedTuple
 
@@ -51,10 +51,8 @@ def choose_route(shape: Shape, training: bool, differentiable: bool, residual: b
     """One of "whole", "gram", "epilogue" and "library". Each fused route takes the shapes at which it was faster."""
     rows, k, n, itemsize = shape
     # A whole-batch program walks the full depth alone, which cuBLAS would split.
-    if (
-        max(k, n) <= 2048
-        and rows <= {2: 256 if max(k, n) <= 1024 else 64, 4: 32 if k <= max(n, 1024) else 0, 8: 0}[itemsize]
-    ):
+    most_rows = {2: 64 if max(k, n) > 1024 else 128 if k > 256 else 256, 4: 32 if k <= max(n, 1024) else 0, 8: 0}
+    if max(k, n) <= 2048 and rows <= most_rows[itemsize]:
         return "whole"
     if itemsize != 2 or k % 8 or n % 8 or k > GRAM_K or n > 8192:
         return "library"

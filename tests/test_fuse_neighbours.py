@@ -1,0 +1,142 @@
+"""What `fuse` replaces next to a batch norm: a stem's convolution, a global pool, a product with a broadcast."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import Model, assert_same_step, pair
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, DTYPES, arranged, assert_accurate, channels_last, compare_function, placed_alike, randn
+from torch import nn
+
+import normfuse
+from normfuse.ops import broadcast
+from normfuse.ops.product import stem
+
+
+def excited(x, factor):
+    return x * factor * x.mean((2, 3), keepdim=True).sigmoid()
+
+
+def fused_excited(x, factor):
+    x, mean = broadcast.average(x, "kept")
+    return broadcast.scale(broadcast.scale(x, factor, False), mean.sigmoid(), True)
+
+
+@settings(max_examples=12)
+@given(
+    st.tuples(st.integers(1, 3), st.sampled_from([2, 7, 24, 144]), st.integers(1, 20), st.integers(2, 20)),
+    st.sampled_from(DTYPES),
+    st.booleans(),
+    st.sampled_from([(True, True), (True, False), (False, True)]),
+    st.sampled_from([0, 1]),
+)
+def test_any_shape_agrees_with_float64(launches, shape, dtype, per_channel, wanted, offset):
+    x = arranged(randn(*shape, dtype=dtype), [0, 2, 3, 1], offset=offset)
+    factor = arranged(randn(shape[0], shape[1] if per_channel else 1, 1, 1, dtype=dtype), gap=1 + offset)
+    inputs = [tensor.requires_grad_(want) for tensor, want in zip((x, factor), wanted, strict=True)]
+    compare_function(fused_excited, excited, inputs, launches, scales={1: (x.numel() / factor.numel()) ** 0.5})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 96, 56, 56), (256, 1152, 7, 7), (4, 32, 112, 112)], ids=str)
+def test_efficientnets_shapes(launches, shape):
+    x, factor = channels_last(randn(*shape, dtype=torch.bfloat16)), randn(*shape[:2], 1, 1, dtype=torch.bfloat16)
+    compare_function(fused_excited, excited, [x.requires_grad_(), factor.requires_grad_()], launches)
+
+
+def test_second_derivatives(launches):
+    inputs = [channels_last(randn(2, 3, 2, 2, dtype=torch.float64)), randn(2, 3, 1, 1, dtype=torch.float64)]
+    inputs, results = [tensor.requires_grad_() for tensor in inputs], []
+    for function in (fused_excited, excited):
+        first = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+        results.append(torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs))
+    torch.testing.assert_close(*results)
+    assert launches
+
+
+def squeezes_and_excites(m, x):
+    y = F.silu(m.bn(x))
+    return m.conv(F.adaptive_avg_pool2d(y, 1)).sigmoid() * y
+
+
+def drops_paths(m, x):
+    y = m.bn(x)
+    return y * y.new_empty(len(y), 1, 1, 1).bernoulli_(0.5).div_(0.5) + x
+
+
+def overwrites_what_it_pooled(m, x):
+    y = m.bn(x)
+    return y.mean((2, 3)), y.mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("wiring", "count"),
+    [
+        (squeezes_and_excites, 3),
+        (drops_paths, 2),
+        (lambda m, x: torch.relu(m.bn(x)).mean([-1, -2]), 1),
+        (lambda m, x: m.bn(x).mean((1, 2)), 0),
+        (lambda m, x: m.bn(x) * m.conv.bias.view(1, 4, 1, 1), 0),
+        (overwrites_what_it_pooled, 0),
+    ],
+)
+def test_fuse_finds_them(launches, wiring, count):
+    assert_same_step(*pair(Model(wiring)), channels_last(randn(3, 4, 2, 3, dtype=torch.float64)))
+    assert sum(launch.kernel.__name__ == "broadcast_kernel" for launch in launches) == count
+
+
+@pytest.fixture
+def convolutions(monkeypatch):
+    """The shapes that a stem was rearranged from."""
+    seen, blocks = [], stem._blocks
+    monkeypatch.setattr(stem, "FEWEST_PIXELS", 1)
+    monkeypatch.setattr(stem, "_blocks", lambda images, *rest: seen.append(images.shape) or blocks(images, *rest))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("size", "padding", "height", "rearranged"),
+    [
+        (7, 3, 12, True),
+        (3, 1, 8, True),
+        (6, 2, 10, True),
+        (4, 0, 6, True),
+        (5, 4, 4, True),
+        (3, 0, 8, False),
+        (7, 3, 11, False),
+    ],
+)
+def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, height, rearranged):
+    x, weight, bias = channels_last(randn(2, 3, height, 14)), randn(8, 3, size, size), randn(8)
+    grad = randn(*F.conv2d(x, weight, None, 2, padding).shape, dtype=torch.bfloat16)
+
+    def run(convolve, dtype):
+        leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in (weight, bias)]
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float64):
+            out = convolve(x.to(dtype), *leaves)
+        return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
+
+    ours = run(lambda *tensors: stem.convolve(*tensors, padding), torch.float32)
+    pytorch, exact = (run(lambda *tensors: F.conv2d(*tensors, 2, padding), d) for d in (torch.float32, torch.float64))
+    for name, *values in zip(("out", "dweight", "dbias"), ours, pytorch, exact, strict=True):
+        assert_accurate(name, *(value.to(torch.bfloat16) for value in values[:2]), values[2])
+    assert placed_alike(ours[0], pytorch[0]) and bool(convolutions) == rearranged
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, convolutions, training, compiled):
+    stock = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.BatchNorm2d(8)).to(DEVICE).train(training)
+    if DEVICE == "cpu":  # Inductor would spend its time on C++.
+        monkeypatch.setattr(
+            torch._inductor, "compile", lambda g, inputs, _: torch._dynamo.lookup_backend("aot_eager")(g, inputs)
+        )
+    ours, x = copy.deepcopy(stock), channels_last(randn(2, 3, 12, 12))
+    ours = torch.compile(ours, backend="normfuse") if compiled else normfuse.fuse(ours)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results = ours(x), stock(x)
+    assert_accurate("out", *results, stock.double()(x.double()))
+    assert bool(convolutions) == training
