@@ -63,3 +63,8 @@ def step(model, x):
 
 def assert_same_step(fused, stock, x, tolerance=1e-9):
     torch.testing.assert_close(step(fused, x), step(stock, x), rtol=tolerance, atol=tolerance)
+
+
+def without_inductor(graph, inputs, settings):
+    """Stands in for Inductor: traces forward and backward, and generates no code."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

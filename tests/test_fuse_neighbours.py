@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_support import Model, assert_same_step, pair
+from fuse_support import Model, assert_same_step, pair, without_inductor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, arranged, assert_accurate, channels_last, compare_function, placed_alike, randn
@@ -131,9 +131,7 @@ def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, heigh
 def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, convolutions, training, compiled):
     stock = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.BatchNorm2d(8)).to(DEVICE).train(training)
     if DEVICE == "cpu":  # Inductor would spend its time on C++.
-        monkeypatch.setattr(
-            torch._inductor, "compile", lambda g, inputs, _: torch._dynamo.lookup_backend("aot_eager")(g, inputs)
-        )
+        monkeypatch.setattr(torch._inductor, "compile", without_inductor)
     ours, x = copy.deepcopy(stock), channels_last(randn(2, 3, 12, 12))
     ours = torch.compile(ours, backend="normfuse") if compiled else normfuse.fuse(ours)
     with torch.autocast(DEVICE, torch.bfloat16):

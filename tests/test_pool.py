@@ -22,7 +22,8 @@ def compare(x, launches, window=STEM, *, activation="relu", training=True, fork=
     statistics = [randn(channels, dtype=wide), randn(channels, dtype=wide).abs() + 0.5]
 
     def stock(x, *norm):
-        return [F.max_pool2d(ACTIVATIONS[activation](F.batch_norm(x, *norm)), **window)] * (1 + fork)
+        # The clone is aligned. cuDNN's channels-last batch norm faults on input that is not.
+        return [F.max_pool2d(ACTIVATIONS[activation](F.batch_norm(x.clone(), *norm)), **window)] * (1 + fork)
 
     def ours(*norm):
         if fork:

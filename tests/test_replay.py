@@ -11,7 +11,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_support import assert_same_step, batch, pair, step
+from fuse_support import assert_same_step, batch, pair, step, without_inductor
 from support import DEVICE, channels_last, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -22,14 +22,15 @@ from normfuse.runtime import cuda_graphs
 
 
 class Net(nn.Module):
-    def __init__(self, ending=lambda m, x, y: y):
+    def __init__(self, ending=lambda m, x, y: y, dropout=0.25):
         super().__init__()
         self.conv, self.bn, self.bn2 = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
         self.head, self.unused, self.ending = nn.Linear(24, 5), nn.Linear(1, 1), ending
+        self.dropout = nn.Dropout(dropout)
         self.register_buffer("mask", torch.rand(24))
 
     def forward(self, x):
-        y = F.silu(self.bn2(F.dropout(F.relu(self.bn(self.conv(x))), 0.25, self.training)) + x)
+        y = F.silu(self.bn2(self.dropout(F.relu(self.bn(self.conv(x))))) + x)
         return self.ending(self, x, self.head(y.flatten(1) * self.mask))
 
 
@@ -260,6 +261,17 @@ def test_it_does_not_replay_where_that_is_off_or_would_not_pay(monkeypatch, repl
     for _ in range(3):
         assert_same_step(*models, batch())
     assert not replays
+
+
+@pytest.mark.parametrize(("mode", "count"), [(None, 2), ("max-autotune-no-cudagraphs", 0)])
+def test_the_backend_replays_unless_its_mode_says_otherwise(monkeypatch, replays, mode, count):
+    torch.compiler.reset()
+    if DEVICE == "cpu" or mode:  # Inductor would spend its time on C++, or on tuning.
+        monkeypatch.setattr(torch._inductor, "compile", without_inductor)
+    ours, stock = pair(Net(dropout=0))  # Inductor draws other masks.
+    normfuse.unfuse(ours).compile(backend="normfuse", mode=mode)
+    alike((ours, stock), trains)
+    assert len(replays) == count
 
 
 def test_a_bad_setting_is_refused(warm, monkeypatch):

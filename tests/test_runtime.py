@@ -10,6 +10,7 @@ from support import DEVICE, compare_function, randn, run_python
 
 import normfuse
 from normfuse.cli import main
+from normfuse.ops.shared.memory import conform
 from normfuse.runtime import backend, profiles, torch_private, triton_private
 from normfuse.runtime.plans import GuardedPlans, PlanCache
 from normfuse.runtime.profiles import PROFILES
@@ -169,3 +170,12 @@ def test_what_does_not_fit_a_profile_goes_to_pytorch_under_auto(monkeypatch, lau
     x = randn(4, 8, dtype=torch.float64)
     assert torch.equal(normfuse.normalize(x), F.normalize(x)) and not launches
     compare_function(normfuse.leaky_relu, F.leaky_relu, [randn(2**23 + 1).requires_grad_()], launches)
+
+
+@pytest.mark.parametrize(("first", "last"), [(0, 16), (8, 24), (4, 20), (8, 21)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_slice_of_channels_is_copied_bit_for_bit(first, last, dtype):
+    whole = torch.randint(256, (8, 80, 80, 24 * dtype.itemsize), dtype=torch.uint8, device=DEVICE).view(dtype)
+    part = whole[..., first:last]
+    copy = conform(part.movedim(-1, 1), part.contiguous().movedim(-1, 1).stride())
+    assert torch.equal(copy.movedim(1, -1).view(torch.uint8), part.contiguous().view(torch.uint8))

@@ -21,7 +21,7 @@ from normfuse.runtime.plans import clear_plans
 HALF, FULL = torch.bfloat16, torch.float32
 NARROW = [(802816, 64, 256), (200704, 128, 512), (50176, 256, 1024), (3211264, 16, 96), (200704, 32, 192)]
 WIDE = [(802816, 256, 64), (200704, 512, 128), (50176, 1024, 256), (12544, 512, 2048), (65536, 1024, 1024)]
-SMALL = [(16, 1024, 2048), (64, 1024, 1024), (256, 1024, 1024)]
+SMALL = [(16, 1024, 2048), (64, 1024, 1024), (128, 1024, 1024), (256, 1024, 1024), (256, 256, 1024)]
 
 
 def make_step(shape, dtype, mode):
@@ -122,9 +122,10 @@ def routes(part, parts):
         step, names = make_step(shape, HALF, mode), ["library"]
         names += ["whole"] if shape in SMALL else ["epilogue"] * (mode == "")
         names += ["gram"] * (shape[1] <= tuning.GRAM_K)
-        for name in names:
+        rule = tuning.choose_route(tuning.Shape(*shape, 2), mode != "eval", mode != "eval", mode == "residual")
+        for name in dict.fromkeys([*names, rule]):
             with tuned(name):
-                yield {"case": str([shape, mode]), "choice": name}, step
+                yield {"case": str([shape, mode]), "choice": name, "chosen": name == rule}, step
 
 
 if __name__ == "__main__":

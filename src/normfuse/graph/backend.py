@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.graph.precompile import Precompiler
+from normfuse.graph.replay import Replays
 from normfuse.graph.rewrite import rewrite
 from normfuse.runtime import compiler, torch_private
 
@@ -14,7 +15,19 @@ def compile_graph(
     graph: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None, **unused: Any
 ) -> Any:
     """normfuse's pass, then Inductor for the rest. Where no kernel would run, Inductor gets the graph as it is."""
-    precompiler = Precompiler()
-    if any(map(compiler.wants_kernels, {value.device for value in inputs if isinstance(value, torch.Tensor)})):
-        rewrite(graph, precompiler.note, compiled=True)
-    return precompiler.before(torch_private.compile_with_inductor(graph, inputs, mode, options))
+    settings = torch_private.inductor_settings(mode, options)
+    if not any(map(compiler.wants_kernels, {value.device for value in inputs if isinstance(value, torch.Tensor)})):
+        return torch_private.compile_with_inductor(graph, inputs, settings)
+    precompiler, replays = Precompiler(), Replays()
+    rewrite(graph, precompiler.note, compiled=True)
+    replayed = replays.replayer(graph.graph)
+    run = torch_private.compile_with_inductor(graph, inputs, settings)
+    if torch_private.has_say_on_cuda_graphs(settings):
+        return precompiler.before(run)
+    run = replayed(run)
+
+    def counted(*arguments: Any) -> Any:
+        replays.count_call()
+        return run(*arguments)
+
+    return precompiler.before(counted)

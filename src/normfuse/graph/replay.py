@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph
 
 from normfuse.graph import replayable
 from normfuse.graph.recording import Declined, Recording
@@ -44,22 +44,26 @@ class Replays:
         self._replayers: list[_Replayer] = []
         self._calls = [0]
 
-    def wrap(self, module: GraphModule) -> Callable[..., Any]:
-        run = module.forward
-        if replayable.obstacle(module.graph):
-            return run
-        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        device = example_value(module.graph.output_node().all_input_nodes[0]).device
-        if (recorder := cuda_graphs.recorder(device)) is None:
-            return run
-        self._replayers.append(_Replayer(run, list(map(replayable.role, placeholders)), recorder, self._calls))
-        reference = weakref.ref(self._replayers[-1])
+    def replayer(self, graph: Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """A decorator for the function that runs `graph`. It reads the graph now, before a compiler changes it."""
+        if replayable.obstacle(graph):
+            return lambda run: run
+        roles = [replayable.role(node) for node in graph.nodes if node.op == "placeholder"]
+        recorder = cuda_graphs.recorder(example_value(graph.output_node().all_input_nodes[0]).device)
 
-        def call(*arguments: Any) -> Any:
-            replayer = reference()
-            return (replayer and replayer(arguments)) or run(*arguments)
+        def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
+            if recorder is None:
+                return run
+            self._replayers.append(_Replayer(run, roles, recorder, self._calls))
+            reference = weakref.ref(self._replayers[-1])
 
-        return call
+            def call(*arguments: Any) -> Any:
+                replayer = reference()
+                return (replayer and replayer(arguments)) or run(*arguments)
+
+            return call
+
+        return decorate
 
     def count_call(self) -> None:
         self._calls[0] += 1
@@ -132,6 +136,8 @@ class _Replayer:
             return None
         del self._seen[kind]
         self._patience = min(self._patience + 1, MOST_ORDINARY_CALLS)
+        if self._state:  # A compiled graph outlives its model, but need not hold memory for it.
+            weakref.finalize(arguments[self._state[0]], _forget, weakref.ref(self), kind)
         try:
             return Recording(self._run, self._roles, arguments, self._recorder)
         except (Declined, torch.OutOfMemoryError) as declined:
@@ -140,3 +146,8 @@ class _Replayer:
             self._retired, reason = True, str(error).strip().partition("\n")[0]
             warnings.warn(f"normfuse: a graph could not be recorded and is not replayed: {reason}", RuntimeWarning, 2)
             return reason
+
+
+def _forget(reference: "weakref.ref[_Replayer]", kind: tuple) -> None:
+    if replayer := reference():
+        replayer.outcomes.pop(kind, None)

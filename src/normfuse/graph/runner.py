@@ -31,7 +31,7 @@ def _fusing(replays: "weakref.ref[Replays]") -> Callable[..., Any]:
     def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         precompiler, owner = Precompiler(), replays()
         rewrite.rewrite(module, precompiler.note)
-        return precompiler.before(owner.wrap(module) if owner else module.forward)
+        return precompiler.before(owner.replayer(module.graph)(module.forward) if owner else module.forward)
 
     return backend
 

@@ -312,13 +312,27 @@ def shorten_inductors_messages() -> None:
         OperatorIssue.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")  # type: ignore[method-assign]
 
 
-def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None, options: Any) -> Any:
-    """What torch.compile's default backend does with a captured graph."""
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """What torch.compile's `mode` and `options` ask of Inductor."""
     from torch import _inductor
 
-    settings = _inductor.list_mode_options(mode) if mode else {}
-    named = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    return _inductor.compile(graph, inputs, settings | named)
+    settings = dict(_inductor.list_mode_options(mode)) if mode else {}
+    if mode and mode.endswith("no-cudagraphs"):
+        settings["triton.cudagraphs"] = False
+    return settings | {name.replace("-", "_"): value for name, value in (options or {}).items()}
+
+
+def has_say_on_cuda_graphs(settings: dict[str, Any]) -> bool:
+    """Whether the user has asked for Inductor's CUDA graphs, or for none."""
+    from torch._inductor import config
+
+    return "triton.cudagraphs" in settings or config.triton.cudagraphs
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, settings)
 
 
 def capture(

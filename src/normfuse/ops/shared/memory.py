@@ -1,5 +1,6 @@
 """Strides, and tile arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -81,4 +82,25 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     actual = tensor.stride()
     if (actual == strides or same_places(tensor.shape, actual, strides)) and not tensor.is_neg():
         return tensor
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    if not _is_slice_of_rows(tensor, strides):
+        return copy.copy_(tensor)
+    # PyTorch copies a tensor with gaps element by element, so give it elements of 16 bytes.
+    copy.movedim(1, -1).view(torch.complex128).copy_(tensor.movedim(1, -1).view(torch.complex128))
+    return copy
+
+
+def _is_slice_of_rows(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    """Whether these are some channels of a large channels-last tensor, as in the gradient of a `cat`."""
+    if type(tensor) is not Tensor or tensor.nbytes < 1 << 20 or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    if (
+        tensor.dim() < 2
+        or tensor.stride(1) != 1
+        or strides[1] != 1
+        or tensor.is_neg()
+        or tensor.device.type not in ("cuda", "cpu")
+    ):
+        return False
+    steps = (tensor.shape[1], tensor.storage_offset(), tensor.stride(0), strides[0], *tensor.stride()[2:], *strides[2:])
+    return math.gcd(16, tensor.data_ptr(), *(step * tensor.element_size() for step in steps)) == 16
