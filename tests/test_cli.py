@@ -71,6 +71,11 @@ def test_explain_prints_the_chains(model_file, capsys):
         (["bench", "model", str(ROOT / "Makefile")], "is not a Python file"),
         (["bench", "model", "timm:resnet18", "--json", str(ROOT / "missing/out.json")], "cannot write"),
         (["bench", "ops", "softmax"], "no case has softmax"),
+        (["bench", "chart", "missing.json", "--output", "chart.svg"], "cannot read missing.json"),
+        (
+            ["bench", "chart", str(ROOT / "benchmarks/operators.json"), "--output", "chart.svg"],
+            "not the JSON of bench model",
+        ),
         (["check", "--device", "abacus"], "--device abacus"),
     ],
 )
@@ -93,10 +98,26 @@ def test_bench_ops_reports_the_share_of_copy_bandwidth(capsys):
     assert "of copy" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("benchmarks/*.json"), *ROOT.glob("tests/data/*.json")]), ids=lambda path: path.name
+)
 def test_stored_results_still_render(path):
     result = json.loads(path.read_text())
     assert (report.operator_tables if "cases" in result else report.model_tables)(result)[1].row_count > 1
+
+
+def test_bench_chart_draws_stored_results(tmp_path):
+    results = [ROOT / "benchmarks/resnet50.json", *ROOT.glob("tests/data/*.json")]
+    assert main(["bench", "chart", *map(str, results), "--output", str(tmp_path / "chart.svg")]) == 0
+    assert all(
+        word in (tmp_path / "chart.svg").read_text() for word in ("resnet50, batch 256", "1.75", "torch.compile")
+    )
+
+
+def test_bench_model_times_inference(model_file, capsys, launches):
+    assert main(["bench", "model", model_file, "--no-compile", "--eval"]) == 0
+    assert "forward pass in eval mode" in capsys.readouterr().out
+    assert "backward" not in launches[-1].kernel.__name__
 
 
 def test_check_passes_through_the_kernels(capsys):

@@ -7,6 +7,7 @@ import torch
 from support import run_python
 
 import normfuse
+from normfuse.ops import broadcast
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):
@@ -44,6 +45,10 @@ VECTORIZED = [
     lambda: normfuse.normalize(empty(8, 64, 28, 28)),
     lambda: normfuse.leaky_relu(empty(2**20 + 1)),
     lambda: normfuse.soft_margin_loss(empty(2**20 + 1), empty(2**20 + 1).detach()),
+    lambda: normfuse.batch_norm_max_pool(
+        empty(8, 64, 56, 56, channels_last=True), None, None, training=True, kernel_size=3, stride=2, activation="relu"
+    ),
+    lambda: broadcast.scale(empty(8, 96, 28, 28, channels_last=True), empty(8, 96, 1, 1), False),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),

@@ -13,7 +13,7 @@ from torch import Tensor
 import normfuse
 from normfuse.bench import accuracy
 from normfuse.bench.cases import OPERATORS, Case
-from normfuse.ops import activations
+from normfuse.ops import activations, broadcast
 from normfuse.ops.product import tuning
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
@@ -24,6 +24,7 @@ _SHAPES = [
     ("bn+relu", (2500, 8), False),
     ("bn+add+relu", (6, 16, 7, 7), True),
     ("bn+add+relu", (6, 3, 8, 8), False),
+    ("bn+relu+pool", (3, 8, 7, 6), True),
     ("blend", (9, 77), False),
     ("blend", (2, 20000), False),
     ("normalize", (3, 20, 4, 4), False),
@@ -70,6 +71,11 @@ def _stock_linear(x: Tensor, matrix: Tensor, offset: Tensor, *others: Any) -> Te
     return F.silu(F.batch_norm(F.linear(x, matrix, offset), *others[:4], training=True) + others[4])  # type: ignore[misc]
 
 
+def _excited(x: Tensor) -> Tensor:
+    x, mean = broadcast.average(x, "kept")
+    return broadcast.scale(x, mean, False)
+
+
 @contextlib.contextmanager
 def _routed(route: str) -> Iterator[None]:
     """Sends products down one route, which would otherwise take tensors too large for a quick check."""
@@ -97,6 +103,8 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
         name = f"linear+bn, {route}, {str(dtype).removeprefix('torch.')}"
         with _routed(route):
             yield name, _linear, _stock_linear, linear.inputs(case, device)
+    images = Case("", (3, 24, 9, 9), torch.float32, channels_last=True).random(device).requires_grad_()
+    yield "squeeze and excite", _excited, lambda x: x * x.mean((2, 3), keepdim=True), [images]
     data = torch.randn(4, 300, device=device)
     yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]
 
