@@ -28,11 +28,13 @@ torch.backends.cudnn.allow_tf32 = False
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """The interpreter patches `tl` anew for every call of a device function, which takes half of its time."""
+    """The interpreter spends most of its time patching `tl` anew for each call, and on checks that it discards."""
     if torch.cuda.is_available():
         return
+    from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter
 
+    monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
     patch, execute, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

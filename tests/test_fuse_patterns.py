@@ -188,6 +188,13 @@ def test_momentum_none_is_fused():
     assert [entry.name for entry in normfuse.explain(fused, batch()).fused] == ["bn", "bn2"]
 
 
+def test_momentum_none_leaves_what_an_unfused_call_saved_usable():
+    models, x = pair(Model(two_blocks, momentum=None)), batch()
+    for model in models:
+        (model.bn(x).square().sum() + model(x).sum()).backward()
+    torch.testing.assert_close(*((model.state_dict(), model.bn.weight.grad) for model in models))
+
+
 def test_momentum_none_in_a_forward_of_its_own_is_right_and_explained():
     model = Model(two_blocks)
     model.bn = timm.layers.BatchNormAct2d(4, momentum=None)

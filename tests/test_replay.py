@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fuse_support import assert_same_step, batch, pair, step, without_inductor
 from support import DEVICE, channels_last, randn
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
@@ -127,6 +128,29 @@ def penalizes_gradients(model, x):
     dx.square().sum().backward()
 
 
+def steps_between_two_backward_passes(model, x):
+    out, body = model(x), [*model.conv.parameters(), *model.bn.parameters()]
+    out.sum().backward(inputs=body, retain_graph=True)
+    torch.optim.SGD(body, 0.5).step()
+    model.bn2.weight.data.mul_(2)
+    x.data += 1
+    out.square().sum().backward(inputs=list(model.head.parameters()))
+
+
+def freezes_before_backward(model, x):
+    out = model(x)
+    model.head.requires_grad_(False)
+    found = torch.autograd.grad(out.sum(), x, retain_graph=True)
+    model.head.requires_grad_(True)
+    return found
+
+
+def changes_a_setting_before_backward(model, x):
+    out = model(x)
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+        out.sum().backward()
+
+
 def hooks_a_parameter(model, x):
     seen = []
     with model.conv.weight.register_hook(seen.append):
@@ -137,7 +161,7 @@ def hooks_a_parameter(model, x):
 def replaces_a_parameter(model, x):
     model.head.weight.data = model.head.weight.data * 2
     for _ in range(4):
-        model(x * 1).sum().backward(retain_graph=True)
+        model(x.detach().requires_grad_() * 1).sum().backward()
 
 
 def loads_a_state(model, x):
@@ -160,6 +184,9 @@ def is_checkpointed(model, x):
         (drops_an_output, 2),
         (goes_backward_twice, 1),
         (penalizes_gradients, 1),
+        (steps_between_two_backward_passes, 1),
+        (freezes_before_backward, 1),
+        (changes_a_setting_before_backward, 1),
         (hooks_a_parameter, 1),
         (replaces_a_parameter, 2),
         (loads_a_state, 1),
@@ -189,7 +216,7 @@ def test_inference_is_replayed_and_follows_the_statistics(replays, mode):
 def test_a_repeated_forward_pass_sees_the_buffers_that_the_first_saw(replays):
     def use(model, x):
         for _ in range(2):
-            model.eval()(x).sum().backward(retain_graph=True)
+            model.eval()(x.detach().requires_grad_() * 1).sum().backward()
         out = model(x)
         if normfuse.graph.install.is_fused(model):  # Stock batch norm would read them again, and be wrong.
             model.bn.running_var.data += 1
@@ -214,6 +241,61 @@ def test_what_changes_before_backward_raises_as_in_eager(warm, replays, changed)
         with pytest.raises(RuntimeError, match="a second time"):
             loss.backward()
     assert replays  # Autograd's thread may still hold the failed call when the second starts.
+
+
+def test_a_repeated_forward_pass_notices_a_write_that_left_no_version(warm):
+    out = warm[0](batch().requires_grad_() * 1)
+    warm[0].head.bias.data += 1
+    with pytest.raises(RuntimeError, match="NORMFUSE_REPLAY=0"):
+        out.sum().backward(retain_graph=True)
+
+
+def test_a_repeated_forward_pass_chooses_the_same_attention(replays):
+    def use(model, x):
+        for last in (False, False, True):
+            with sdpa_kernel(SDPBackend.MATH):  # Only this one has second derivatives.
+                out = model(given := x.detach().requires_grad_() * 1)
+                if not last:
+                    out.sum().backward()
+        torch.autograd.grad(out.sum(), given, create_graph=True)[0].square().sum().backward()
+
+    alike(pair(Net(lambda m, x, y: F.scaled_dot_product_attention(*[y[None, None]] * 3))), use)
+    assert len(replays) == 2
+
+
+def test_a_script_that_always_keeps_its_graph_is_never_recorded(replays):
+    models = pair(Net())
+    for _ in range(3):
+        alike(models, penalizes_gradients)
+    assert not replays
+
+
+def test_an_input_that_is_part_of_a_buffer_sees_its_update(replays):
+    def use(model, x):
+        with torch.no_grad():
+            return [model(model.mask.view(1, 4, 2, 3)) for _ in range(3)]
+
+    alike(pair(Net(lambda m, x, y: y + m.mask.mul_(0.5).sum() + x.sum())), use)
+
+
+def test_a_shared_weight_gets_the_same_bits_replayed_or_not(monkeypatch, replays):
+    model, x, results = Net(lambda m, x, y: y + m.head(x.flatten(1))).to(DEVICE), batch().float(), []
+    for setting in "01":
+        monkeypatch.setenv("NORMFUSE_REPLAY", setting)
+        fused = normfuse.fuse(copy.deepcopy(model))
+        for _ in range(2):
+            torch.manual_seed(0)
+            with torch.autocast(DEVICE, torch.float16):
+                out = fused(x)
+            out.sin().sum().backward()
+        results.append(fused.head.weight.grad)
+    assert replays and torch.equal(*results)
+
+
+@pytest.mark.gpu
+def test_moving_a_model_off_the_device_frees_its_recording(warm):
+    warm[0].cpu()
+    assert not warm[0]._compiled_call_impl.runner.replays.outcomes()
 
 
 def test_each_shape_has_its_recording_and_idle_ones_are_dropped(warm, replays, monkeypatch):
@@ -272,6 +354,20 @@ def test_the_backend_replays_unless_its_mode_says_otherwise(monkeypatch, replays
     normfuse.unfuse(ours).compile(backend="normfuse", mode=mode)
     alike((ours, stock), trains)
     assert len(replays) == count
+
+
+def test_it_waits_for_a_thread_that_uses_pytorch_to_end(replays):
+    models, done = pair(Net()), threading.Event()
+    (thread := threading.Thread(target=lambda: done.wait())).start()
+    try:
+        for _ in range(2):
+            assert_same_step(*models, batch())
+        assert not replays
+    finally:
+        done.set()
+        thread.join()
+    assert_same_step(*models, batch())
+    assert replays
 
 
 def test_a_bad_setting_is_refused(warm, monkeypatch):

@@ -160,6 +160,13 @@ def test_where_no_kernel_runs_the_twins_are_traced(monkeypatch, launches):
     assert not launches
 
 
+@pytest.mark.parametrize("function", [normfuse.normalize, normfuse.leaky_relu])
+def test_a_size_that_depends_on_data_takes_the_twin(function):
+    x = randn(6, 4)
+    compiled = torch.compile(lambda x: function(x[x[:, 0] > 0]), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), function(x[x[:, 0] > 0]))
+
+
 def test_a_registered_operator_refuses_strides_that_it_did_not_trace(registered_calls):
     model, inputs = CASES["batch_norm"]()
     step(torch.compile(model.to(DEVICE), backend="aot_eager"), inputs(3))

@@ -4,6 +4,8 @@ Nothing that the caller sees lies in the graphs' memory: inputs are copied in, a
 """
 
 import contextlib
+import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.shared.autograd import twin_gradients
-from normfuse.ops.shared.memory import is_dense
+from normfuse.ops.shared.memory import extent, is_dense
 from normfuse.runtime import torch_private
 from normfuse.runtime.cuda_graphs import Recorder
 from normfuse.runtime.torch_private import version
@@ -22,6 +23,13 @@ HOST_SHARE = 0.6
 """If the host issues a step in less of its time than this, the device sets the pace, and a replay gains nothing."""
 COPIED_BYTES_PER_SECOND = 1e11
 """A replay may copy this much for each second of host time that it saves, which costs about a tenth of that time."""
+NOMINAL_SECONDS = 1e-4
+"""The host's time for one call of a graph, where the user wants the same choices in every run."""
+_ADVICE = "The model is replayed as a CUDA graph; with NORMFUSE_REPLAY=0 it runs as usual"
+_CHANGED = (
+    "this backward pass must repeat a fused model's forward pass, but a parameter or an input has been modified by an "
+    f"inplace operation since. {_ADVICE}"
+)
 
 
 class Declined(Exception):
@@ -31,7 +39,10 @@ class Declined(Exception):
 class Recording:
     """For arguments with the shapes and strides of `arguments`, and with their parameters and buffers."""
 
-    def __init__(self, run: Callable[..., Any], roles: Sequence[str], arguments: tuple, recorder: Recorder) -> None:
+    def __init__(
+        self, run: Callable[..., Any], roles: Sequence[str], calls: int, arguments: tuple, recorder: Recorder
+    ) -> None:
+        """`run` makes `calls` calls, and `roles` says what each of its arguments is."""
         self.retired = False
         """Whether a backward pass needed more than a replay, as later ones then will."""
         self._run, self._recorder, self._lock = run, recorder, threading.Lock()
@@ -40,6 +51,8 @@ class Recording:
         )
         kind = recorder.device.type
         self._modes = torch.is_grad_enabled(), torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._settings = torch_private.library_settings()
+        self._buffer_memories = {_memory(arguments[index]) for index in self._buffers}
         if any(arguments[index].is_inference() for index in self._buffers + self._parameters):
             raise Declined("a parameter or a buffer was made in inference mode")
         if not all(is_dense(arguments[index]) for index in self._inputs):
@@ -52,7 +65,7 @@ class Recording:
             for index, copy in zip(self._inputs, self._copies, strict=True):
                 aliases[index] = copy.detach().requires_grad_(arguments[index].requires_grad)
             room = recorder.room()
-            self._rehearse(aliases, room)
+            self._rehearse(aliases, calls, room)
             self._capture(aliases)
         if self._graphs.nbytes > room:
             raise Declined("it would hold too much memory")
@@ -60,8 +73,13 @@ class Recording:
     @contextlib.contextmanager
     def _as_called(self) -> Iterator[None]:
         grad, dtype, autocast = self._modes
-        with torch.set_grad_enabled(grad), torch.autocast(self._recorder.device.type, dtype, autocast, False):
-            yield
+        settings = torch_private.library_settings()
+        torch_private.set_library_settings(self._settings)
+        try:
+            with torch.set_grad_enabled(grad), torch.autocast(self._recorder.device.type, dtype, autocast, False):
+                yield
+        finally:
+            torch_private.set_library_settings(settings)
 
     @contextlib.contextmanager
     def _random_state(self, state: Tensor | None = None) -> Iterator[None]:
@@ -77,7 +95,7 @@ class Recording:
         with torch.autocast(output.device.type, enabled=False):
             return torch.autograd.grad(output, leaves, self._grad, allow_unused=True)
 
-    def _rehearse(self, aliases: list[Any], room: int) -> None:
+    def _rehearse(self, aliases: list[Any], calls: int, room: int) -> None:
         """Runs one step on copies of the buffers, to learn what it writes, saves and returns, and what limits it."""
         recorder, given, saved = self._recorder, list(aliases), set()
         for index in self._buffers:
@@ -85,7 +103,7 @@ class Recording:
         versions = {index: version(given[index]) for index in self._inputs + self._buffers}
 
         def pack(tensor: Tensor) -> Tensor:
-            saved.add(_memory(tensor))
+            saved.add(tensor.data_ptr())
             return tensor.detach()
 
         recorder.synchronize()
@@ -103,12 +121,14 @@ class Recording:
             self._leaves = [index for index, grad in zip(leaves, gradients, strict=True) if grad is not None]
         issued = time.perf_counter() - start
         recorder.synchronize()
-        if issued < HOST_SHARE * (time.perf_counter() - start):
+        if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+            issued = calls * NOMINAL_SECONDS  # A replay may add gradients up in another order, so no clock may decide.
+        elif issued < HOST_SHARE * (time.perf_counter() - start):
             raise Declined("the device sets the pace")
 
         self._reread = sorted({*self._parameters, *self._leaves})
         self._written = [index for index, count in versions.items() if version(given[index]) != count]
-        self._saved = [index for index in self._buffers + self._parameters if _memory(given[index]) in saved]
+        self._saved = [index for index in self._buffers + self._parameters if _holds_any(given[index], saved)]
         memories = {_memory(value) for value in given if isinstance(value, Tensor)}
         if set(self._written) & set(self._inputs):
             raise Declined("it writes to an input")
@@ -144,6 +164,8 @@ class Recording:
 
     def __call__(self, arguments: tuple) -> tuple[Tensor, ...] | None:
         """The outputs, or None while an earlier call still needs the recording's memory."""
+        if any(_memory(arguments[index]) in self._buffer_memories for index in self._inputs):
+            return None  # A copy of it would not see what the graph writes to the buffer.
         if not self._lock.acquire(blocking=False):
             return None
         call = _Call(self, self._lock)
@@ -171,47 +193,81 @@ class Recording:
             [version(arguments[i]) for i in self._reread],
         )
 
-    def backward(self, call: "_Call", grad: Tensor) -> Sequence[Tensor | None]:
+    def backward(self, call: "_Call", grad: Tensor) -> Sequence[Tensor] | None:
+        """Ends the call's use of the recording. Where a replay cannot serve, it repeats the forward pass instead."""
         versions, places, reread = self._state(call.arguments)
         if versions != call.state[0]:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-                "parameter or a buffer of a fused model"
+                f"parameter or a buffer of a fused model. {_ADVICE}"
             )
-        if call.replayed or places != call.state[1] or torch_private.needs_twin_backward(self, grad):
-            self.retired = True
-            if reread != call.state[2]:
-                raise RuntimeError(
-                    "this backward pass must repeat a fused model's forward pass, but a parameter or an input has been "
-                    "modified by an inplace operation since. NORMFUSE_REPLAY=0 avoids the repetition"
-                )
-            gradients = self._recompute(call, grad)
-        else:
-            call.replayed = True  # The replay overwrites what the forward pass saved.
+        if places == call.state[1] and is_plain_backward(grad, self._settings):
             self._grad.copy_(grad)
             self._graphs.steps[1]()
             gradients = torch_private.multiply_each(self._gradients, 1)
-        if not torch_private.keeps_graph():
             call.finish()
-        return gradients
-
-    def _recompute(self, call: "_Call", grad: Tensor) -> Sequence[Tensor | None]:
-        """The gradients from an ordinary forward pass, which can be differentiated, batched or repeated."""
+            return gradients
+        self.retired = True
+        if reread != call.state[2]:
+            raise RuntimeError(_CHANGED)
         given = list(call.arguments)
         for index, kept in zip(self._buffers + self._inputs, self._snapshots + self._copies, strict=True):
             given[index] = given[index] if index in self._leaves else kept.clone()
+        forward = functools.partial(self._repeat, given, call.random_state)
+        call.repeated = _Repeated(forward, self._outputs[self._result or 0])
+        call.finish()
+        return None
 
-        def forward(*leaves: Tensor) -> Tensor:
-            for index, leaf in zip(self._leaves, leaves, strict=True):
-                given[index] = leaf
-            with self._random_state(call.random_state), self._as_called():
-                return self._run(*given)[self._result]
+    def _repeat(self, arguments: list[Any], random_state: Tensor | None) -> tuple[Tensor, list[Any]]:
+        given = list(arguments)
+        with self._random_state(random_state), self._as_called():
+            for index in self._buffers:
+                given[index] = given[index].clone()
+            for index in self._leaves:  # Aliases keep apart leaves that were computed from each other.
+                leaf = given[index]
+                given[index] = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach().requires_grad_()
+            edges = [torch.autograd.graph.get_gradient_edge(given[index]) for index in self._leaves]
+            return self._run(*given)[self._result], edges
 
-        return twin_gradients(forward, [given[index] for index in self._leaves], [True] * len(self._leaves), grad)
+
+class _Repeated:
+    """An ordinary forward pass, whose backward pass can be differentiated, batched or run again."""
+
+    def __init__(self, forward: Callable[[], tuple[Tensor, list[Any]]], expected: Tensor) -> None:
+        self._forward = forward
+        self._kept = self._checked(expected)
+
+    def _checked(self, expected: Tensor) -> tuple[Tensor, list[Any]]:
+        """Writes through `.data`, and those of fused optimizers, leave no trace but a changed result."""
+        output, leaves = self._forward()
+        one, other = (tensor.detach().nan_to_num(0, 0, 0).double() for tensor in (output, expected))
+        if (one - other).norm() > 1e-3 * other.norm():
+            raise RuntimeError(_CHANGED)
+        return output, leaves
+
+    def backward(self, grad: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+        # A second derivative passes through the graph that the first used, and frees it. So that gets its own.
+        differentiable = torch.is_grad_enabled()
+        output, leaves = self._checked(self._kept[0]) if differentiable else self._kept
+        wanted = list(itertools.compress(leaves, needed))
+        found = iter(torch.autograd.grad(output, wanted, grad, True, differentiable) if wanted else ())
+        return [next(found) if need else None for need in needed]
+
+
+def is_plain_backward(grad: Tensor, settings: tuple[Any, ...]) -> bool:
+    """Whether the backward pass under way is one that a recording made under `settings` can serve."""
+    unusual = torch_private.keeps_graph() or torch_private.needs_twin_backward(None, grad)
+    return not unusual and torch_private.library_settings() == settings
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _holds_any(tensor: Tensor, addresses: set[int]) -> bool:
+    start = tensor.data_ptr()
+    end = start + extent(tensor) * tensor.element_size()
+    return any(start <= address < end for address in addresses)
 
 
 class _Call:
@@ -222,7 +278,7 @@ class _Call:
         self.arguments: tuple = ()
         self.state: tuple[list[int], ...] = ()
         self.random_state: Tensor | None = None
-        self.replayed = False
+        self.repeated: _Repeated | None = None
         self._lock = lock
 
     def finish(self) -> None:
@@ -244,9 +300,13 @@ class Replayed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        if ctx.call.recording is None:
+        call = ctx.call
+        if call.recording is not None and (gradients := call.recording.backward(call, grad)):
+            return None, None, *gradients
+        if call.repeated is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")
-        return None, None, *ctx.call.recording.backward(ctx.call, grad)
+        repeated, call.repeated = call.repeated, call.repeated if torch_private.keeps_graph() else None
+        return None, None, *repeated.backward(grad, [torch_private.will_run(node) for node, _ in ctx.next_functions])
 
 
 _apply = torch_private.direct_apply(Replayed)

@@ -1,6 +1,9 @@
 """Decides which calls of a model's graphs are recorded and replayed, so that the host no longer sets the pace."""
 
+import functools
+import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -9,8 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from normfuse.graph import replayable
-from normfuse.graph.recording import Declined, Recording
+from normfuse.graph import effects, replayable
+from normfuse.graph.recording import Declined, Recording, is_plain_backward
 from normfuse.runtime import backend, cuda_graphs, torch_private
 from normfuse.runtime.torch_private import example_value
 
@@ -24,6 +27,16 @@ MOST_RECORDINGS = 4
 _MOST_KINDS = 16
 
 _other_threads = False
+"""Whether a fused model has been called outside the main thread."""
+
+
+def _is_alone() -> bool:
+    """Whether no other thread seems to use PyTorch. During a recording it could not synchronise, or draw numbers."""
+    for thread, top in sys._current_frames().items():
+        for frame, _ in traceback.walk_stack(top) if thread != threading.get_ident() else ():
+            if "torch" in frame.f_globals and not frame.f_globals.get("__name__", "").startswith("torch."):
+                return False
+    return not _other_threads
 
 
 def why_not_now() -> str | None:
@@ -49,17 +62,18 @@ class Replays:
         if replayable.obstacle(graph):
             return lambda run: run
         roles = [replayable.role(node) for node in graph.nodes if node.op == "placeholder"]
+        size = sum(map(effects.is_call, graph.nodes))
         recorder = cuda_graphs.recorder(example_value(graph.output_node().all_input_nodes[0]).device)
 
         def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
             if recorder is None:
                 return run
-            self._replayers.append(_Replayer(run, roles, recorder, self._calls))
+            self._replayers.append(_Replayer(run, roles, size, recorder, self._calls))
             reference = weakref.ref(self._replayers[-1])
 
             def call(*arguments: Any) -> Any:
                 replayer = reference()
-                return (replayer and replayer(arguments)) or run(*arguments)
+                return run(*arguments) if replayer is None else replayer(arguments)
 
             return call
 
@@ -71,6 +85,9 @@ class Replays:
             for replayer in self._replayers:
                 replayer.drop_idle()
 
+    def clear(self) -> None:
+        self._replayers.clear()
+
     def outcomes(self) -> list[Recording | str]:
         """Each live recording, and the reason for each that was declined."""
         return [outcome for replayer in self._replayers for outcome, _ in replayer.outcomes.values()]
@@ -78,17 +95,17 @@ class Replays:
 
 class _Replayer:
     def __init__(
-        self, run: Callable[..., Any], roles: list[str], recorder: cuda_graphs.Recorder, calls: list[int]
+        self, run: Callable[..., Any], roles: list[str], size: int, recorder: cuda_graphs.Recorder, calls: list[int]
     ) -> None:
         self.outcomes: dict[tuple, tuple[Recording | str, int]] = {}
         """For each kind of call: its recording or the reason for none, and when it was last made."""
-        self._run, self._roles, self._recorder, self._calls = run, roles, recorder, calls
+        self._run, self._roles, self._size, self._recorder, self._calls = run, roles, size, recorder, calls
         self._numbers, self._inputs, self._state = (
             [index for index, role in enumerate(roles) if role in kinds]
             for kinds in (["number"], ["input"], ["parameter", "buffer"])
         )
         self._seen: dict[tuple, int] = {}
-        self._patience = ORDINARY_CALLS
+        self._patience = self._watching = ORDINARY_CALLS
         self._retired = False
 
     def drop_idle(self) -> None:
@@ -96,10 +113,30 @@ class _Replayer:
             if self._calls[0] - last > IDLE_CALLS:
                 self.outcomes.pop(kind, None)
 
-    def __call__(self, arguments: tuple) -> tuple[torch.Tensor, ...] | None:
+    def __call__(self, arguments: tuple) -> Any:
+        if outputs := self._replay(arguments):
+            return outputs
+        # A recording cannot use autocast's cache, which changes how a shared weight's gradients are added up.
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            outputs = self._run(*arguments)
+        finally:
+            torch.set_autocast_cache_enabled(caches)
+        if self._watching and torch.is_grad_enabled():
+            self._watching -= 1
+            for output in filter(lambda output: output.requires_grad, outputs):
+                output.register_hook(functools.partial(_watch, weakref.ref(self), torch_private.library_settings()))
+        return outputs
+
+    def retire(self) -> None:
+        self._retired = True
+        self.outcomes.clear()
+
+    def _replay(self, arguments: tuple) -> tuple[torch.Tensor, ...] | None:
         global _other_threads
         if threading.current_thread() is not threading.main_thread():
-            _other_threads = True  # While one thread records, others may neither synchronise nor draw random numbers.
+            _other_threads = True
             return None
         if self._retired or not self._recorder.is_current() or why_not_now() or torch_private.in_backward():
             return None
@@ -111,35 +148,33 @@ class _Replayer:
         if isinstance(outcome, str):
             return None
         if outcome.retired:
-            self._retired = True
-            self.outcomes.clear()
+            self.retire()
             return None
         return outcome(arguments)
 
     def _kind(self, arguments: tuple) -> tuple:
         """All that a recording depends on, beyond what Dynamo has checked to choose this graph."""
-        cudnn, cuda, kind = torch.backends.cudnn, torch.backends.cuda, self._recorder.device.type
+        kind = self._recorder.device.type
         return (
             tuple([arguments[index].data_ptr() for index in self._state]),
             *[arguments[index] for index in self._numbers],
             *[(arguments[index].shape, arguments[index].stride()) for index in self._inputs],
             torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind), backend.settings(),
-            cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch_private.float32_precisions(),
-            cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(),
+            torch_private.library_settings(),
         )  # fmt: skip
 
     def _record(self, kind: tuple, arguments: tuple) -> Recording | str | None:
         count = self._seen[kind] = self._seen.pop(kind, 0) + 1
         if len(self._seen) > _MOST_KINDS:
             del self._seen[next(iter(self._seen))]
-        if count <= self._patience or len(self.outcomes) >= MOST_RECORDINGS or _other_threads:
+        if count <= self._patience or len(self.outcomes) >= MOST_RECORDINGS or not _is_alone():
             return None
         del self._seen[kind]
         self._patience = min(self._patience + 1, MOST_ORDINARY_CALLS)
-        if self._state:  # A compiled graph outlives its model, but need not hold memory for it.
-            weakref.finalize(arguments[self._state[0]], _forget, weakref.ref(self), kind)
+        if self._state:  # When the model is deleted, or moved off the device.
+            weakref.finalize(arguments[self._state[0]].untyped_storage(), _forget, weakref.ref(self), kind)
         try:
-            return Recording(self._run, self._roles, arguments, self._recorder)
+            return Recording(self._run, self._roles, self._size, arguments, self._recorder)
         except (Declined, torch.OutOfMemoryError) as declined:
             return str(declined)
         except RuntimeError as error:
@@ -151,3 +186,9 @@ class _Replayer:
 def _forget(reference: "weakref.ref[_Replayer]", kind: tuple) -> None:
     if replayer := reference():
         replayer.outcomes.pop(kind, None)
+
+
+def _watch(reference: "weakref.ref[_Replayer]", settings: tuple[Any, ...], grad: torch.Tensor) -> None:
+    """A script whose first backward passes need more than a replay is never recorded."""
+    if not is_plain_backward(grad, settings) and (replayer := reference()):
+        replayer.retire()

@@ -102,6 +102,7 @@ class Runner:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self._streak > RECOMPILES_IN_A_ROW:
             self.gave_up = True
+            self.replays.clear()
             warnings.warn(
                 f"normfuse: {type(model).__name__} was traced anew on {self._streak} calls in a row, and runs unfused "
                 "from now on. TORCH_LOGS=recompiles shows what keeps changing.",

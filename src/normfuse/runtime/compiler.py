@@ -41,9 +41,20 @@ def keeps_whole(x: Any, *scalars: Any) -> bool:
     return marks.wants_kernels(x.device)
 
 
-def records(*scalars: Any) -> bool:
+def records(tensors: tuple[Any, ...], *scalars: Any) -> bool:
     """Whether the compiler runs this call to record its registered operators."""
-    return torch_private.recording_for_compiler() and are_numbers(scalars)
+    if not torch_private.recording_for_compiler():
+        return False
+    return are_numbers(scalars) and not any(map(torch_private.depends_on_data, tensors))
+
+
+def is_for_compiler() -> bool:
+    """Whether this call is traced for anything but `fuse`, whose graph runs as it is."""
+    if not torch.compiler.is_dynamo_compiling():
+        return torch_private.must_use_twin()
+    from normfuse.runtime import marks
+
+    return not marks.is_capturing()
 
 
 def are_numbers(scalars: tuple[Any, ...]) -> bool:

@@ -40,7 +40,25 @@ _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _compiling_context = _find("_guards.TracingContext.try_get", lambda: None)
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
 _backward_pass = _find("_C._current_graph_task_id", lambda: 0)
-_precision = _find("_C._get_fp32_precision_getter", lambda backend, operator: "")
+_will_execute = _find("_C._will_engine_execute_node", lambda node: True)
+_SWITCHES = [
+    (_find(f"_C._get_{get}", lambda: None), _find(f"_C._set_{put or get}", None))
+    for get, put in [
+        ("cudnn_enabled", None),
+        ("cudnn_benchmark", None),
+        ("cudnn_deterministic", None),
+        ("sdp_priority_order", None),
+        *((f"{name}_sdp_enabled", f"sdp_use_{name}") for name in ("flash", "mem_efficient", "math", "cudnn")),
+    ]
+]
+# The public flags for TF32 raise once their two styles have been mixed.
+_SWITCHES += [
+    tuple(
+        functools.partial(_find(f"_C._{verb}_fp32_precision_{verb}ter", lambda *_: None), "cuda", kind)
+        for verb in ("get", "set")
+    )  # type: ignore[misc]
+    for kind in ("matmul", "conv")
+]
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 copy_each = _find("_foreach_copy_", lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources)))
 multiply_each = _find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
@@ -93,6 +111,13 @@ def is_stand_in(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
+def depends_on_data(tensor: Any) -> bool:
+    """Whether a stand-in has a size that is known only when the graph runs."""
+    return isinstance(tensor, torch.Tensor) and any(
+        isinstance(size, torch.SymInt) and size.node.hint is None for size in tensor.shape
+    )
+
+
 def size_hint(size: Any) -> int:
     """The value that a symbolic size had when it was traced, or 0 if it depends on data. This adds no guard."""
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
@@ -122,9 +147,24 @@ def backward_of(node: Any) -> Callable[..., Any] | None:
     return node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else None
 
 
-def float32_precisions() -> tuple[str, str]:
-    """Whether products and convolutions may use TF32. The public flags raise once their two styles were mixed."""
-    return _precision("cuda", "matmul"), _precision("cuda", "conv")
+def library_settings() -> tuple[Any, ...]:
+    """The switches by which cuDNN, cuBLAS and attention choose their kernels."""
+    values = (get() for get, _ in _SWITCHES)
+    return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
+
+def set_library_settings(values: tuple[Any, ...]) -> None:
+    for (_, put), old, new in zip(_SWITCHES, library_settings(), values, strict=True):
+        if old != new:
+            put(new)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass under way needs the gradient that goes to this autograd node."""
+    try:
+        return node is not None and _will_execute(node)
+    except RuntimeError:  # It is a leaf that `autograd.grad` asked for.
+        return True
 
 
 def named_group(name: str) -> Any:

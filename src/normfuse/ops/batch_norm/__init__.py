@@ -97,7 +97,7 @@ def chain(
         world = ranks.world_size(group, training)
         group = group if world > 1 else None
     traced = torch_private.must_use_twin()
-    if traced and (group is not None or not compiler.records(momentum, eps, slope)):
+    if traced and (group is not None or not compiler.records((x, residual), momentum, eps, slope)):
         if not stock:
             check_batch_norm(*arguments, world)
         if group is None and compiler.keeps_whole(x, momentum, eps, slope):

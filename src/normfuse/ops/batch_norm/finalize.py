@@ -153,7 +153,11 @@ def _check(
 def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: Any, *scalars: Any) -> Any:
     """A launch, or None for the registered operator, or the reason to use PyTorch."""
     if torch_private.must_use_twin():
-        return backend.plan_or_reason(lambda _: None, *tensors) if compiler.records(*scalars) else backend.TRACED
+        return (
+            backend.plan_or_reason(lambda _: None, *tensors)
+            if compiler.records(tuple(tensors), *scalars)
+            else backend.TRACED
+        )
     key = (*map(signature, tensors), signature(count), unbiased, dtype, backend.settings())
     return _launches.get(key) or _launches.remember(
         key, backend.plan_or_reason(lambda profile: _launch(profile, first, unbiased), *tensors)

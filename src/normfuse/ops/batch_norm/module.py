@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normfuse.ops.batch_norm import chain
 from normfuse.ops.batch_norm.plan import Maybe
-from normfuse.runtime import torch_private
+from normfuse.runtime import compiler, torch_private
 
 _DIMENSIONS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
@@ -25,7 +25,9 @@ def as_module(bn: Any, input: Tensor, residual: Maybe = None, activation: Any = 
     out = chain(input, batch[0], batch[1], weight, bias, training, 1.0, eps, *ending)
     count = bn.num_batches_tracked.to(torch.promote_types(mean.dtype, torch.float32))
     for average, value in zip((mean, variance), batch, strict=True):
-        average.copy_(torch.lerp(average.to(count.dtype), value.to(count.dtype), 1 / count))
+        # Like the stock module, leave the version counters alone: an earlier call may have saved these buffers.
+        target = average if compiler.is_for_compiler() else average.data
+        target.copy_(torch.lerp(average.to(count.dtype), value.to(count.dtype), 1 / count))
     return out
 
 

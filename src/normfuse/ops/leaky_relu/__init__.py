@@ -32,7 +32,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if not torch_private.must_use_twin():
         key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
         plan = _plans.get(key) or _plans.remember(key, _make_plan(Plan, input, negative_slope))
-    elif compiler.records(negative_slope):
+    elif compiler.records((input,), negative_slope):
         plan = _make_plan(RegisteredPlan, input, negative_slope)
     else:
         _check(input, negative_slope)

@@ -86,7 +86,7 @@ def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
 def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None) -> Plan | str:
     """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
     traced = torch_private.must_use_twin()
-    if traced and not compiler.records(eps):
+    if traced and not compiler.records((a, b, gate), eps):
         _check(a, b, gate, dim, eps)
         return backend.TRACED
     others = (

@@ -74,7 +74,7 @@ def chain(
     if traced and compiler.keeps_whole(x, momentum, eps, slope):
         return compiler.call("pool", *arguments, window, activation, slope, counter, fork, stock)
     plan = None
-    if not traced or compiler.records(momentum, eps, slope):
+    if not traced or compiler.records((x,), momentum, eps, slope):
         plan = _route(arguments, window, activation, slope, counter, traced)
     if plan is None or x.is_neg():
         if not (stock or traced):  # Before the statistics move.

@@ -96,7 +96,7 @@ def chain(
         traced = torch_private.must_use_twin()
         if traced and compiler.keeps_whole(x, momentum, eps, slope):
             return compiler.call("product", matrix, offset, geometry, x, *rest, fork, stock)
-        if not traced or compiler.records(momentum, eps, slope):
+        if not traced or compiler.records((x, residual), momentum, eps, slope):
             plan = find_plan(matrix, offset, geometry, x, *rest, False, traced)
             if plan is not None:
                 inputs = (x, matrix, offset, weight, bias, residual)

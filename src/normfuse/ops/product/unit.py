@@ -101,7 +101,9 @@ def unit(first: tuple, second: tuple, activation: Any, slope: float, fork: bool 
     if not stock and main.running_mean is not None and main.running_mean is other.running_mean:
         return _in_order(main.multiplied(), other.multiplied(), activation, slope)
     # A smooth activation's backward needs the sum's terms, and so a stored residual.
-    defers = (not traced or compiler.records(*scalars)) and (activation is None or activation in activations.GATED)
+    defers = (not traced or compiler.records((main.x, other.x), *scalars)) and (
+        activation is None or activation in activations.GATED
+    )
     plan = main.gram_plan(None, activation, slope) if defers else None
     if plan is not None and (plan.problem.differentiable or not other.needs_grad()):
         shortcut = _as_product(other, plan.problem)

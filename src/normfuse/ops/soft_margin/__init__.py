@@ -52,7 +52,7 @@ def route(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
     check_reduction(reduction)
     if torch_private.must_use_twin():
         _check(x, target)
-        return _plan(RegisteredPlan, x, target, reduction) if compiler.records() else backend.TRACED
+        return _plan(RegisteredPlan, x, target, reduction) if compiler.records((x, target)) else backend.TRACED
     key = (signature(x), signature(target), reduction, torch.is_grad_enabled(), checks.autocasts(x), backend.settings())
     if plan := _plans.get(key):
         return plan
