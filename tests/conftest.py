@@ -11,6 +11,7 @@ os.environ["NORMFUSE_BACKEND"] = "triton"
 os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
 
 import pytest
+import quick
 from hypothesis import HealthCheck, settings
 
 from normfuse.ops.product import tuning as product_tuning
@@ -22,27 +23,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+quick.interpreter()
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
-
-
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """The interpreter spends most of its time patching `tl` anew for each call, and on checks that it discards."""
-    if torch.cuda.is_available():
-        return
-    from triton.language.semantic import TritonSemantic
-    from triton.runtime import interpreter
-
-    monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
-    patch, execute, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        module = function.__module__ if function.__module__.startswith("triton") else ""
-        return None if module in patched else patched.add(module) or patch(function)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or execute(*a, **k))
 
 
 def pytest_collection_modifyitems(items):

@@ -127,7 +127,7 @@ def test_any_shape_and_strides_agree_with_float64(launches, dtype, data):
 
 @given(width=st.integers(1, 2**31 - 1), row=st.integers(0, 2**31 - 1))
 def test_division_by_multiplication_is_exact(width, row):
-    magic, shift = layout.as_planes(1, 1, 8 * width).division()
+    magic, shift = layout.division(width)
     assert 2**31 <= magic < 2**32
     for value in (row, 2**31 - 1, row // width * width, max(row // width * width - 1, 0)):
         assert value * magic >> shift == value // width

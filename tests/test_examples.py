@@ -7,12 +7,18 @@ import pytest
 from support import DEVICE, run_python
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+QUICKLY = (
+    f"import runpy, sys; sys.path.append({str(Path(__file__).parent)!r}); import quick; quick.interpreter();"
+    "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 
 
 def test_digits_learns_alike_fused_and_unfused(tmp_path):
     small = ["--images", "96", "--width", "16", "--epochs", "2"] * (DEVICE == "cpu")
     settings = {"NORMFUSE_BACKEND": "triton"} | ({"TRITON_INTERPRET": "1"} if small else {})
-    result = run_python(EXAMPLES / "digits.py", "--seeds", "1", *small, "--plot", tmp_path / "loss.svg", **settings)
+    result = run_python(
+        "-c", QUICKLY, EXAMPLES / "digits.py", "--seeds", "1", *small, "--plot", tmp_path / "loss.svg", **settings
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     stock, fused = (
         list(map(float, line)) for line in re.findall(r"loss (\S+), held-out accuracy (\S+)%", result.stdout)

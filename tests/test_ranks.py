@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import pytest
+import quick
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -153,6 +154,8 @@ def fused_under_fsdp(rank, before):
 
 def worker(rank, store):
     faulthandler.enable()
+    quick.interpreter()
+    torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = "0"
     launch.is_compiled = lambda tensor: False  # Compiling ahead would count as launches.
     warnings.filterwarnings("error", "normfuse")

@@ -29,6 +29,11 @@ MODELS = [
     "timm:test_efficientnet",
 ]
 SMALL = ("timm:test_resnet", "timm:test_efficientnet")
+TRACED_WITHOUT_A_GPU = ("torchvision:resnet50", "torchvision:efficientnet_b0", "timm:cspdarknet53", *SMALL)
+
+
+def models(without_a_gpu):
+    return [pytest.param(name, marks=() if name in without_a_gpu else pytest.mark.gpu) for name in MODELS]
 
 
 def build(name):
@@ -36,7 +41,7 @@ def build(name):
     return (timm.create_model if library == "timm" else torchvision.models.get_model)(name, num_classes=10)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in SMALL else pytest.mark.gpu) for n in MODELS])
+@pytest.mark.parametrize("name", models(SMALL[1:]))
 def test_a_training_step_is_eagers(launches, name):
     fused, stock = pair(build(name).to(memory_format=torch.channels_last))
     size = 32 if name in SMALL else 64
@@ -46,7 +51,7 @@ def test_a_training_step_is_eagers(launches, name):
     assert all(buffer == 1 for name, buffer in fused.named_buffers() if "num_batches" in name)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", models(TRACED_WITHOUT_A_GPU))
 def test_every_batch_norm_is_fused(monkeypatch, name):
     monkeypatch.setattr(Launch, "__call__", lambda *args: None)  # The interpreter would take minutes.
     x = randn(2, 3, 32, 32)

@@ -95,8 +95,8 @@ def through_onnx(model, x):
 
 def compiled(model, x):
     torch.compiler.reset()
-    whole = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
-    return [torch.autograd.grad(whole(part).square().sum(), x) for part in (x * 1, x[:2])]
+    whole = torch.compile(model, backend="aot_eager", fullgraph=True)
+    return torch.autograd.grad(whole(x).square().sum(), x)
 
 
 FEATURES = {

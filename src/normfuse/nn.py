@@ -1,5 +1,6 @@
 """Thin modules over the fused operators."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,11 +50,10 @@ class _Activated(nn.Module):
 
     def _multiply_and_normalize(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         factors = _product_arguments(layer, input)
-        if factors is None or not _is_stock(bn) or is_cumulative(bn):
+        if factors is None or not _is_stock(bn):
             return self._normalize(bn, layer(input), residual)
-        arguments, counter = norm_arguments(bn, input)
-        call = (*factors, input, *arguments, residual, self.activation, self.negative_slope, counter)
-        return product.chain(*call, group=process_group(bn))
+        run = functools.partial(product.chain, *factors)
+        return as_module(bn, input, residual, self.activation, self.negative_slope, run)
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""

@@ -145,6 +145,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
         outputs.clear()
         progress("timing five interleaved rounds")
         memory: dict[str, dict[str, int | None]] = {name: {"peak_bytes": None} for name in steps}
+        held = {}
         for name, step in steps.items():
             if device == "cuda" and (name in ("eager", "normfuse") or settings.mode is None):
                 with mock.patch.dict(os.environ, NORMFUSE_REPLAY="0"):  # A replay allocates next to nothing.
@@ -152,8 +153,10 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
                         "peak_bytes": timing.peak_bytes(step),
                         "reserved_bytes": timing.reserved_bytes(step),
                     }
+            before = _held_bytes(device)
             for _ in range(_WARM_STEPS):
                 step()
+            held[name] = _held_bytes(device) - before
         estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
     return {
@@ -163,7 +166,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
         "dtype": str(dtype).removeprefix("torch."),
         "training": settings.training,
         "mode": settings.mode,
-        "replay_bytes": _held_bytes(device),
+        "replay_bytes": held["normfuse"],
         "errors": {part: error._asdict() for part, error in errors.items()},
         "output_difference": difference,
         "peers": {

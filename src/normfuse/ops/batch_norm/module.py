@@ -14,15 +14,17 @@ from normfuse.runtime import compiler, torch_private
 _DIMENSIONS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 
-def as_module(bn: Any, input: Tensor, residual: Maybe = None, activation: Any = None, slope: float = 0.0) -> Tensor:
-    """`activation(bn(input) + residual)`, without the module's hooks."""
+def as_module(
+    bn: Any, input: Tensor, residual: Maybe = None, activation: Any = None, slope: float = 0.0, run: Any = chain
+) -> Tensor:
+    """`activation(bn(input) + residual)`, without the module's hooks. `run` takes the arguments of `chain`."""
     (mean, variance, weight, bias, training, momentum, eps), counter = norm_arguments(bn, input)
-    ending: Any = (residual, activation, slope, counter, False, False, process_group(bn))
+    ending = (residual, activation, slope, counter, False, False, process_group(bn))
     if not is_cumulative(bn):
-        return chain(input, mean, variance, weight, bias, training, momentum, eps, *ending)
+        return run(input, mean, variance, weight, bias, training, momentum, eps, *ending)
     # The momentum is one over a counter on the device, so take the batch's own statistics and move the averages here.
     batch = mean.clone(), variance.clone()
-    out = chain(input, batch[0], batch[1], weight, bias, training, 1.0, eps, *ending)
+    out = run(input, *batch, weight, bias, training, 1.0, eps, *ending)
     count = bn.num_batches_tracked.to(torch.promote_types(mean.dtype, torch.float32))
     for average, value in zip((mean, variance), batch, strict=True):
         # Like the stock module, leave the version counters alone: an earlier call may have saved these buffers.

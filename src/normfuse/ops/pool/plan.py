@@ -83,6 +83,7 @@ class Plan:
         tiles, vector = choose_tiles(backward), math.gcd(channels, 16 // self.dtype.itemsize)
         columns = min(ceil_power_of_2(channels), 16 * vector)
         rows, blocks = tiles.vectors * vector * 32 * tiles.warps // columns, cdiv(channels, columns)
+        run = tiles.run if images * height * width > rows else 1
         sizes = (
             "height_in",
             "width_in",
@@ -98,10 +99,10 @@ class Plan:
         fixed |= {"TRAINING": self.training} if backward else {"ACTIVATION": self.activation}
         return Launch(
             kernels.unpool_kernel if backward else kernels.pool_kernel, self.profile, self.device,
-            programs=blocks * cdiv(images * height * width, rows * tiles.run), warps=tiles.warps, tile=rows * columns,
+            programs=blocks * cdiv(images * height * width, rows * run), warps=tiles.warps, tile=rows * columns,
             double=self.dtype == torch.float64,
             pixels=images * height * width, width=channels // vector, channels=channels, blocks=blocks, **fixed,
-            WINDOW=self.window, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, RUN=tiles.run,
+            WINDOW=self.window, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, RUN=run,
             DOUBLE=self.dtype == torch.float64, DEPENDENT=self.profile.dependent_launch,
         )  # fmt: skip
 
