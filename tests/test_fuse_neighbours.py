@@ -138,3 +138,30 @@ def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, con
         results = ours(x), stock(x)
     assert_accurate("out", *results, stock.double()(x.double()))
     assert bool(convolutions) == training
+
+
+def also_returns_the_product(m, x):
+    y = m.conv(x)
+    return m.bn(y), y
+
+
+@pytest.mark.parametrize(
+    ("wiring", "options", "dropped"),
+    [
+        (lambda m, x: torch.relu(m.bn(m.conv(x))), {}, True),
+        (lambda m, x: F.max_pool2d(m.bn(m.conv(x)), 2), {"momentum": None}, True),
+        (lambda m, x: m.bn(F.conv_transpose2d(x, m.conv.weight, m.conv.bias, 2)), {"track_running_stats": False}, True),
+        (lambda m, x: m.bn(m.conv(x[0])[None]), {}, False),
+        (lambda m, x: F.batch_norm(m.conv(x[0]), None, None, training=True), {}, False),
+        (lambda m, x: m.bn(F.linear(x[..., :2].repeat(1, 1, 1, 2), m.conv.weight[..., 0, 0], m.conv.bias)), {}, False),
+        (also_returns_the_product, {}, False),
+    ],
+)
+def test_a_bias_that_the_batch_norm_takes_away_is_not_added(wiring, options, dropped):
+    fused, stock = pair(Model(wiring, **options))
+    for _ in range(2):
+        assert_same_step(fused, stock, channels_last(randn(3, 4, 4, 3, dtype=torch.float64)))
+    assert not dropped or not fused.conv.bias.grad.any()
+    with torch.no_grad():
+        x = randn(0, 4, 4, 3, dtype=torch.float64) if dropped else randn(3, 4, 4, 3, dtype=torch.float64)
+        torch.testing.assert_close(*((model(x), model.state_dict()) for model in (fused, stock)))

@@ -1,4 +1,4 @@
-"""Finds what stands next to a fused batch norm and that PyTorch runs slowly: a stem, a global pool, a broadcast."""
+"""Finds what stands next to a fused batch norm and that PyTorch runs slowly: a stem, a bias, a broadcast."""
 
 from typing import Any
 
@@ -8,10 +8,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph import effects
-from normfuse.graph.match_product import read_product
-from normfuse.runtime.torch_private import example_value
+from normfuse.graph.match_product import can_wait, read_product
+from normfuse.ops.product import stem
+from normfuse.runtime.torch_private import example_value, is_plain
 
 _MEAN, _MUL = effects.targets("mean"), effects.targets("mul")
+_BIASED = {stem.convolve} | effects.targets(
+    "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
 
 
 def match_stem(node: Node) -> tuple[Any, ...] | None:
@@ -26,6 +30,19 @@ def match_stem(node: Node) -> tuple[Any, ...] | None:
     if x.dim() != 4 or not statically_known_true(x.shape[1] <= 4) or example_value(node).element_size() != 2:
         return None
     return found.x, found.matrix, found.offset, padded
+
+
+def match_offset(node: Node, norm: Node) -> Node | None:
+    """The bias that `node` adds to each channel, if only the batch norm `norm` sees the sum."""
+    if node.op != "call_function" or node.target not in _BIASED or len(node.args) < 3:
+        return None
+    if list(node.users) != [norm] or norm.args.count(node) > 1 or not all(map(effects.is_tensor, node.args[:3])):
+        return None
+    x, weight, offset = map(example_value, node.args[:3])  # type: ignore[arg-type]
+    if x.dim() != weight.dim() or not effects.may_be_equal(offset.shape, example_value(node).shape[1:2]):
+        return None
+    plain = all(map(is_plain, (x, weight, offset)))
+    return node.args[2] if plain and can_wait(node, norm, node.args[2:3]) else None  # type: ignore[return-value]
 
 
 def is_channels_last(node: Node) -> bool:

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph import effects
 from normfuse.graph.match_batch_norm import Chain, match_chain, match_pool
-from normfuse.graph.match_neighbours import is_channels_last, match_average, match_factor, match_stem
+from normfuse.graph.match_neighbours import is_channels_last, match_average, match_factor, match_offset, match_stem
 from normfuse.graph.match_product import can_wait, match_product
 from normfuse.graph.match_small import Match, match_small
 from normfuse.ops import batch_norm, broadcast, leaky_relu, normalize, pool, product, soft_margin
-from normfuse.ops.product import stem
+from normfuse.ops.product import offset, stem
 from normfuse.ops.product.unit import unit
 from normfuse.runtime import compiler, torch_private
 from normfuse.runtime.torch_private import example_value
@@ -26,7 +26,7 @@ torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize,
 NORMS = (batch_norm.chain, product.chain, unit, pool.chain)
 """The fused operators that hold a batch norm. The last two arguments of each are `fork` and `stock`."""
 effects.declare_fresh(*NORMS, batch_norm.across_ranks, normalize.blend_normalize, soft_margin.loss)
-effects.declare_fresh(stem.convolve, broadcast.average, broadcast.scale)
+effects.declare_fresh(stem.convolve, broadcast.average, broadcast.scale, offset.link, offset.move_mean)
 
 
 class LeaveAlone(Exception):
@@ -66,6 +66,7 @@ def rewrite(
     for node in fused:  # A shortcut comes earlier than the chain that takes it in.
         _absorb_shortcut(graph, node)
     for node in [node for node in graph.nodes if node.target in NORMS]:
+        _drop_offset(graph, node)
         _fork(graph, node)
         if not compiled and is_channels_last(node):  # A compiler fuses these itself.
             _replace_broadcasts(graph, node)
@@ -122,6 +123,24 @@ def _absorb_shortcut(graph: Graph, node: Node) -> None:
     node.target, node.args = unit, (main, shortcut, activation, slope, False, True)
     node.meta["matches"] = other.meta["matches"] + node.meta["matches"]
     graph.erase_node(other)
+
+
+def _drop_offset(graph: Graph, node: Node) -> None:
+    if node.target not in (batch_norm.chain, pool.chain) or node.kwargs:
+        return
+    source: Any
+    source, running_mean, _, _, _, training, momentum = node.args[:7]
+    bias = match_offset(source, node) if training is True and not isinstance(momentum, Node) else None
+    if bias is None:
+        return
+    source.update_arg(2, None)
+    with graph.inserting_before(node):
+        linked = graph.call_function(offset.link, (source, bias))
+    torch_private.set_example_value(linked, example_value(source))
+    node.update_arg(0, linked)
+    if running_mean is not None:
+        with graph.inserting_after(node):
+            graph.call_function(offset.move_mean, (running_mean, bias, momentum, source))
 
 
 def _replace_small(graph: Graph, match: Match) -> None:
