@@ -42,7 +42,7 @@ def compiling(name):
 
     clear_plans()
     with (
-        mock.patch.object(backend, "kernel_profile", lambda _: profile),
+        mock.patch.object(backend, "kernel_profile", lambda *_: profile),
         mock.patch.object(Launch, "__call__", compile_only),
     ):
         yield compiled

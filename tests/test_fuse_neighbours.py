@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, arranged, assert_accurate, channels_last, compare_function, placed_alike, randn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from normfuse.ops import broadcast
@@ -138,6 +139,13 @@ def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, con
         results = ours(x), stock(x)
     assert_accurate("out", *results, stock.double()(x.double()))
     assert bool(convolutions) == training
+
+
+def test_a_checkpoint_around_a_model_with_a_bias_moves_the_mean_as_in_eager():
+    models, x = pair(Model(lambda m, x: m.bn(m.conv(x)))), randn(3, 4, 2, 2, dtype=torch.float64)
+    for model in models:
+        checkpoint(model, x, use_reentrant=False).sin().sum().backward()
+    torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
 def also_returns_the_product(m, x):

@@ -19,7 +19,7 @@ interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="other devices' profile
 
 
 def test_the_private_names_exist():
-    assert torch_private.missing == []
+    assert torch_private.missing == [] and backend._start_triton()
     assert triton_private.VERSION in triton_private.DIRECT_LAUNCH_VERSIONS
     assert all(hasattr(torch._dynamo.config, name) for name in torch_private._DYNAMO_SETTINGS)
     if torch.cuda.is_available():

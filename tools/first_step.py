@@ -1,4 +1,4 @@
-"""Times a model's first training step in fresh processes, with empty compile caches and then with full ones."""
+"""Times a model's first training step in fresh processes, with empty compile caches and, for `fuse`, full ones."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ def main(name: str = "torchvision:resnet50", peer: str = "") -> None:
     if peer:
         print(f"{first_step(name, peer):.1f} s", flush=True)
         return
-    for peer, states in (("eager", [""]), ("fuse", ["cold", "warm"]), ("compile", ["cold", "warm"])):
+    for peer, states in (("eager", [""]), ("fuse", ["cold", "warm"]), ("compile", ["cold"])):
         with tempfile.TemporaryDirectory() as caches:
             environment = os.environ | {"TRITON_CACHE_DIR": f"{caches}/triton", "TORCHINDUCTOR_CACHE_DIR": caches}
             for state in states:

@@ -50,13 +50,13 @@ def check_model(model: Any) -> None:
         raise ValueError("model is already compiled or scripted, but must be a plain torch.nn.Module")
 
 
-def why_idle(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> str | None:
+def why_idle(model: nn.Module, args: tuple, kwargs: dict[str, Any], first: bool) -> str | None:
     """Why no kernel would run in this call, judging by the devices of its tensors and of the model's first."""
     reason = None
     state = itertools.islice(itertools.chain(model.parameters(), model.buffers()), 1)
     for value in itertools.chain(args, kwargs.values(), state):
         if isinstance(value, torch.Tensor):
-            reason = backend.why_not(value.device)
+            reason = backend.why_not(value.device, hopeful=first)
             if reason is None:
                 return None
     return reason
@@ -109,7 +109,7 @@ class _Entry(_Attached):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
         if not (torch_private.must_use_twin() or torch_private.observed()):
-            reason = why_idle(model, args, kwargs)
+            reason = why_idle(model, args, kwargs, first=self._runner is None)
             if reason is None and not self.runner.gave_up:
                 return self.runner.call(model, args, kwargs)
             if reason is not None and backend.backend() == "triton":

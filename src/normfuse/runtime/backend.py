@@ -50,8 +50,11 @@ def replays() -> bool:
     return setting == "1"
 
 
-def kernel_profile(device: torch.device) -> Profile:
-    """The profile under which the kernels run on `device`. Raises `Unsupported` where they do not run."""
+def kernel_profile(device: torch.device, hopeful: bool = False) -> Profile:
+    """The profile under which the kernels run on `device`. Raises `Unsupported` where they do not run.
+
+    A `hopeful` caller has other work to do first, so an installed Triton only starts to get ready.
+    """
     chosen, requested = backend(), profiles.requested_profile()
     if chosen == "torch":
         raise Unsupported("NORMFUSE_BACKEND is torch")
@@ -68,7 +71,8 @@ def kernel_profile(device: torch.device) -> Profile:
         if chosen == "auto" and not requested and not profiles.PROFILES[native].tested:
             raise Unsupported(f"the kernels are untested on {native} devices; NORMFUSE_PROFILE={native} opts in")
         profile = profiles.device_profile(device, requested or native)
-        _require_triton(device, interpreted=False)
+        if not (hopeful and _start_triton()):
+            _require_triton(device, interpreted=False)
     except Unsupported as reason:
         if chosen == "auto":
             _warn_once(f"normfuse uses PyTorch's operators on this GPU: {reason}")
@@ -76,10 +80,10 @@ def kernel_profile(device: torch.device) -> Profile:
     return profile
 
 
-def why_not(device: torch.device) -> str | None:
+def why_not(device: torch.device, hopeful: bool = False) -> str | None:
     """Why no kernel runs on `device`, or None if they do."""
     try:
-        kernel_profile(device)
+        kernel_profile(device, hopeful)
     except Unsupported as reason:
         return str(reason)
     return None
@@ -112,6 +116,17 @@ def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) 
 def _require_triton(device: torch.device, interpreted: bool) -> None:
     if problem := _triton_problem(device, interpreted):
         raise Unsupported(problem)
+
+
+@functools.cache
+def _start_triton() -> bool:
+    try:
+        from normfuse.runtime import triton_private
+
+        triton_private.start_hashing()
+    except Exception:  # `_triton_problem` will say what is wrong.
+        return False
+    return True
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -48,6 +49,13 @@ def compiling_in_parallel() -> Iterator[Callable[..., None]]:
             yield submit
         for entry in submitted.values():
             pool.submit(load, *entry)
+
+
+def start_hashing() -> None:
+    """Before its first kernel, Triton spends a second hashing its own files. A thread can do that meanwhile."""
+    from triton.runtime.cache import triton_key
+
+    threading.Thread(target=triton_key, name="normfuse-hash", daemon=True).start()
 
 
 @triton.jit
