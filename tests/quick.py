@@ -25,3 +25,8 @@ def interpreter():
     interpreter.GridExecutor.__call__ = lambda *args, **named: patched.clear() or execute(*args, **named)
     # It checks every integer operation for overflow, and discards the answer.
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
+    # It builds a table of dtypes for each look-up.
+    known, find = {}, interpreter._get_np_dtype
+    interpreter._get_np_dtype = lambda kind: (
+        known.get(kind.scalar.name) or known.setdefault(kind.scalar.name, find(kind))
+    )

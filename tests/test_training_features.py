@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import DEVICE, channels_last, randn, run_python
 from torch import nn
 from torch.optim import swa_utils
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
@@ -126,6 +127,20 @@ def test_it_gives_the_stock_models_results(launches, make, feature):
         "export" in feature or feature in ("vmap of grad", "ONNX") or (feature == "compile" and make is not Ours)
     )
     assert bool(launches) != steps_aside
+
+
+def test_the_modules_never_read_a_number_on_the_host(launches):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert torch.Tag.data_dependent_output not in operator.tags, operator
+            return operator(*args, **kwargs or {})
+
+    model, x = Ours(Stock()).to(DEVICE), channels_last(randn(3, 8, 2, 3))
+    for bn in model.bns[::3]:
+        bn.momentum = None
+    with Watching():
+        model(x).sum().backward()
+    assert launches and all(bn.num_batches_tracked == 1 for bn in model.bns)
 
 
 class Small(nn.Module):

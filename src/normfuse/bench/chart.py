@@ -33,7 +33,7 @@ def draw(paths: Sequence[Path], output: Path) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise BenchError("matplotlib is not installed: pip install matplotlib") from None
-    figure = Figure(figsize=(7.5, 0.9 + 0.3 * len(labels)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.1 + 0.3 * len(labels)), layout="constrained")
     axes: Any = figure.subplots()
     for name, (legend, colour) in _PEERS.items():
         rows = [row for row, peers in enumerate(speedups) if name in peers]
@@ -45,7 +45,7 @@ def draw(paths: Sequence[Path], output: Path) -> None:
     axes.set(yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.6))
     axes.set_xlabel(f"Speed of a step against eager PyTorch, on {' and '.join(sorted(set(devices)))}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     # With these, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "normfuse", "svg.fonttype": "none"}):
         try:
