@@ -7,8 +7,7 @@ BIN := $(VENV)/bin
 test: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup; tests=$$?; wait $$types && exit $$tests
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py

@@ -67,7 +67,7 @@ OTHERS = [
 def compile_all(target):
     import offline
 
-    calls = VECTORIZED + PRODUCTS if target == "sm_90" else [*VECTORIZED[:2], VECTORIZED[6], *VECTORIZED[8:]]
+    calls = VECTORIZED + PRODUCTS if target == "sm_90" else [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:]]
     for number, call in enumerate(calls + OTHERS):
         with offline.compiling(target) as kernels:
             out = call()

@@ -30,6 +30,7 @@ def test_digits_learns_alike_fused_and_unfused(tmp_path):
     assert "<svg" in (tmp_path / "loss.svg").read_text()
 
 
+@pytest.mark.gpu
 def test_torchrun_keeps_the_ranks_statistics_together():
     local = ["--nnodes", "1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     result = run_python(

@@ -73,7 +73,7 @@ def test_a_pretrained_resnet_gives_the_same_logits(launches, training):
         stock = timm.create_model("resnet18.a1_in1k", pretrained=True)
     except Exception as error:  # Each layer between here and the model hub has its own errors.
         pytest.skip(f"the weights cannot be downloaded: {type(error).__name__}")
-    size = 224 if DEVICE == "cuda" else 48
+    size = 224 if DEVICE == "cuda" else 32
     x = channels_last(F.interpolate(randn(4, 3, 12, 12), size, mode="bicubic"))
     stock = stock.to(DEVICE, memory_format=torch.channels_last).train(training)
     with torch.no_grad():

@@ -27,6 +27,8 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.bn, self.bn2 = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
         self.head, self.unused, self.ending = nn.Linear(24, 5), nn.Linear(1, 1), ending
+        if DEVICE == "cpu":  # The interpreter then runs one program, not one for each channel.
+            self.conv.to(memory_format=torch.channels_last)
         self.dropout = nn.Dropout(dropout)
         self.register_buffer("mask", torch.rand(24))
 

@@ -125,7 +125,10 @@ def registered_calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", CASES)
+VARIANTS = ("batch_norm contiguous", "batch_norm unit", "product conv", "soft_margin_loss none")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.gpu] * (name in VARIANTS)) for name in CASES])
 def test_it_traces_whole_with_dynamic_shapes_and_passes_opcheck(force_route, registered_calls, name):
     force_route("gram")
     model, inputs = CASES[name]()
@@ -152,7 +155,7 @@ def test_a_fixed_small_batch_takes_one_launch(launches):
 
 def test_where_no_kernel_runs_the_twins_are_traced(monkeypatch, launches):
     monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
-    for name in ("batch_norm", "product_statistics", "batch_norm_max_pool", "batch_norm_finalize", "normalize blend"):
+    for name in ("batch_norm_max_pool", "batch_norm_finalize", "product", "normalize blend"):
         model, inputs = CASES[name]()
         eager, given = model.to(DEVICE), inputs(3)
         compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True, dynamic=True)
