@@ -12,6 +12,7 @@ os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_repla
 
 import pytest
 import quick
+import replay_support
 from hypothesis import HealthCheck, settings
 
 from normfuse.ops.product import tuning as product_tuning
@@ -87,6 +88,12 @@ def either_backend(request, monkeypatch, launches):
     monkeypatch.setenv("NORMFUSE_BACKEND", request.param)
     yield
     assert bool(launches) == (request.param == "triton")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Turns replay on. One entry for each forward pass that was replayed."""
+    return replay_support.turn_on(monkeypatch)
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_every_batch_norm_is_fused(monkeypatch, name):
     monkeypatch.setenv("NORMFUSE_REPLAY", "1")
     monkeypatch.setattr(cuda_graphs, "recorder", lambda device: True)
     report = normfuse.explain(model, x)
-    assert report.replay == ("graph 1 is replayed while the host would set the pace",)
+    assert report.replay == ("graph 1 is replayed while the step is CPU-bound",)
     names = {name for name, module in model.named_modules() if isinstance(module, torch.nn.BatchNorm2d)}
     assert {entry.name for entry in report.fused} == names and not report.skipped
     if name == "torchvision:resnet50":

@@ -1,70 +1,27 @@
-"""Replaying a fused model as CUDA graphs changes nothing that its caller can see.
-
-Without a GPU, a stand-in runs each recorded step again in place of its replay.
-"""
+"""Replaying a fused model as CUDA graphs changes nothing that its caller can see."""
 
 import copy
 import gc
 import threading
-import types
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import assert_same_step, batch, pair, step, without_inductor
-from support import DEVICE, channels_last, randn
+from replay_support import Net, alike, reasons, recordings
+from support import DEVICE, channels_last, randn, run_python
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph import recording, replay
+from normfuse.graph.replay import policy
 from normfuse.runtime import cuda_graphs
+from normfuse.runtime.launch import Launch
 
-
-class Net(nn.Module):
-    def __init__(self, ending=lambda m, x, y: y, dropout=0.25):
-        super().__init__()
-        self.conv, self.bn, self.bn2 = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
-        self.head, self.unused, self.ending = nn.Linear(24, 5), nn.Linear(1, 1), ending
-        if DEVICE == "cpu":  # The interpreter then runs one program, not one for each channel.
-            self.conv.to(memory_format=torch.channels_last)
-        self.dropout = nn.Dropout(dropout)
-        self.register_buffer("mask", torch.rand(24))
-
-    def forward(self, x):
-        y = F.silu(self.bn2(self.dropout(F.relu(self.bn(self.conv(x))))) + x)
-        return self.ending(self, x, self.head(y.flatten(1) * self.mask))
-
-
-class RunsAgain:
-    device, generator = torch.device("cpu"), torch.default_generator
-    is_current, synchronize, allocated, room = (lambda self, value=value: value for value in (True, None, 0, 1 << 30))
-
-    def capture(self, steps):
-        return types.SimpleNamespace(steps=steps, nbytes=1)
-
-
-@pytest.fixture(autouse=True)
-def replays(monkeypatch):
-    """One entry for each forward pass that was replayed."""
-    monkeypatch.setenv("NORMFUSE_REPLAY", "1")
-    monkeypatch.setattr(recording, "HOST_SHARE", 0)  # Other tests share the device.
-    monkeypatch.setattr(replay, "ORDINARY_CALLS", 1)
-    monkeypatch.setattr(replay, "_other_threads", False)
-    main = threading.current_thread()
-    monkeypatch.setattr(threading, "main_thread", lambda: main)
-    if DEVICE == "cpu":
-        monkeypatch.setattr(cuda_graphs, "recorder", lambda device: RunsAgain())
-    seen, call = [], recording.Recording.__call__
-
-    def counted(self, arguments):
-        outputs = call(self, arguments)
-        seen.extend([1] * (outputs is not None))
-        return outputs
-
-    monkeypatch.setattr(recording.Recording, "__call__", counted)
-    return seen
+pytestmark = pytest.mark.usefixtures("replays")
 
 
 @pytest.fixture
@@ -75,19 +32,6 @@ def warm(replays):
         assert_same_step(*models, batch())
     assert replays.pop() and not replays
     return models
-
-
-def alike(models, use):
-    """Runs `use(model, x)` on both, and compares all that it returns or leaves behind."""
-    x, results = batch(), []
-    for model in models:
-        torch.manual_seed(2)
-        model.zero_grad()
-        leaf = x.clone().requires_grad_()
-        found = use(model, leaf * 1)
-        state = [leaf.grad, [p.grad for p in model.parameters()], model.state_dict()]
-        results.append((found, state, torch.rand(3, device=DEVICE)))
-    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 
 
 def trains(model, x):
@@ -153,6 +97,13 @@ def changes_a_setting_before_backward(model, x):
         out.sum().backward()
 
 
+def writes_through_data_before_backward(model, x):
+    out = model(x)
+    model.head.weight.data.mul_(2)
+    model.bn2.weight.data = model.bn2.weight.data.clone()
+    out.sum().backward(retain_graph=True)
+
+
 def hooks_a_parameter(model, x):
     seen = []
     with model.conv.weight.register_hook(seen.append):
@@ -181,16 +132,17 @@ def is_checkpointed(model, x):
     [
         (trains, 3),
         (accumulates, 2),
-        (two_forwards_first, 1),
+        (two_forwards_first, 2),
         (overwrites_its_output, 1),
         (drops_an_output, 2),
-        (goes_backward_twice, 1),
+        (goes_backward_twice, 2),
         (penalizes_gradients, 1),
         (steps_between_two_backward_passes, 1),
         (freezes_before_backward, 1),
         (changes_a_setting_before_backward, 1),
+        (writes_through_data_before_backward, 1),
         (hooks_a_parameter, 1),
-        (replaces_a_parameter, 2),
+        (replaces_a_parameter, 3),
         (loads_a_state, 1),
         (is_checkpointed, 0),
     ],
@@ -215,18 +167,18 @@ def test_inference_is_replayed_and_follows_the_statistics(replays, mode):
     assert len(replays) == 3
 
 
-def test_a_repeated_forward_pass_sees_the_buffers_that_the_first_saw(replays):
+def test_a_batched_backward_pass_sees_the_buffers_that_forward_saw(replays):
     def use(model, x):
         for _ in range(2):
             model.eval()(x.detach().requires_grad_() * 1).sum().backward()
         out = model(x)
-        if normfuse.graph.install.is_fused(model):  # Stock batch norm would read them again, and be wrong.
+        if model is models[0]:  # Stock batch norm would read them again, and be wrong.
             model.bn.running_var.data += 1
         found = torch.autograd.grad(out, x, randn(2, *out.shape, dtype=out.dtype), is_grads_batched=True)
         model.bn.running_var.fill_(1)
         return found
 
-    alike(pair(Net()), use)
+    alike(models := pair(Net()), use)
     assert len(replays) == 2
 
 
@@ -245,14 +197,58 @@ def test_what_changes_before_backward_raises_as_in_eager(warm, replays, changed)
     assert replays  # Autograd's thread may still hold the failed call when the second starts.
 
 
-def test_a_repeated_forward_pass_notices_a_write_that_left_no_version(warm):
-    out = warm[0](batch().requires_grad_() * 1)
-    warm[0].head.bias.data += 1
-    with pytest.raises(RuntimeError, match="NORMFUSE_REPLAY=0"):
-        out.sum().backward(retain_graph=True)
+def test_a_late_retain_graph_needs_no_reproducible_forward_pass(replays):
+    """On a GPU, `index_add` gives other bits in each run."""
+    index = torch.zeros(64, dtype=torch.long, device=DEVICE)
+    ending = lambda m, x, y: torch.zeros_like(y).index_add(0, index, y).sin()  # noqa: E731
+    model, x = normfuse.fuse(Net(ending, dropout=0).to(DEVICE)), batch(64).float()
+    for keep in (False, False, True):
+        with torch.autocast(DEVICE, torch.bfloat16 if DEVICE == "cuda" else torch.float16):
+            out = model(x)
+        kept = torch.autograd.grad(out.sum(), model.head.weight, retain_graph=keep)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), model.head.weight), kept)
+    assert len(replays) == 2
 
 
-def test_a_repeated_forward_pass_chooses_the_same_attention(replays):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.conv.requires_grad_(True),
+        lambda m: m.head.requires_grad_(False),
+        lambda m: setattr(m.head.weight, "data", m.head.weight.data.view(24, 5).t()),
+    ],
+    ids=["unfrozen", "frozen", "other strides at the same address"],
+)
+def test_a_recording_checks_its_tensors_even_where_dynamo_does_not(replays, change):
+    models = pair(Net())
+    for model in models:
+        model.conv.requires_grad_(False)
+    for _ in range(2):
+        assert_same_step(*models, batch())
+    for model in models:
+        change(model)
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        for _ in range(2):
+            assert_same_step(*models, batch())
+    assert len(replays) == 2
+
+
+def test_unfreezing_a_resnet_gives_every_parameter_a_gradient(monkeypatch):
+    import torchvision
+
+    if DEVICE == "cpu":  # The interpreter would take minutes, and only the gradients' presence counts.
+        monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+    model = normfuse.fuse(torchvision.models.resnet18().to(DEVICE).requires_grad_(False))
+    for trainable, count in ((model.fc, 2), (model, 62)):
+        trainable.requires_grad_(True)
+        for _ in range(3):
+            model.zero_grad()
+            model(randn(2, 3, 32, 32)).sum().backward()
+            assert sum(parameter.grad is not None for parameter in model.parameters()) == count
+        assert reasons(model) == "replayed"
+
+
+def test_a_second_derivative_uses_the_attention_that_forward_chose(replays):
     def use(model, x):
         for last in (False, False, True):
             with sdpa_kernel(SDPBackend.MATH):  # Only this one has second derivatives.
@@ -263,6 +259,18 @@ def test_a_repeated_forward_pass_chooses_the_same_attention(replays):
 
     alike(pair(Net(lambda m, x, y: F.scaled_dot_product_attention(*[y[None, None]] * 3))), use)
     assert len(replays) == 2
+
+
+def test_third_derivatives(replays):
+    def use(model, x, order=1):
+        value = model.eval()(x).sin().sum()
+        for _ in range(order - 1):
+            value = value + torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+        value.backward()
+
+    alike(models := pair(Net()), use)
+    alike(models, lambda model, x: use(model, x, 3))
+    assert replays
 
 
 def test_a_script_that_always_keeps_its_graph_is_never_recorded(replays):
@@ -297,21 +305,32 @@ def test_a_shared_weight_gets_the_same_bits_replayed_or_not(monkeypatch, replays
 @pytest.mark.gpu
 def test_moving_a_model_off_the_device_frees_its_recording(warm):
     warm[0].cpu()
-    assert not warm[0]._compiled_call_impl.runner.replays.outcomes()
+    assert not recordings(warm[0])
 
 
 def test_each_shape_has_its_recording_and_idle_ones_are_dropped(warm, replays, monkeypatch):
-    monkeypatch.setattr(replay, "IDLE_CALLS", 2)
+    monkeypatch.setattr(policy, "IDLE_CALLS", 2)
     for size in (2, 3, 2, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4):
         assert_same_step(*warm, batch(size))
     assert len(replays) >= 9
-    assert len(warm[0]._compiled_call_impl.runner.replays.outcomes()) == 1
+    assert len(recordings(warm[0])) == 1
+
+
+def under_other_modes(m, x, y):
+    with torch.no_grad():
+        scale = y.abs().sum()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return m.head(x.flatten(1)) * y / scale
 
 
 @pytest.mark.parametrize(
     ("ending", "reason"),
     [
-        (lambda m, x, y: (y, y * 2), "more than one"),
+        (lambda m, x, y: (y, y.t()), "a view of"),
+        (lambda m, x, y: F.scaled_dot_product_attention(*[y[None]] * 3, dropout_p=0.5), "attention is not known"),
+        (lambda m, x, y: y.max(1)[0] + y.argmax(1), None),
+        (lambda m, x, y: y * torch.rand(5, device=y.device) + torch.randn_like(y).bernoulli_(0.5), None),
+        (under_other_modes, None),
         (lambda m, x, y: y[:, [0, 2]], "getitem is not known"),
         (lambda m, x, y: y + x.detach().mul_(1).sum(), "writes to an input"),
         (lambda m, x, y: y * torch.ones(()), None if DEVICE == "cpu" else "one device"),
@@ -321,30 +340,36 @@ def test_each_shape_has_its_recording_and_idle_ones_are_dropped(warm, replays, m
 def test_what_cannot_be_replayed_runs_as_before(replays, ending, reason):
     fused, stock = pair(Net(ending))
     for x in [batch() for _ in range(3)]:
-        with torch.set_grad_enabled("input" not in (reason or "")):
+        with torch.no_grad():
             torch.testing.assert_close(*((torch.manual_seed(0), model(x.clone()))[1] for model in (fused, stock)))
-    assert bool(replays) == (reason is None)
-    reasons = [*normfuse.explain(fused, batch()).replay, *fused._compiled_call_impl.runner.replays.outcomes()]
-    assert reason is None or any(reason in line for line in reasons)
+    assert bool(replays) == (reason is None) and (reason or "replayed") in reasons(fused)
 
 
-@pytest.mark.parametrize("limit", ["NORMFUSE_REPLAY", "HOST_SHARE", "COPIED_BYTES_PER_SECOND", "memory", "threads"])
-def test_it_does_not_replay_where_that_is_off_or_would_not_pay(monkeypatch, replays, limit):
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ("NORMFUSE_REPLAY", "is 0"),
+        ("CPU_SHARE", "GPU-bound"),
+        ("COPIED_BYTES_PER_SECOND", "copying"),
+        ("room", "too much memory"),
+    ],
+)
+def test_it_does_not_replay_where_that_is_off_or_would_not_pay_until_that_changes(monkeypatch, replays, limit, reason):
     models = pair(Net())
-    if limit == "NORMFUSE_REPLAY":
-        monkeypatch.setenv(limit, "0")
-    elif limit == "memory":
-        monkeypatch.setattr(RunsAgain if DEVICE == "cpu" else cuda_graphs.Recorder, "room", lambda self: 0)
-    elif limit == "threads":
-        assert_same_step(*models, x := batch())
-        for model in models:
-            (thread := threading.Thread(target=step, args=(model, x))).start()
-            thread.join()
-    else:
-        monkeypatch.setattr(recording, limit, 2 if limit == "HOST_SHARE" else 0)
-    for _ in range(3):
+    monkeypatch.setattr(policy, "RETRY_CALLS", 1)
+    with monkeypatch.context() as limited:
+        if limit == "NORMFUSE_REPLAY":
+            limited.setenv(limit, "0")
+        elif limit == "room":
+            limited.setattr(type(cuda_graphs.recorder(batch().device)), "room", lambda self: -(1 << 40))
+        else:
+            limited.setattr(policy, limit, 1e9 if limit == "CPU_SHARE" else 0)
+        for _ in range(2):
+            assert_same_step(*models, batch())
+    assert not replays and reason in reasons(models[0])
+    for _ in range(2):
         assert_same_step(*models, batch())
-    assert not replays
+    assert replays
 
 
 @pytest.mark.parametrize(("mode", "count"), [(None, 2), ("max-autotune-no-cudagraphs", 0)])
@@ -358,18 +383,52 @@ def test_the_backend_replays_unless_its_mode_says_otherwise(monkeypatch, replays
     assert len(replays) == count
 
 
-def test_it_waits_for_a_thread_that_uses_pytorch_to_end(replays):
-    models, done = pair(Net()), threading.Event()
-    (thread := threading.Thread(target=lambda: done.wait())).start()
-    try:
-        for _ in range(2):
-            assert_same_step(*models, batch())
-        assert not replays
-    finally:
-        done.set()
-        thread.join()
-    assert_same_step(*models, batch())
-    assert replays
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_another_thread_draws_numbers_and_synchronizes_during_a_recording(monkeypatch, replays, dropout):
+    fused, _ = pair(Net(dropout=dropout))
+    drawn, waits, cut = [], [], cuda_graphs.Capture.cut
+
+    def draw():
+        return torch.rand(4, device=DEVICE, dtype=torch.float64).tolist()
+
+    def interrupted(capture):
+        drawn.append(draws.submit(draw).result())
+        waits.append(others.submit(torch.cuda.synchronize if DEVICE == "cuda" else int))
+        time.sleep(0.05)
+        return cut(capture)
+
+    monkeypatch.setattr(cuda_graphs.Capture, "cut", interrupted)
+    with ThreadPoolExecutor(1) as draws, ThreadPoolExecutor(1) as others:
+        for _ in range(3):
+            fused(batch()).sum().backward()
+            drawn.append(draws.submit(draw).result())
+    assert waits and not any(wait.exception() for wait in waits)
+    assert len(replays) == 2 and len(set(map(tuple, drawn))) == len(drawn)
+
+
+@pytest.mark.gpu
+def test_a_busy_thread_does_not_disturb_recordings(replays):
+    done, models = threading.Event(), [pair(Net(dropout=0)) for _ in range(3)]
+
+    def work():
+        weight = torch.ones(64, 64, device=DEVICE, requires_grad=True)
+        while not done.is_set():
+            (torch.rand(64, 64, device=DEVICE) @ weight).sum().backward()
+            torch.cuda.synchronize()
+            torch.empty(1000).pin_memory()
+
+    for fused, stock in models:  # Tracing saves and restores the generator.
+        assert_same_step(fused, stock, batch())
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(work)
+        try:
+            for fused, stock in models * 2:
+                x = batch().requires_grad_()
+                found = [torch.autograd.grad(m(x * 1).sin().sum(), [x, m.conv.weight]) for m in (fused, stock)]
+                torch.testing.assert_close(*found)
+        finally:
+            done.set()
+    assert worker.exception() is None and len(replays) == 6
 
 
 def test_a_bad_setting_is_refused(warm, monkeypatch):
@@ -380,17 +439,57 @@ def test_a_bad_setting_is_refused(warm, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_capture_that_fails_warns_and_leaves_all_working(monkeypatch, replays):
-    capture = cuda_graphs.Recorder.capture
-    failing = [lambda: torch.rand(1, device=DEVICE).item()]
-    monkeypatch.setattr(cuda_graphs.Recorder, "capture", lambda self, steps: capture(self, [*steps, *failing]))
+    cut, failing = cuda_graphs.Capture.cut, [lambda: torch.ones(1, device=DEVICE).item()]
+    monkeypatch.setattr(cuda_graphs.Capture, "cut", lambda self: ([step() for step in failing], cut(self))[1])
     models = pair(Net())
-    with pytest.warns(RuntimeWarning, match="could not be recorded"):
+    with pytest.warns(RuntimeWarning, match="recording it failed"):
         for _ in range(3):
             assert_same_step(*models, batch())
     assert not replays
     failing.clear()
     alike(pair(Net()), trains)
     assert replays
+
+
+RUNS_OUT = """
+import copy, torch, normfuse
+from normfuse.graph.replay import policy
+from normfuse.runtime import cuda_graphs
+policy.CPU_SHARE, policy.RETRY_CALLS = 0, 0
+total, failed = torch.cuda.mem_get_info()[1], []
+
+def capped(function):
+    def call(*arguments):
+        if not failed:
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+        return function(*arguments)
+    return call
+
+def postpone(kind, reason, costly, postpone=policy._Kind.postpone):
+    failed.append(reason)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    postpone(kind, reason, costly)
+
+policy._Kind.postpone = postpone
+{target} = capped({target})
+layers = [torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512), torch.nn.SiLU(), torch.nn.Dropout()]
+stock = torch.nn.Sequential(*layers, torch.nn.Linear(512, 8)).cuda().double()
+fused, x = normfuse.fuse(copy.deepcopy(stock)), torch.randn(4096, 512).cuda().double()
+for seed in range(12):
+    for model in (fused, stock):
+        torch.manual_seed(seed)
+        model(x).sin().sum().backward()
+torch.testing.assert_close(fused[0].weight.grad, stock[0].weight.grad)
+assert failed == ["memory ran out while it was recorded"] and cuda_graphs.recorder(x.device).held(), failed
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["Recorder.capture", "begin_graph", "Capture.cut"])
+def test_running_out_of_memory_while_recording_only_puts_it_off(target):
+    result = run_python("-c", RUNS_OUT.format(target=f"cuda_graphs.{target}"))
+    assert result.returncode == 0, result.stderr[-2000:]
 
 
 @pytest.mark.gpu

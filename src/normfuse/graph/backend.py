@@ -6,7 +6,8 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.graph.precompile import Precompiler
-from normfuse.graph.replay import Replays
+from normfuse.graph.replay import eligibility
+from normfuse.graph.replay.policy import Replays
 from normfuse.graph.rewrite import rewrite
 from normfuse.runtime import compiler, torch_private
 
@@ -20,11 +21,11 @@ def compile_graph(
         return torch_private.compile_with_inductor(graph, inputs, settings)
     precompiler, replays = Precompiler(), Replays()
     rewrite(graph, precompiler.note, compiled=True)
-    replayed = replays.replayer(graph.graph)
-    run = torch_private.compile_with_inductor(graph, inputs, settings)
-    if torch_private.has_say_on_cuda_graphs(settings):
-        return precompiler.before(run)
-    run = replayed(run)
+    traits = eligibility.traits(graph.graph)
+    if traits.obstacle or torch_private.has_say_on_cuda_graphs(settings):
+        return precompiler.before(torch_private.compile_with_inductor(graph, inputs, settings))
+    with torch_private.keeping_saved_tensors():
+        run = replays.wrap(torch_private.compile_with_inductor(graph, inputs, settings), traits)
 
     def counted(*arguments: Any) -> Any:
         replays.count_call()

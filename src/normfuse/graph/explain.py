@@ -22,8 +22,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     The model need not be fused. It runs once; its buffers and the random number generators are then put back.
     """
-    from normfuse.graph.replay import why_not_now
-    from normfuse.graph.replayable import obstacle
+    from normfuse.graph.replay.eligibility import traits
+    from normfuse.graph.replay.policy import why_not_now
     from normfuse.graph.rewrite import rewrite
     from normfuse.graph.runner import Runner
 
@@ -35,8 +35,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         graphs: list[Graph] = []
         rewrite(module, graphs.append)
         if any(isinstance(value, torch.Tensor) and cuda_graphs.recorder(value.device) for value in inputs):
-            reason = why_not_now() or obstacle(module.graph)
-            verdict = f"is not replayed: {reason}" if reason else "is replayed while the host would set the pace"
+            reason = why_not_now() or traits(module.graph).obstacle
+            verdict = f"is not replayed: {reason}" if reason else "is replayed while the step is CPU-bound"
             replays.append(f"graph {len(replays) + 1} {verdict}")
         for graph in graphs:
             recorder.instrument(graph)

@@ -13,7 +13,8 @@ from torch.fx import GraphModule
 
 from normfuse.graph import rewrite
 from normfuse.graph.precompile import Precompiler
-from normfuse.graph.replay import Replays
+from normfuse.graph.replay import eligibility
+from normfuse.graph.replay.policy import Replays
 from normfuse.graph.rewrite import LeaveAlone
 from normfuse.ops.batch_norm.module import capturable_forward
 from normfuse.runtime import torch_private
@@ -31,7 +32,9 @@ def _fusing(replays: "weakref.ref[Replays]") -> Callable[..., Any]:
     def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         precompiler, owner = Precompiler(), replays()
         rewrite.rewrite(module, precompiler.note)
-        return precompiler.before(owner.replayer(module.graph)(module.forward) if owner else module.forward)
+        return precompiler.before(
+            owner.wrap(module.forward, eligibility.traits(module.graph)) if owner else module.forward
+        )
 
     return backend
 
@@ -102,7 +105,7 @@ class Runner:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self._streak > RECOMPILES_IN_A_ROW:
             self.gave_up = True
-            self.replays.clear()
+            self.replays.drop()
             warnings.warn(
                 f"normfuse: {type(model).__name__} was traced anew on {self._streak} calls in a row, and runs unfused "
                 "from now on. TORCH_LOGS=recompiles shows what keeps changing.",

@@ -1,62 +1,129 @@
-"""Captures steps as CUDA graphs, to be replayed on the device's default stream."""
+"""Captures work as a series of CUDA graphs and ordinary calls, to be replayed on the device's default stream."""
 
 import contextlib
 import functools
 import gc
 import os
+import sys
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from normfuse.runtime import torch_private
+from normfuse.runtime.cuda_driver import Graph, begin_graph
 
 MEMORY_SHARE = 0.25
 """Of the device's memory, all graphs together hold at most this."""
 
+Step = Callable[[], Any]
+
 _current_device, _current_stream = torch_private.cuda_accessors()
-_parked: list[Any] = []
+_parked: list[list[Graph]] = []
+_active: "tuple[Recorder, Capture] | None" = None
 
 
-class Graphs:
-    """Steps that share one memory pool, and must be replayed in their order."""
+class Capture:
+    """Graphs that share one memory pool, and must be replayed in their order. The pool lives as long as this does."""
 
-    def __init__(self, graphs: list[Any], count: int, nbytes: int) -> None:
-        self.steps: list[Callable[[], None]] = [graph.replay for graph in graphs[-count:]]
-        self.nbytes = nbytes
-        self._graphs = graphs
+    def __init__(self, begin: Callable[[], Graph]) -> None:
+        self.nbytes = 0
+        self._begin = begin
+        self._graphs: list[Graph] = []
+        self._steps: list[Step] = []
+        self._open: Graph | None = None
 
-    def __del__(self, capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing) -> None:
-        with contextlib.suppress(Exception):  # The interpreter may be shutting down.
-            if capturing():  # Destroying a graph now would break the capture that the garbage collector interrupted.
-                _parked.append(self._graphs)
+    def cut(self) -> list[Step]:
+        """The steps that replay what was captured since the last cut. Capturing goes on."""
+        self._end()
+        steps, self._steps = self._steps, []
+        self._open = self._begin()
+        return steps
+
+    def insert(self, step: Step) -> None:
+        """Makes each replay call `step` at this point, between two graphs."""
+        self._steps = [*self.cut(), step]
+
+    def _end(self) -> None:
+        graph, self._open = self._open, None
+        if graph is not None:
+            self._graphs.append(graph)
+            graph.end()
+            self._steps.append(graph.replay)
+
+    @contextlib.contextmanager
+    def running(self, recorder: "Recorder") -> Iterator["Capture"]:
+        global _active
+        self._open, _active = self._begin(), (recorder, self)
+        try:
+            yield self
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # The first error is the cause.
+                self._end()
+            raise
+        finally:
+            _active = None
+        self._end()
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Destroying a graph now would break the capture that the garbage collector interrupted.
+        if not exiting() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            _parked.append(self._graphs)
+
+
+def outside_graphs(step: Step) -> None:
+    """Calls `step`, which writes to tensors that exist already. A capture leaves that call to each replay."""
+    if (active := _active) is not None and active[0].is_capturing():
+        active[1].insert(step)
+    else:
+        step()
+
+
+class Stopwatch:
+    """Times the work issued between its creation and `stop`, without waiting for the device."""
+
+    def __init__(self) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self._events[0].record()
+        self.cpu_seconds = -time.perf_counter()
+
+    def stop(self) -> None:
+        self.cpu_seconds += time.perf_counter()
+        self._events[1].record()
+
+    def gpu_seconds(self) -> float:
+        """It includes the gaps in which the device waited for the CPU."""
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3
 
 
 class Recorder:
     """One device's graphs, and what deciding on them needs to know of it."""
 
+    stopwatch = Stopwatch
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.generator = torch.cuda.default_generators[device.index]
         # Few programs use streams of high priority, so this one's cuBLAS workspace is ours alone.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._workspaces: tuple[Any, Any] | None = None
-        self._live: weakref.WeakSet[Graphs] = weakref.WeakSet()
+        self._workspaces = torch.cuda.graph_pool_handle()
+        self._live: weakref.WeakSet[Capture] = weakref.WeakSet()
 
     def is_current(self) -> bool:
         """Replays on one stream cannot race for their memory. And the default stream is never being captured."""
         return _current_device() == self.device.index and _current_stream(self.device.index) == 0
 
-    def synchronize(self) -> None:
-        torch.cuda.current_stream(self.device).synchronize()
+    def is_capturing(self) -> bool:
+        return _current_stream(self.device.index) == self._stream.cuda_stream
 
     def allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device)
 
     def held(self) -> int:
         """The bytes that live graphs keep to themselves. `memory_allocated` counts few of them."""
-        return sum(graphs.nbytes for graphs in self._live)
+        return sum(capture.nbytes for capture in self._live)
 
     def room(self) -> int:
         """The bytes that new graphs may hold. As many again stay free, for calls that cannot be replayed."""
@@ -64,43 +131,47 @@ class Recorder:
         spare = free + torch.cuda.memory_reserved(self.device) - self.allocated() - self.held()
         return min(int(total * MEMORY_SHARE) - self.held(), spare // 2)
 
-    def capture(self, steps: Sequence[Callable[[], None]]) -> Graphs:
-        """Nothing runs. Each step must have run before, so that its libraries have made their choices."""
-        _parked.clear()
-        _multiply(self.device)
-        torch.cuda.empty_cache()  # The graphs' pool takes the place of the memory that ordinary steps left cached.
-        collects = gc.isenabled()
-        gc.disable()
+    @contextlib.contextmanager
+    def on_capture_stream(self) -> Iterator[None]:
+        """Work inside follows, and is followed by, that of the current stream."""
+        outer = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(outer)
         try:
             with torch.cuda.stream(self._stream):
                 # Graphs point into cuBLAS's workspace, which PyTorch frees at various times. So it is allocated in a
                 # pool that lives for good, where nothing else that matters can take its place.
-                pool = self._workspaces[0] if self._workspaces else torch.cuda.graph_pool_handle()
-                first = self._capture(functools.partial(_multiply, self.device), pool)
-                self._workspaces = self._workspaces or (pool, first)
-                pool, before = torch.cuda.graph_pool_handle(), torch.cuda.memory_reserved(self.device)
-                captured = [first, *(self._capture(step, pool) for step in steps)]
+                torch_private.begin_pool(self.device, self._workspaces)
+                try:
+                    _multiply(self.device)
+                finally:
+                    torch_private.end_pool(self.device, self._workspaces)
+                yield
         finally:
-            if collects:
-                gc.enable()
-        graphs = Graphs(captured, len(steps), torch.cuda.memory_reserved(self.device) - before)
-        self._live.add(graphs)
-        return graphs
+            outer.wait_stream(self._stream)
 
-    def _capture(self, step: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool, "thread_local")  # A data loader's thread may go on pinning memory.
-        try:
-            step()
-        finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                # The allocator and the random number generator still believe that they are being captured.
-                torch_private.stop_allocating_to(self.device, pool)
-                self._capture(lambda: torch.zeros(1, device=self.device).zero_(), torch.cuda.graph_pool_handle())  # type: ignore[arg-type]
-                raise
-        return graph
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Capture]:
+        """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
+        _parked.clear()
+        capture = Capture(functools.partial(begin_graph, self.device, torch.cuda.graph_pool_handle()))
+        with _without_collection(), torch_private.holding_device_synchronization(), self.on_capture_stream():
+            torch.cuda.empty_cache()  # The graphs' pool takes the place of the memory that ordinary steps left cached.
+            before = torch.cuda.memory_reserved(self.device)
+            with capture.running(self):
+                yield capture
+        capture.nbytes = torch.cuda.memory_reserved(self.device) - before
+        self._live.add(capture)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _multiply(device: torch.device) -> None:

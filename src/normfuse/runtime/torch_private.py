@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import logging
 import re
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 missing: list[str] = []
 """The private names that this PyTorch lacks."""
@@ -39,28 +41,27 @@ _fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _compiling_context = _find("_guards.TracingContext.try_get", lambda: None)
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
-_backward_pass = _find("_C._current_graph_task_id", lambda: 0)
+backward_pass = _find("_C._current_graph_task_id", lambda: 0)
 _will_execute = _find("_C._will_engine_execute_node", lambda node: True)
 _SWITCHES = [
-    (_find(f"_C._get_{get}", lambda: None), _find(f"_C._set_{put or get}", None))
-    for get, put in [
-        ("cudnn_enabled", None),
-        ("cudnn_benchmark", None),
-        ("cudnn_deterministic", None),
-        ("sdp_priority_order", None),
-        *((f"{name}_sdp_enabled", f"sdp_use_{name}") for name in ("flash", "mem_efficient", "math", "cudnn")),
-    ]
+    _find(f"_C._get_{name}", lambda: None)
+    for name in (
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms", "sdp_priority_order"),
+        *(f"{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn")),
+        *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
+    )
 ]
 # The public flags for TF32 raise once their two styles have been mixed.
-_SWITCHES += [
-    tuple(
-        functools.partial(_find(f"_C._{verb}_fp32_precision_{verb}ter", lambda *_: None), "cuda", kind)
-        for verb in ("get", "set")
-    )  # type: ignore[misc]
-    for kind in ("matmul", "conv")
+_precision = _find("_C._get_fp32_precision_getter", lambda *_: None)
+_SWITCHES += [functools.partial(_precision, "cuda", kind) for kind in ("matmul", "conv")]
+_is_whole_backward = _find("autograd._is_checkpoint_valid", lambda: False)
+_storage_at = _find("_C._construct_storage_from_data_pointer", None)
+MODE_SWITCHES = [
+    _find(name, None)
+    for name in ("amp.autocast_mode._enter_autocast", "amp.autocast_mode._exit_autocast", "_C._set_grad_enabled")
 ]
+"""What Dynamo puts in a graph for `with autocast()` and `with no_grad()`."""
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
-copy_each = _find("_foreach_copy_", lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources)))
 multiply_each = _find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
 _find("autograd.forward_ad._current_level", None)
 
@@ -128,7 +129,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def in_backward() -> bool:
-    return _backward_pass() != -1
+    return backward_pass() != -1
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -136,10 +137,63 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def stop_allocating_to(device: torch.device, pool: Any) -> None:
-    """After a capture that failed. Some versions of PyTorch have done this already."""
-    with contextlib.suppress(RuntimeError, AttributeError):
+def is_partial_backward() -> bool:
+    """Whether the backward pass under way was asked for the gradients of certain tensors only."""
+    return not _is_whole_backward()
+
+
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """The dict in which `register_hook` will put this tensor's hooks."""
+    tensor.register_hook(id).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def borrow(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory that does not keep it allocated, and has a version counter of its own."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    storage = _storage_at(tensor.data_ptr(), tensor.device, reach * tensor.element_size() if tensor.numel() else 0)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def is_mutating(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def begin_pool(device: torch.device, pool: Any) -> None:
+    """Until `end_pool`, the current stream allocates from `pool`. That lives until as many calls of `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+
+
+def end_pool(device: torch.device, pool: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # After a capture that failed, PyTorch may have done this already.
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def release_pool(device: torch.device, pool: Any) -> None:
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+@contextlib.contextmanager
+def holding_device_synchronization() -> Iterator[None]:
+    """CUDA refuses to synchronize a device during a capture. Inside, other threads that try wait until the end."""
+    done, owner = threading.Event(), threading.get_ident()
+
+    def later(synchronize: Callable[..., None], *arguments: Any) -> None:
+        if threading.get_ident() != owner and not in_backward():  # The capture needs autograd's thread.
+            done.wait()
+        synchronize(*arguments)
+
+    originals = {name: getattr(torch._C, name) for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice")}
+    vars(torch._C).update({name: functools.partial(later, original) for name, original in originals.items()})
+    try:
+        yield
+    finally:
+        vars(torch._C).update(originals)
+        done.set()
 
 
 def backward_of(node: Any) -> Callable[..., Any] | None:
@@ -149,14 +203,8 @@ def backward_of(node: Any) -> Callable[..., Any] | None:
 
 def library_settings() -> tuple[Any, ...]:
     """The switches by which cuDNN, cuBLAS and attention choose their kernels."""
-    values = (get() for get, _ in _SWITCHES)
+    values = (get() for get in _SWITCHES)
     return tuple(tuple(value) if isinstance(value, list) else value for value in values)
-
-
-def set_library_settings(values: tuple[Any, ...]) -> None:
-    for (_, put), old, new in zip(_SWITCHES, library_settings(), values, strict=True):
-        if old != new:
-            put(new)
 
 
 def will_run(node: Any) -> bool:
@@ -233,6 +281,9 @@ _find(f"nn.Module.{REPLICATE}", None)
 
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # A hook added later must be noticed.
+    "skip_tensor_guards_with_matching_dict_tags": False,  # So must a parameter that is unfrozen or gets new `.data`.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     "recompile_limit": 256,
     "accumulated_recompile_limit": 4096,
     "optimize_ddp": False,  # Splitting helps only graphs whose backward is compiled as one piece.
@@ -292,6 +343,12 @@ def module_path(node: torch.fx.Node) -> str:
 def is_buffer(placeholder: torch.fx.Node) -> bool:
     """Whether a graph input is a module's buffer. Dynamo names inputs after the path that it read them from."""
     return "_buffers_" in str(placeholder.target)
+
+
+def is_wrapped_number(node: torch.fx.Node) -> bool:
+    """Whether a graph input is a Python float that has changed between calls, which Dynamo passes in a CPU tensor."""
+    argument = node.meta.get("grapharg")
+    return getattr(argument, "pass_arg_as_tensor", False) and not argument.is_tensor
 
 
 def is_usage_log(target: Any) -> bool:
@@ -373,6 +430,13 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settin
     from torch import _inductor
 
     return _inductor.compile(graph, inputs, settings)
+
+
+def keeping_saved_tensors() -> contextlib.AbstractContextManager:
+    """A backward pass compiled inside may not overwrite its saved tensors, and so can run with `retain_graph`."""
+    from unittest import mock
+
+    return mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
 
 
 def capture(

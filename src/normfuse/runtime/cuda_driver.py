@@ -1,0 +1,93 @@
+"""One CUDA graph, captured so that other threads do not notice."""
+
+import ctypes
+import functools
+import sys
+from typing import Any, Protocol
+
+import torch
+
+from normfuse.runtime import torch_private
+
+_RELAXED_CAPTURE, _AUTO_FREE_ON_LAUNCH, _OUT_OF_MEMORY = 2, 1, 2
+
+
+class Graph(Protocol):
+    """Captures the current stream from its creation until `end`, which any thread may call."""
+
+    def end(self) -> None: ...
+
+    def replay(self) -> None: ...
+
+
+def begin_graph(device: torch.device, pool: Any) -> Graph:
+    return _DriverGraph(device, pool) if torch.__version__ < "2.13" else _TorchGraph(device, pool)
+
+
+class _TorchGraph:
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        self._graph, self._device, self._pool = torch.cuda.CUDAGraph(), device, pool
+        self._filler = torch.empty(1, device=device)
+        self._graph.capture_begin(pool, "relaxed")
+        self._filler.zero_()  # PyTorch warns of an empty graph.
+
+    def end(self) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            torch_private.end_pool(self._device, self._pool)
+            raise
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+class _DriverGraph:
+    """Before torch 2.13, `CUDAGraph` puts the default generator into a mode in which other threads' draws raise.
+
+    It also aborts the process if memory runs out as it begins. So there the driver is called directly.
+    """
+
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        self._device, self._pool, self._executable = device, None, ctypes.c_void_p()
+        self._stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+        torch_private.begin_pool(device, pool)
+        self._pool = pool
+        try:
+            _call("cuStreamBeginCapture_v2", self._stream, _RELAXED_CAPTURE)
+        except RuntimeError:
+            torch_private.end_pool(device, pool)
+            raise
+
+    def end(self) -> None:
+        graph = ctypes.c_void_p()
+        try:
+            _call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
+            flags = ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
+            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
+        finally:
+            torch_private.end_pool(self._device, self._pool)
+            if graph:
+                _driver().cuGraphDestroy(graph)
+
+    def replay(self) -> None:
+        _call("cuGraphLaunch", self._executable, None)
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if self._executable and not exiting():
+            _driver().cuGraphExecDestroy(self._executable)
+        if self._pool is not None and not exiting():
+            torch_private.release_pool(self._device, self._pool)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise error(f"{name} failed: {(text.value or b'').decode()}")

@@ -1,0 +1,154 @@
+"""Turns replay on for a test. Without a GPU, a stand-in takes the place of CUDA graphs.
+
+Like them it runs nothing that writes while it captures, and replays the same calls on the same memory.
+"""
+
+import contextlib
+import functools
+import threading
+import types
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from fuse_support import batch
+from support import DEVICE
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from normfuse.graph.replay import call, policy
+from normfuse.runtime import cuda_graphs
+from normfuse.runtime.launch import Launch
+
+
+class Net(nn.Module):
+    def __init__(self, ending=lambda m, x, y: y, dropout=0.25):
+        super().__init__()
+        self.conv, self.bn, self.bn2 = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.head, self.unused, self.ending = nn.Linear(24, 5), nn.Linear(1, 1), ending
+        if DEVICE == "cpu":  # The interpreter then runs one program, not one for each channel.
+            self.conv.to(memory_format=torch.channels_last)
+        self.dropout = nn.Dropout(dropout)
+        self.register_buffer("mask", torch.rand(24))
+
+    def forward(self, x):
+        y = F.silu(self.bn2(self.dropout(F.relu(self.bn(self.conv(x))))) + x)
+        return self.ending(self, x, self.head(y.flatten(1) * self.mask))
+
+
+def alike(models, use):
+    """Runs `use(model, x)` on both, and compares all that it returns or leaves behind."""
+    x, results = batch(), []
+    for model in models:
+        torch.manual_seed(2)
+        model.zero_grad()
+        leaf = x.clone().requires_grad_()
+        found = use(model, leaf * 1)
+        state = [leaf.grad, [p.grad for p in model.parameters()], model.state_dict()]
+        results.append((found, state, torch.rand(3, device=DEVICE)))
+    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+
+
+def pinned(values):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.data, values)
+
+
+class Tape(list):
+    def end(self):
+        pass
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for step in self:
+                step()
+
+
+def run_into(targets, operator, args, kwargs):
+    for target, result in zip(targets, tree_leaves(operator(*args, **kwargs)), strict=True):
+        if isinstance(target, torch.Tensor):
+            target.copy_(result)
+
+
+class Taping(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def begin(self):
+        self.tape = Tape()
+        return self.tape
+
+    def launch(self, run, launch, tensors, scalars=()):
+        self.tape.append(functools.partial(run, launch, pinned(tensors), scalars))
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operator.name()
+        if isinstance(operator, torch._ops.HigherOrderOperator):
+            return self.run(operator, args, kwargs)
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        is_meta = any(tensor.is_meta for tensor in tensors) or str(kwargs.get("device")) == "meta"
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in name or "set_" in name or is_meta:
+            return operator(*args, **kwargs)
+        assert torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in name, "a graph drew numbers"
+        if operator._schema.is_mutable:
+            self.tape.append(functools.partial(operator, *pinned(args), **pinned(kwargs)))
+            return kwargs.get("out", args[0]) if operator._schema.returns else None
+        return self.run(operator, args, kwargs)
+
+    def run(self, operator, args, kwargs):
+        results = operator(*args, **kwargs)
+        self.tape.append(functools.partial(run_into, pinned(tree_leaves(results)), operator, *pinned((args, kwargs))))
+        return results
+
+
+class StandIn:
+    """In the place of `cuda_graphs.Recorder`."""
+
+    device, on_capture_stream = torch.device("cpu"), contextlib.nullcontext
+    is_current, is_capturing, allocated, room = (lambda self, value=value: value for value in (True, True, 0, 1 << 30))
+
+    def stopwatch(self):
+        return types.SimpleNamespace(stop=lambda: None, cpu_seconds=1.0, gpu_seconds=lambda: 1.0)
+
+    @contextlib.contextmanager
+    def capture(self):
+        taping, run, thread = Taping(), Launch.__call__, threading.get_ident()
+
+        def launch(*arguments):
+            return taping.launch(run, *arguments) if threading.get_ident() == thread else run(*arguments)
+
+        with (
+            mock.patch.object(Launch, "__call__", launch),
+            taping,
+            cuda_graphs.Capture(taping.begin).running(self) as capture,
+        ):
+            capture.nbytes = 1
+            yield capture
+
+
+def recordings(model):
+    return model._compiled_call_impl.runner.replays.recordings()
+
+
+def reasons(model):
+    return " ".join(model._compiled_call_impl.runner.replays.latest)
+
+
+def turn_on(monkeypatch):
+    """The second call of a kind is recorded. Returns a list with one entry for each forward pass that is replayed."""
+    monkeypatch.setenv("NORMFUSE_REPLAY", "1")
+    monkeypatch.setattr(policy, "CPU_SHARE", 0)  # Other tests share the device.
+    monkeypatch.setattr(policy, "ORDINARY_CALLS", 1)
+    monkeypatch.setattr(policy, "MOST_ORDINARY_CALLS", 1)
+    main = threading.current_thread()
+    monkeypatch.setattr(threading, "main_thread", lambda: main)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(cuda_graphs, "recorder", lambda device: StandIn())
+    seen, replay = [], call.replay
+
+    def counted(recording, arguments):
+        outputs = replay(recording, arguments)
+        seen.extend([1] * (outputs is not None))
+        return outputs
+
+    monkeypatch.setattr(call, "replay", counted)
+    return seen
