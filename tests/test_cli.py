@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import subprocess
@@ -77,6 +78,7 @@ def test_explain_prints_the_chains(model_file, capsys):
             "not the JSON of bench model",
         ),
         (["check", "--device", "abacus"], "--device abacus"),
+        (["check", "--device", "meta"], "--device meta"),
     ],
 )
 def test_a_wrong_name_gets_one_line(capsys, arguments, message):
@@ -90,6 +92,49 @@ def test_a_broken_file_gets_one_line(tmp_path, capsys, source):
     (tmp_path / "model.py").write_text(source)
     assert main(["explain", str(tmp_path / "model.py")]) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+COMMANDS = {"explain": ["explain"], "bench": ["bench", "model", "--no-compile"]}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("statement", "options", "message"),
+    [
+        ("{}['absent']", [], "without normfuse, model.py raised KeyError: 'absent'"),
+        ("raise type('Custom', (Exception,), {})()", [], "raised Custom"),
+        ("1 / self.training", ["--eval"], "raised ZeroDivisionError"),
+    ],
+)
+def test_a_forward_that_raises_gets_one_line(tmp_path, capsys, command, statement, options, message):
+    (tmp_path / "model.py").write_text(MODEL_FILE.replace("return torch.relu", f"{statement}; return torch.relu"))
+    assert main([*COMMANDS[command], str(tmp_path / "model.py"), *options]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("kind", [KeyError, RuntimeError])
+def test_a_bug_in_normfuse_is_not_blamed_on_the_model(model_file, monkeypatch, command, kind):
+    def broken(*arguments):
+        raise kind("our bug")
+
+    monkeypatch.setattr(Launch, "__call__", broken)
+    with pytest.raises(kind, match="our bug"):
+        main([*COMMANDS[command], model_file])
+
+
+@pytest.mark.parametrize("wrong", [None, [], {"a": 1}, float("inf")], ids=str)
+@pytest.mark.parametrize(
+    "keys", ["format", "model", "input_shapes", "environment", "environment device", "peers", "peers normfuse speedup"]
+)
+def test_a_chart_of_a_wrong_type_gets_one_line(tmp_path, capsys, keys, wrong):
+    result = json.loads((ROOT / "benchmarks/resnet50.json").read_text())
+    *outer, last = keys.split()
+    functools.reduce(dict.get, outer, result)[last] = wrong
+    (tmp_path / "in.json").write_text(json.dumps(result))
+    assert main(["bench", "chart", str(tmp_path / "in.json"), "--output", str(tmp_path / "chart.svg")]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "in.json" in line
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """The sample inputs of PyTorch's own operator database."""
 
+import copy
 import importlib.util
 import sys
 import types
@@ -7,12 +8,12 @@ import unittest
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, randn
 
 import normfuse
 
 
-@pytest.mark.parametrize("name", ["normalize", "leaky_relu", "soft_margin_loss"])
+@pytest.mark.parametrize("name", ["batch_norm", "normalize", "leaky_relu", "soft_margin_loss"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_samples_give_pytorchs_results(monkeypatch, launches, name, dtype):
     if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
@@ -21,10 +22,13 @@ def test_samples_give_pytorchs_results(monkeypatch, launches, name, dtype):
     with torch.backends.__allow_nonbracketed_mutation():  # Importing it freezes PyTorch's global flags.
         from torch.testing._internal.common_methods_invocations import op_db
 
-    [info] = (info for info in op_db if info.name == f"nn.functional.{name}")
+    [info] = (info for info in op_db if info.name == f"nn.functional.{name}" and not info.variant_test_name)
     for sample in info.sample_inputs(DEVICE, dtype, requires_grad=True):
-        arguments = (sample.input, *sample.args)
-        ours, theirs = (function(*arguments, **sample.kwargs) for function in (getattr(normfuse, name), info.op))
-        grad = torch.randn_like(theirs)
-        torch.testing.assert_close(*((out, torch.autograd.grad(out, sample.input, grad)) for out in (ours, theirs)))
+        results = []
+        for function in (getattr(normfuse, name), info.op):
+            arguments = copy.deepcopy(sample.args)  # Batch norm moves its running statistics.
+            out = function(sample.input, *arguments, **sample.kwargs)
+            torch.manual_seed(0)
+            results.append((out, torch.autograd.grad(out, sample.input, randn(*out.shape, dtype=dtype)), arguments))
+        torch.testing.assert_close(*results)
     assert launches

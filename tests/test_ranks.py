@@ -20,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import normfuse
 from normfuse.nn import BatchNormAct
+from normfuse.ops.batch_norm import ranks
 from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 
@@ -179,3 +180,14 @@ def worker(rank, store):
 
 def test_uneven_and_empty_ranks_ddp_fsdp_and_sync_batch_norm(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+
+
+def test_gathering_on_a_backend_other_than_gloo_gives_no_warning(monkeypatch):
+    monkeypatch.setattr(dist, "get_backend", lambda group: "nccl")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert ranks.gather(torch.arange(3.0), dist.group.WORLD).tolist() == [[0, 1, 2]]
+    finally:
+        dist.destroy_process_group()

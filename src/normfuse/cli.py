@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 
 import normfuse
-from normfuse.bench import BenchError, chart, loading, models, operators, report, selfcheck
+from normfuse.bench import BenchError, chart, loading, models, operators, report, selfcheck, users_code
 from normfuse.bench.cases import CASES
 from normfuse.runtime import backend, profiles
 
@@ -148,17 +148,20 @@ def _bench_model(options: argparse.Namespace) -> None:
 
 def _explain(options: argparse.Namespace) -> None:
     workload = _load(options, _default_device(), channels_last=True)
-    try:
-        print(normfuse.explain(workload.model.train(not options.eval), *workload.inputs(options.batch or 2)))
-    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise BenchError(f"{workload.name}: {error}") from None
+    model, inputs = workload.model, workload.inputs(options.batch or 2)
+    with users_code(workload.without_normfuse):
+        model.train(not options.eval)
+        model(*inputs)
+    print(normfuse.explain(model, *inputs))
 
 
 def _check(options: argparse.Namespace) -> int:
     try:
-        device = torch.empty(0, device=options.device or _default_device()).device
+        probe = torch.zeros(1, device=options.device or _default_device())
+        probe.cpu()  # A device such as meta holds no values.
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BenchError(f"--device {options.device}: {error}") from None
+    device = probe.device
     print(report.describe(report.environment(str(device))))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)

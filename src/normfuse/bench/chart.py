@@ -1,6 +1,7 @@
 """`bench chart`: draws the speed-ups in files that `bench model --json` wrote."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,13 @@ def _read(path: Path) -> tuple[str, str, dict[str, float]]:
             raise BenchError(f"{path} has format {result['format']}, and needs a later normfuse")
         label = f"{result['model'].rpartition(':')[2].removesuffix('.py')}, batch {result['input_shapes'][0][0]}"
         speedups = {name: float(peer["speedup"]) for name, peer in result["peers"].items() if name in _PEERS}
-        return label, result["environment"]["device"], speedups
+        device = result["environment"]["device"]
+        if not (isinstance(device, str) and speedups and all(0 < value < math.inf for value in speedups.values())):
+            raise ValueError
+        return label, device, speedups
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise BenchError(f"{path} is not the JSON of bench model") from None
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.bench import BenchError
+from normfuse.bench import BenchError, users_code
+from normfuse.graph.install import check_model
 
 _FILE_INTERFACE = ("Model", "get_inputs", "get_init_inputs")
 
@@ -24,6 +25,10 @@ class Workload:
     inputs: Callable[[int], list[Any]]
     """Makes the arguments for a batch size. A file's model has its own, and ignores this one."""
     batched: bool
+
+    @property
+    def without_normfuse(self) -> str:
+        return f"without normfuse, {self.name}"
 
     def place(self, device: str, channels_last: bool) -> None:
         def moved(value: Any) -> Any:
@@ -71,15 +76,13 @@ def _from_file(path: Path) -> Workload:
         raise BenchError(f"{path} is not a Python file" if path.exists() else f"{path} does not exist")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # As for a script, so that it can import its neighbours.
-    try:
+    with users_code(str(path)):
         spec.loader.exec_module(module)
         if missing := [name for name in _FILE_INTERFACE if not hasattr(module, name)]:
             raise BenchError(f"{path} does not define {', '.join(missing)}")
         model, inputs = module.Model(*module.get_init_inputs()), list(module.get_inputs())
-    except BenchError:
-        raise
-    except Exception as error:
-        raise BenchError(f"{path} raised {type(error).__name__}: {error}") from None
-    if not isinstance(model, nn.Module):
-        raise BenchError(f"{path}: Model must be a torch.nn.Module")
+    try:
+        check_model(model)
+    except (TypeError, ValueError) as error:
+        raise BenchError(f"{path}: {error}") from None
     return Workload(path.name, model, lambda batch: inputs, batched=False)

@@ -1,5 +1,6 @@
 """`bench model`: checks a fused model, then times its training step beside eager PyTorch and torch.compile."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import normfuse
-from normfuse.bench import BenchError, accuracy, timing
+from normfuse.bench import BenchError, accuracy, timing, users_code
 from normfuse.bench.loading import Workload
 from normfuse.runtime import cuda_graphs, torch_private
 
@@ -45,10 +46,16 @@ def _floats(value: Any) -> Iterator[Tensor]:
 
 
 class Trainer:
-    """Steps of SGD on a loss that is linear in the outputs, with the same random coefficients for every peer."""
+    """Steps of SGD on a loss that is linear in the outputs, with the same random coefficients for every peer.
 
-    def __init__(self, model: nn.Module, inputs: list[Any], dtype: torch.dtype, device: str) -> None:
+    `blame` names a model that runs without normfuse, so that its exceptions are the user's.
+    """
+
+    def __init__(
+        self, model: nn.Module, inputs: list[Any], dtype: torch.dtype, device: str, blame: str | None = None
+    ) -> None:
         self.model, self.dtype, self.device = model, dtype, device
+        self._running: Callable[[], Any] = functools.partial(users_code, blame) if blame else contextlib.nullcontext
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.inputs = inputs if parameters else copy.deepcopy(inputs)
         self.leaves: list[Tensor] = [*parameters] or [value.requires_grad_() for value in _floats(self.inputs)]
@@ -58,15 +65,19 @@ class Trainer:
         self.optimizer = torch.optim.SGD(parameters, lr=1e-7, momentum=0.9, fused=True) if parameters else None
         self._coefficients: list[Tensor] = []
 
+    def _forward(self) -> Iterator[Tensor]:
+        with torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2), self._running():
+            return _floats(self.model(*self.inputs))
+
     def forward_and_backward(self) -> list[Tensor]:
         for leaf in self.leaves:
             leaf.grad = None
-        with torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2):
-            outputs = [out for out in _floats(self.model(*self.inputs)) if out.requires_grad]
+        outputs = [out for out in self._forward() if out.requires_grad]
         if not self._coefficients:
             generator = torch.Generator().manual_seed(0)
             self._coefficients = [(torch.randn(out.shape, generator=generator) / 256).to(out) for out in outputs]
-        torch.autograd.backward(outputs, self._coefficients)
+        with self._running():
+            torch.autograd.backward(outputs, self._coefficients)
         return outputs
 
     def step(self) -> list[Tensor]:
@@ -76,8 +87,8 @@ class Trainer:
         return [out.detach() for out in outputs]
 
     def infer(self) -> list[Tensor]:
-        with torch.no_grad(), torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2):
-            return list(_floats(self.model(*self.inputs)))
+        with torch.no_grad():
+            return list(self._forward())
 
 
 def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
@@ -85,7 +96,8 @@ def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accu
     inputs = workload.inputs(_CHECK_BATCH)
 
     def run(fused: bool, dtype: torch.dtype) -> dict[str, list[Tensor]]:
-        model, given = copy.deepcopy(workload.model), copy.deepcopy(inputs)
+        with users_code(f"copying {workload.name}"):
+            model, given = copy.deepcopy(workload.model), copy.deepcopy(inputs)
         for module in model.modules():  # Dropout draws other masks in float64.
             module.training = module.training and (torch_private.is_batch_norm(module) or module is model)
         if dtype == torch.float64:
@@ -93,16 +105,13 @@ def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accu
                 tensor.data = tensor.data.double()
             model.double()
         torch.manual_seed(0)
-        trainer = Trainer(normfuse.fuse(model) if fused else model, given, dtype, device)
+        blame = None if fused else workload.without_normfuse
+        trainer = Trainer(normfuse.fuse(model) if fused else model, given, dtype, device, blame)
         outputs = [out.detach() for out in trainer.forward_and_backward()]
         gradients = [leaf.grad for leaf in trainer.leaves if leaf.grad is not None]
         return {"outputs": outputs, "gradients": gradients, "buffers": list(model.buffers())}
 
-    try:
-        stock, exact = run(False, dtype), run(False, torch.float64)
-    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise BenchError(f"{workload.name} fails without normfuse: {error}") from None
-    ours = run(True, dtype)
+    stock, exact, ours = run(False, dtype), run(False, torch.float64), run(True, dtype)
     errors = {
         part: accuracy.Errors(*(accuracy.relative_error(found[part], exact[part]) for found in (ours, stock)))
         for part in exact
@@ -129,7 +138,8 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
         for name, prepare in peers.items():
             progress(f"first step: {name}")
-            trainer = Trainer(prepare(copy.deepcopy(workload.model).train(settings.training)), inputs, dtype, device)
+            model = prepare(copy.deepcopy(workload.model).train(settings.training))
+            trainer = Trainer(model, inputs, dtype, device, workload.without_normfuse if name == "eager" else None)
             steps[name] = trainer.step if settings.training else trainer.infer
             torch.manual_seed(0)
             start = time.perf_counter()

@@ -19,13 +19,13 @@ FORMAT = 1
 
 def environment(device: str) -> dict[str, Any]:
     """The device and the versions that a result depends on."""
-    module = None if device == "cpu" else torch.get_device_module(device)
+    name_of = getattr(getattr(torch, torch.device(device).type, None), "get_device_name", str)
     try:
         triton = importlib.import_module("triton").__version__
     except ImportError:
         triton = None
     return {
-        "device": module.get_device_name(device) if module else "cpu",
+        "device": name_of(device),
         "normfuse": normfuse.__version__,
         "torch": str(torch.__version__),
         "triton": triton,

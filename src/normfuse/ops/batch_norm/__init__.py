@@ -181,7 +181,7 @@ def route(
     tensors = (x, running_mean, running_var, weight, bias, residual, counter)
     others = (
         training, type(momentum), eps, activation, type(slope), stock, world, role, torch.is_grad_enabled(),
-        backend.settings(),
+        backend.settings(), type(training),
     )  # fmt: skip
     try:
         if not traced:

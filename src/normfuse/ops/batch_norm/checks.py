@@ -10,7 +10,9 @@ from normfuse.ops import activations
 from normfuse.ops.shared import checks
 
 
-def check_scalars(training: bool, momentum: Any, eps: Any) -> None:
+def check_scalars(training: Any, momentum: Any, eps: Any) -> None:
+    if not isinstance(training, bool):
+        raise TypeError(f"training is {training!r}, but must be a bool")
     checks.number("momentum", momentum)
     checks.number("eps", eps)
     if eps < 0 or (training and eps == 0):
@@ -43,14 +45,17 @@ def check_batch_norm(
     world: int,
 ) -> None:
     checks.floating("input", input)
-    if input.dim() < 2:
+    check_scalars(training, momentum, eps)
+    # PyTorch returns an input of shape (0,) as it is. That has no channels for the other tensors to match.
+    no_channels = input.dim() == 1 and input.shape[0] == 0 and world == 1
+    if input.dim() < 2 and not no_channels:
         raise RuntimeError(f"input has shape {tuple(input.shape)}, but needs at least 2 dimensions: (N, C, ...)")
     if training and world == 1 and input.shape[0] * math.prod(input.shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
-    check_scalars(training, momentum, eps)
     checks.number("negative_slope", negative_slope)
     activations.check(activation)
-    check_running_statistics(running_mean, running_var, training)
+    if not no_channels:
+        check_running_statistics(running_mean, running_var, training)
     _check_per_channel(input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     if residual is not None:
         checks.real("residual", residual)
@@ -65,7 +70,7 @@ def _check_per_channel(input: Tensor, **tensors: Any) -> None:
     for name, tensor in given.items():
         checks.floating(name, tensor)
         checks.same_device(name, tensor, "input", input)
-        if tensor.shape != input.shape[1:2]:
+        if input.dim() > 1 and tensor.shape != input.shape[1:2]:
             raise RuntimeError(
                 f"{name} has shape {tuple(tensor.shape)}, but needs ({input.shape[1]},): one value for each channel"
             )

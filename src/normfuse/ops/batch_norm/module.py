@@ -40,7 +40,7 @@ def norm_arguments(bn: Any, input: Tensor) -> tuple[tuple[Any, Any, Any, Any, bo
         raise ValueError(f"expected {' or '.join(f'{n}D' for n in dimensions)} input (got {input.dim()}D input)")
     tracks = bn.training and bn.track_running_stats
     mean, variance = (bn.running_mean, bn.running_var) if tracks or not bn.training else (None, None)
-    training = bn.training or (mean is None and variance is None)
+    training = bool(bn.training) or (mean is None and variance is None)
     momentum = 0.0 if bn.momentum is None else bn.momentum
     return (mean, variance, bn.weight, bn.bias, training, momentum, bn.eps), bn.num_batches_tracked if tracks else None
 

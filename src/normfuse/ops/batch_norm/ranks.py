@@ -37,7 +37,9 @@ def gather(message: Tensor, group: Any) -> Tensor:
     if "gloo" in dist.get_backend(group):
         dist.all_gather(list(gathered), message, group)
     else:
-        dist.all_gather_into_tensor(gathered.view(-1), message, group)
+        # torch 2.14 deprecates the second name, and 2.11 lacks the first.
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        all_gather(gathered.view(-1), message, group)
     return gathered
 
 

@@ -76,7 +76,7 @@ def _row_sum(
 @triton.jit
 def _inverse_norm(squares: tl.tensor, eps: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
     if CLAMP:
-        return 1 / at_least(_sqrt(squares), eps)
+        return 1 / tl.where(eps != eps, eps, at_least(_sqrt(squares), eps))  # `at_least` ignores a NaN floor.
     else:
         return inverse_sqrt(squares + eps)
 

@@ -122,6 +122,7 @@ def _route(arguments: tuple, window: tuple, activation: Any, slope: Any, counter
     tensors = (x, *per_channel, counter)
     others = (
         training,
+        type(training),
         type(momentum),
         eps,
         window,

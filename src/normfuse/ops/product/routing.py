@@ -50,7 +50,7 @@ def route(
     tensors = (x, matrix, offset, running_mean, running_var, weight, bias, residual, counter)
     others = (
         geometry, training, type(momentum), eps, activation, type(slope), deferred, autocast, torch.is_grad_enabled(),
-        backend.settings(),
+        backend.settings(), type(training),
     )  # fmt: skip
     try:
         if not traced:
