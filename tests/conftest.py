@@ -1,14 +1,15 @@
 """Without a GPU the kernels run in Triton's interpreter. Either way, falling back to PyTorch is an error."""
 
 import os
-import sys
 
+import poison
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["NORMFUSE_BACKEND"] = "triton"
 os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
+poison.install()
 
 import pytest
 import quick
@@ -37,29 +38,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def poisoned_memory(monkeypatch):
-    """Fills what the operators allocate with set bits, which are NaN in every float, so that unwritten output shows."""
-
-    def poisoning(allocate):
-        def poisoned(*args, **kwargs):
-            tensor = allocate(*args, **kwargs)
-            if type(tensor) is torch.Tensor and not tensor.is_meta:
-                tensor.untyped_storage().fill_(255)
-            return tensor
-
-        return poisoned
-
-    class PoisoningTorch:
-        empty, empty_like, empty_strided = (
-            staticmethod(poisoning(allocate)) for allocate in (torch.empty, torch.empty_like, torch.empty_strided)
-        )
-
-        def __getattr__(self, name):
-            return getattr(torch, name)
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith("normfuse.ops.") and name.rpartition(".")[2].startswith(("plan", "problem", "finalize")):
-            monkeypatch.setattr(module, "torch", PoisoningTorch())
+def seeded():
     torch.manual_seed(0)
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:

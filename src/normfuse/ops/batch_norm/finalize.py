@@ -1,5 +1,6 @@
 """The statistics finalize step on its own: from raw sums to a scale and a shift."""
 
+import contextlib
 import numbers
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ from normfuse.ops.shared.memory import cdiv
 from normfuse.ops.shared.registered import Call, Operator, dtype_name
 from normfuse.runtime import backend, compiler, profiles, torch_private
 from normfuse.runtime.launch import Launch
-from normfuse.runtime.plans import PlanCache, accumulator, signature
+from normfuse.runtime.plans import GuardedPlans, PlanCache, accumulator, signature
 from normfuse.runtime.profiles import Profile
 
 _BLOCK = 128
 _NAMES = ("sum", "sum_of_squares", "running_mean", "running_var", "weight", "bias")
 _launches: PlanCache[Launch | str] = PlanCache()
+_checked: GuardedPlans[None] = GuardedPlans()
 
 
 class BatchNormStatistics(NamedTuple):
@@ -59,7 +61,10 @@ def batch_norm_finalize(
         sum = sum_of_squares = count = None
     tensors = [sum, sum_of_squares, running_mean, running_var, weight, bias]
     dtype = torch.float32 if dtype is None else dtype
-    first = _check(tensors, count, training, momentum, eps, unbiased, dtype)
+    first: Any = next((tensor for tensor in tensors if tensor is not None), None)
+    _check_once(first, tensors, training, momentum, eps, dtype)
+    if training:
+        _check_count(count, first, least=2 if unbiased and running_var is not None else 1)
     if isinstance(count, Tensor) and count.device != first.device:
         count = count.to(first.device) if torch.compiler.is_compiling() else count.item()  # type: ignore[assignment]
     arguments = ((*tensors, count), bool(training), momentum, eps, bool(unbiased), dtype)
@@ -118,10 +123,17 @@ _REGISTERED = Operator(
 compiler.OPERATORS["finalize"] = _finalize
 
 
-def _check(
-    tensors: list[Any], count: Any, training: bool, momentum: Any, eps: Any, unbiased: bool, dtype: Any
-) -> Tensor:
-    """Returns the first per-channel tensor."""
+def _check_once(first: Any, tensors: list[Any], training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
+    if torch_private.must_use_twin():
+        return _check(tensors, training, momentum, eps, dtype)
+    key = (first, *tensors), (training, type(training), type(momentum), eps, dtype)
+    with contextlib.suppress(LookupError):
+        return _checked.find(*key)
+    _check(tensors, training, momentum, eps, dtype)
+    _checked.remember(*key, None)
+
+
+def _check(tensors: list[Any], training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
     check_scalars(training, momentum, eps)
     check_running_statistics(tensors[2], tensors[3], training)
     if dtype not in backend.FLOATS:
@@ -136,18 +148,17 @@ def _check(
             raise RuntimeError(
                 f"{name} has shape {tuple(tensor.shape)}, but needs ({channels},) or (1, 1, 1, {channels})"
             )
-    if not training:
-        return first
+
+
+def _check_count(count: Any, first: Tensor, least: int) -> None:
     if isinstance(count, Tensor) and count.dim() == 0 and not count.is_complex():
         if count.device.type != "cpu":
-            checks.same_device("count", count, first_name, first)
-            return first
+            checks.same_device("count", count, "sum", first)
+            return
     elif not isinstance(count, numbers.Integral | torch.SymInt):
         raise TypeError(f"count is {count!r}, but must be an int or a 0-d tensor")
-    least = 2 if unbiased and tensors[3] is not None else 1
     if not (isinstance(count, Tensor) and torch.compiler.is_compiling()) and count < least:  # type: ignore[operator]
         raise ValueError(f"count is {count}, but must be at least {least} in training")
-    return first
 
 
 def _plan(tensors: list[Maybe], count: Any, first: Tensor, unbiased: bool, dtype: Any, *scalars: Any) -> Any:

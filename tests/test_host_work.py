@@ -1,0 +1,149 @@
+"""A second identical call finds its plan in a cache: it builds no launch and checks no argument."""
+
+import collections
+
+import pytest
+import torch
+from fuse_support import Model, two_blocks
+from support import DEVICE, channels_last, randn
+from torch import nn
+
+import normfuse
+from normfuse.ops.shared import checks
+from normfuse.runtime.launch import Launch
+
+ROUTES = ["whole", "gram", "epilogue", "library"]
+
+
+@pytest.fixture
+def work(monkeypatch, fresh_plans):
+    """Counts launches built, launches made and arguments checked. No kernel runs, since no value matters here."""
+    counts = collections.Counter()
+
+    def count(owner, name, label, function):
+        def counting(*args, **kwargs):
+            if not torch.compiler.is_dynamo_compiling():
+                counts[label] += 1
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counting)
+
+    count(Launch, "__init__", "built", Launch.__init__)
+    count(Launch, "__call__", "launched", lambda *_: None)
+    count(checks, "tensor", "checked", checks.tensor)
+    count(checks, "number", "checked", checks.number)
+    return counts
+
+
+def first_and_second(work, call):
+    """The work of two calls, each with its backward pass."""
+    found = []
+    for _ in range(2):
+        work.clear()
+        out = call()
+        if out.requires_grad:
+            out.backward(torch.ones_like(out))
+        found.append(work.copy())
+    return found
+
+
+def assert_planned_once(work, call, checked_again=0):
+    first, second = first_and_second(work, call)
+    assert first["built"] and first["checked"] and second["launched"]
+    assert not second["built"]
+    assert second["checked"] <= checked_again
+
+
+def images():
+    return channels_last(randn(2, 8, 4, 4, dtype=torch.float16)).requires_grad_()
+
+
+def rows():
+    return randn(32, 8, dtype=torch.float16).requires_grad_()
+
+
+def matrix(*ones):
+    return randn(8, 8, *ones, dtype=torch.float16).requires_grad_()
+
+
+def state():
+    return randn(8), randn(8).abs(), randn(8).requires_grad_(), randn(8).requires_grad_()
+
+
+def branch(training):
+    return normfuse.Branch(images(), matrix(1, 1), None, *state(), training)
+
+
+NORMS = {
+    "batch_norm": lambda mode: normfuse.batch_norm(images(), *state(), mode, residual=images(), activation="relu"),
+    "batch_norm_max_pool": lambda mode: normfuse.batch_norm_max_pool(images(), *state(), mode, kernel_size=2),
+    "batch_norm_finalize": lambda mode: normfuse.batch_norm_finalize(randn(8), randn(8), 4, *state(), mode).scale,
+}
+PRODUCTS = {
+    "linear_batch_norm": lambda mode: normfuse.linear_batch_norm(rows(), matrix(), None, *state(), mode),
+    "conv_batch_norm": lambda mode: normfuse.conv_batch_norm(*branch(mode)[:8], activation="relu"),
+    "residual_unit": lambda mode: normfuse.residual_unit(branch(mode), branch(mode), activation="relu"),
+}
+OTHERS = {
+    "gate_blend_normalize": lambda: normfuse.gate_blend_normalize(rows(), rows(), rows()),
+    "normalize": lambda: normfuse.normalize(rows()),
+    "leaky_relu": lambda: normfuse.leaky_relu(rows()),
+    "soft_margin_loss": lambda: normfuse.soft_margin_loss(rows(), rows()),
+}
+
+
+def test_every_public_operator_is_covered():
+    functions = {name for name in normfuse.__all__ if name.islower()} - {"nn", "fuse", "unfuse", "explain", "status"}
+    assert functions == {*NORMS, *PRODUCTS, *OTHERS}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_is_planned_once(work, name, training):
+    assert_planned_once(work, lambda: NORMS[name](training))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_is_planned_once(work, force_route, name, route, training):
+    force_route(route)
+    # The input and weight of a library product, and of each branch of a unit, are checked on every call.
+    library = route == "library" or (route == "epilogue" and not training)
+    assert_planned_once(work, lambda: PRODUCTS[name](training), 4 if name == "residual_unit" else 2 * library)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_small_operator_is_planned_once(work, name):
+    assert_planned_once(work, OTHERS[name])
+
+
+def excited(m, x):
+    y = torch.relu(m.bn(m.conv(x)))
+    return y * m.conv2(y.mean((2, 3), keepdim=True)).sigmoid()
+
+
+WIRINGS = {
+    "blocks": two_blocks,
+    "unit": lambda m, x: torch.relu(m.bn(m.conv(x)) + m.bn2(m.conv2(x))),
+    "pool": lambda m, x: nn.functional.max_pool2d(torch.relu(m.bn(x)), 2),
+    "excited": excited,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [*(("blocks", route) for route in ROUTES), ("unit", "gram"), *((n, "library") for n in WIRINGS if n != "blocks")],
+)
+def test_a_fused_model_is_planned_once(work, force_route, name, route):
+    force_route(route)
+    model = Model(WIRINGS[name])
+    model.conv, model.conv2 = nn.Conv2d(8, 8, 1).half(), nn.Conv2d(8, 8, 1).half()
+    model.bn, model.bn2 = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+    normfuse.fuse(model.to(DEVICE, memory_format=torch.channels_last))
+    assert_planned_once(work, lambda: model(images()))
+
+
+def test_an_operator_under_torch_compile_is_planned_once(work):
+    compiled = torch.compile(normfuse.batch_norm, backend="aot_eager", fullgraph=True, dynamic=False)
+    assert_planned_once(work, lambda: compiled(images(), *state(), True))
