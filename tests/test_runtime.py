@@ -152,6 +152,31 @@ def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launch
     assert "leaky_relu 16x16384 float16           kernels" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("device", "profile", "version", "oldest"),
+    [
+        ("cuda", "", (3, 5), "3.6"),
+        ("cuda", "mlu", (3, 4), "3.6"),
+        ("cpu", "amd", (3, 4), "3.6"),
+        ("cpu", "mlu", (3, 1), "3.2"),
+    ],
+)
+def test_only_cambricon_may_have_a_triton_older_than_3_6(monkeypatch, device, profile, version, oldest):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("NORMFUSE_PROFILE", profile)
+    monkeypatch.setattr(triton_private, "VERSION", version)
+    monkeypatch.setattr(backend, "_triton_problem", backend._triton_problem.__wrapped__)
+    assert f"older than {oldest}" in backend.why_not(torch.device(device))
+
+
+@interpreted
+def test_under_torch_compile_a_triton_without_tuples_is_refused_while_tracing(monkeypatch):
+    monkeypatch.setenv("NORMFUSE_PROFILE", "mlu")
+    monkeypatch.setattr(triton_private, "VERSION", (3, 2))
+    with pytest.raises(RuntimeError, match=r"under torch\.compile needs Triton 3\.4"):
+        torch.compile(lambda x: normfuse.normalize(x), backend="aot_eager")(randn(2, 3))
+
+
 @interpreted
 def test_what_does_not_fit_a_profile_is_refused_under_triton(monkeypatch):
     monkeypatch.setenv("NORMFUSE_PROFILE", "mlu")

@@ -114,8 +114,15 @@ def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) 
 
 
 def _require_triton(device: torch.device, interpreted: bool) -> None:
-    if problem := _triton_problem(device, interpreted):
+    # Cambricon's builds of Triton are older than the others.
+    cambricon = device.type == "mlu" or (device.type == "cpu" and profiles.requested_profile() == "mlu")
+    if problem := _triton_problem(device, interpreted, (3, 2) if cambricon else (3, 6)):
         raise Unsupported(problem)
+    if cambricon and torch_private.recording_for_compiler():
+        from normfuse.runtime import triton_private
+
+        # A compiled graph loads its kernels as it runs, too late to use PyTorch instead.
+        triton_private.require_tuples("normfuse under torch.compile")
 
 
 @functools.cache
@@ -130,11 +137,11 @@ def _start_triton() -> bool:
 
 
 @functools.cache
-def _triton_problem(device: torch.device, interpreted: bool) -> str | None:
+def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, int] = (3, 6)) -> str | None:
     try:
         from normfuse.runtime import triton_private
 
-        triton_private.prove_working(device, interpreted)
+        triton_private.prove_working(device, interpreted, oldest)
     except Exception as error:  # A missing package, C compiler, header or driver each raises its own type.
         first_line = str(error).strip().partition("\n")[0]
         return f"Triton does not work here ({type(error).__name__}: {first_line})"

@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from normfuse.runtime.profiles import Unsupported
+
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8))
 
@@ -63,10 +65,16 @@ def _nothing(unused: tl.tensor) -> None:
     pass
 
 
-def prove_working(device: torch.device, interpreted: bool) -> None:
+def require_tuples(user: str) -> None:
+    """Cambricon's Triton may be too old for kernels that take tuples. Their modules call this as they load."""
+    if VERSION < (3, 4):
+        raise Unsupported(f"{user} needs Triton 3.4 for tuple arguments, and this is {triton.__version__}")
+
+
+def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, int] = (3, 6)) -> None:
     """Raises whatever stops Triton from building and launching a kernel on `device`."""
-    if VERSION < (3, 6):
-        raise RuntimeError(f"version {triton.__version__} is older than 3.6")
+    if oldest > VERSION:
+        raise RuntimeError(f"version {triton.__version__} is older than {oldest[0]}.{oldest[1]}")
     # Triton's own functions become interpreted or compiled for good when it is imported.
     if isinstance(tl.sum, triton.JITFunction) == interpreted:
         raise RuntimeError("TRITON_INTERPRET changed after Triton was imported")

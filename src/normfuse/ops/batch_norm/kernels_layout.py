@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.shared.kernels import program
+from normfuse.runtime.triton_private import require_tuples
+
+require_tuples("batch norm")
 
 
 @triton.jit

@@ -31,7 +31,7 @@ def choose_pivot(x: tl.tensor, step: tl.tensor, heads: tl.tensor, live: tl.tenso
 
 
 @triton.jit
-def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
+def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> "tl.tuple":
     """Merges a tile of moments into one set for each channel, by Chan's formula. A row may share one count."""
     merged = total(count, PLANES) * (mean.shape[1] if PLANES else 1)
     merged_mean = total(count * mean, PLANES) / at_least(merged, 1)
@@ -50,7 +50,7 @@ def merge_partials(
     GATHERED: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
-) -> tl.tuple:
+) -> "tl.tuple":
     """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them.
 
     If GATHERED, `partials` holds each rank's message instead, as `ranks.py` defines it.
@@ -89,7 +89,7 @@ def sum_partials(
     channels: tl.tensor,
     BLOCK_DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
-) -> tl.tuple:
+) -> "tl.tuple":
     """Adds up pairs of sums stored as (depth, 2, channels), in a fixed order."""
     if BLOCK_DEPTH == 1:
         left, right = load(partials, channel, live, DOUBLE), load(partials + channels, channel, live, DOUBLE)

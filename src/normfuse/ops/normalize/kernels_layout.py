@@ -11,6 +11,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.shared.kernels import load, prefetch, strided
+from normfuse.runtime.triton_private import require_tuples
+
+require_tuples("normalize")
 
 
 @triton.jit

@@ -75,7 +75,7 @@ def pool_kernel(
         top, left = top * WINDOW[2] - WINDOW[4], left * WINDOW[3] - WINDOW[5]
         best = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         winner, choice, unseen = best, tl.zeros(best.shape, tl.int32), pixel >= 0
-        for place in tl.static_range(WINDOW[0] * WINDOW[1]):
+        for place in tl.static_range(tl.constexpr(WINDOW[0] * WINDOW[1])):
             line, column = top + place // WINDOW[1], left + place % WINDOW[1]
             inside = (pixel < pixels) & (line >= 0) & (line < height_in) & (column >= 0) & (column < width_in)
             start = ((image * height_in + line) * width_in + column) * width + first

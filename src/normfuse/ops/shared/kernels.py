@@ -1,8 +1,15 @@
-"""Device code that kernels of every family use. `DOUBLE` selects float64 arithmetic over float32."""
+"""Device code that kernels of every family use. `DOUBLE` selects float64 arithmetic over float32.
+
+This module must load in Triton 3.2, which has no `tl.tuple`, so that annotation is quoted.
+"""
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+try:
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError:  # Other vendors' builds lack these, and their profiles have no dependent launch.
+    gdc_launch_dependents = gdc_wait = None
 
 INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
@@ -40,13 +47,13 @@ def load(
 
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and DTYPE.is_bf16():
-        # The interpreter's own conversion does not round to nearest even.
-        word = value.to(tl.float32).to(tl.uint32, bitcast=True)
-        half = tl.where(value != value, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
-        return half.to(tl.uint16).to(DTYPE, bitcast=True)
-    else:
-        return value.to(DTYPE)
+    if INTERPRETED:  # Not `and`: Triton 3.2 would compile both its sides.
+        if DTYPE.is_bf16():
+            # The interpreter's own conversion does not round to nearest even.
+            word = value.to(tl.float32).to(tl.uint32, bitcast=True)
+            half = tl.where(value != value, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
+            return half.to(tl.uint16).to(DTYPE, bitcast=True)
+    return value.to(DTYPE)
 
 
 @triton.jit
@@ -102,7 +109,7 @@ def prefetch(pointer: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def strided(index: tl.tensor, walk: tl.tuple) -> tl.tensor:
+def strided(index: tl.tensor, walk: "tl.tuple") -> tl.tensor:
     """The offsets of the elements with these flat indices. `walk` comes from `memory.walk`."""
     offsets = tl.zeros_like(index)
     for position in tl.static_range(0, len(walk) - 1, 2):
