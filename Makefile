@@ -2,12 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo
+OLDEST := .venv-oldest
+PARALLEL := -n auto --maxprocesses 8 --dist loadgroup
+
+.PHONY: test test-oldest test-mlu demo
 
 test: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup; tests=$$?; wait $$types && exit $$tests
+	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q $(PARALLEL); tests=$$?; wait $$types && exit $$tests
+
+# fuse and replay on the oldest supported torch and Triton.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -q $(PARALLEL) tests/test_fuse_*.py tests/test_replay*.py
+
+# The mlu profile on the oldest and the newest of Cambricon's Triton versions.
+test-mlu: $(VENV)/.installed .triton-3.2/.installed .triton-3.4/.installed
+	for version in 3.2 3.4; do for mode in interpret compile; do \
+		PYTHONPATH=.triton-$$version:src $(BIN)/python tools/check_mlu.py $$mode $$version || exit; \
+	done; done
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -15,4 +28,15 @@ demo: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# Up to Triton 3.6, the interpreter needs NumPy below 2.4.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q torch==2.11.0 torchvision==0.26.0 "triton==3.6.*" "numpy<2.4" \
+		hypothesis pytest pytest-xdist -e ".[models]"
+	touch $@
+
+.triton-%/.installed: | $(VENV)/.installed
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) "triton==$*.*" "numpy<2.4"
 	touch $@
