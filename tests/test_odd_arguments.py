@@ -63,8 +63,10 @@ CHAINS = [(norm, "library"), (pool, "library"), (linear, "whole"), *((conv, rout
 
 
 def operands():
+    """The same on every device: with a NaN slope, no result may be within rounding of zero."""
     torch.manual_seed(0)
-    return channels_last(randn(2, 8, 4, 4, dtype=torch.float16)), randn(8, 8, 1, 1, dtype=torch.float16)
+    x, matrix = (torch.randn(shape).to(DEVICE, torch.float16) for shape in ((2, 8, 4, 4), (8, 8, 1, 1)))
+    return channels_last(x), matrix
 
 
 @pytest.mark.parametrize(("chain", "route"), CHAINS)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import sys
 import types
 import unittest
@@ -13,8 +14,14 @@ from support import DEVICE, randn
 import normfuse
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "normalize", "leaky_relu", "soft_margin_loss"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(["normalize", "leaky_relu", "soft_margin_loss"], [torch.float32, torch.float64]),
+        ("batch_norm", torch.float64),  # Its samples cancel, so two right float32 results can differ.
+    ],
+    ids=str,
+)
 def test_samples_give_pytorchs_results(monkeypatch, launches, name, dtype):
     if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
         # The database imports this package for a base class that the samples do not use.
