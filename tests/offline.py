@@ -5,8 +5,10 @@ import dataclasses
 import re
 import subprocess
 import tempfile
+import types
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -15,13 +17,23 @@ from triton.runtime.jit import create_function_from_signature
 from normfuse.runtime import backend
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
-from normfuse.runtime.profiles import PROFILES
+from normfuse.runtime.profiles import PROFILES, device_profile
 
-HOPPER = dataclasses.replace(PROFILES["nvidia"], cores=132, dependent_launch=True, bulk_prefetch=True)
+
+def _nvidia(capability, cores, shared_memory):
+    properties = types.SimpleNamespace(
+        major=capability // 10, multi_processor_count=cores, shared_memory_per_block_optin=shared_memory
+    )
+    with mock.patch.object(torch.cuda, "get_device_properties", lambda _: properties):
+        return GPUTarget("cuda", capability, 32), device_profile.__wrapped__(torch.device("cuda", 0), "nvidia")
+
+
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), dataclasses.replace(PROFILES["nvidia"], cores=108, fused_products=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), HOPPER),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(PROFILES["amd"], cores=304)),
+    "sm_80": _nvidia(80, 108, 166912),
+    "sm_89": _nvidia(89, 128, 101376),
+    "sm_90": _nvidia(90, 132, 232448),
+    "sm_120": _nvidia(120, 170, 101376),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(PROFILES["amd"], cores=304, shared_memory=65536)),
 }
 
 

@@ -1,4 +1,7 @@
-"""The kernels compile for each target with no GPU. For sm_90 they spill nothing and load 16 bytes at a time."""
+"""With no GPU, the kernels compile for each target and fit its shared memory.
+
+For sm_90 they also spill nothing and load 16 bytes at a time.
+"""
 
 import sys
 
@@ -8,6 +11,7 @@ from support import run_python
 
 import normfuse
 from normfuse.ops import broadcast
+from normfuse.ops.batch_norm import chain
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):
@@ -19,6 +23,13 @@ def batch_norm(x, activation="relu", residual=False, training=True):
     state = [torch.ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(4)]
     state[2].requires_grad_(), state[3].requires_grad_()
     return normfuse.batch_norm(x, *state, training, residual=x if residual else None, activation=activation)
+
+
+def forked(*shape):
+    """Its backward pipelines four inputs. Where the channels fill the cores, it has the largest tiles too."""
+    x, residual = empty(*shape), empty(*shape)
+    outputs = chain(x, None, None, None, None, True, 0.1, 1e-5, residual, "silu", 0.0, fork=True)
+    return outputs[0] + outputs[1]
 
 
 def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
@@ -67,20 +78,29 @@ OTHERS = [
 def compile_all(target):
     import offline
 
-    calls = VECTORIZED + PRODUCTS if target == "sm_90" else [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:]]
-    for number, call in enumerate(calls + OTHERS):
+    profile = offline.TARGETS[target][1]
+    calls = [lambda: forked(32, {"sm_80": 200, "sm_120": 320, "gfx942": 300}.get(target, 240), 56, 56)]
+    if target == "sm_90":
+        calls += VECTORIZED + PRODUCTS + OTHERS
+    elif target in ("sm_89", "gfx942"):
+        calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:], *(OTHERS if target == "gfx942" else ())]
+    elif target == "sm_120":
+        calls += [VECTORIZED[8]]
+    for number, call in enumerate(calls):
         with offline.compiling(target) as kernels:
             out = call()
             if out.requires_grad:
                 out.backward(torch.empty_like(out))
-        assert kernels and all(kernel.metadata.shared <= 227 << 10 for kernel in kernels), f"call {number}"
+        assert kernels and max(kernel.metadata.shared for kernel in kernels) <= profile.shared_memory, f"call {number}"
+        if number == 0 and target in ("sm_80", "sm_90"):  # Where three stages fit, the plan keeps them.
+            assert kernels[-1].metadata.shared >= 131072
         if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and offline.loads_16_bytes(kernels[-1]), f"call {number}"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
 def test_the_kernels_compile(target):
     # In a process of its own, because this one has imported Triton as an interpreter.
     result = run_python(__file__, target, NORMFUSE_BACKEND="triton")

@@ -14,6 +14,9 @@ from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = torch_private.cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+_launched: set[Any] = set()
+"""Triton unloads a kernel when it is freed, and its cache drops one of two that threads compiled at once. Direct
+launches and CUDA graphs hold only a kernel's address, so every kernel that has run stays here."""
 
 
 def is_compiled(tensor: Any) -> bool:
@@ -42,6 +45,7 @@ class Launch:
 
     A kernel's parameters are its tensors, then its floating-point scalars, then those fixed here by name. Each call
     must give tensors of the same dtypes, and None in the same places, because the compiled kernel is reused unchecked.
+    A kernel that needs more shared memory than the device has is compiled again with fewer pipeline STAGES.
     """
 
     def __init__(
@@ -93,7 +97,28 @@ class Launch:
     def _launch_ordinarily(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float]) -> Any:
         device = self._device
         with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-            arguments = (*tensors, *self.as_arguments(scalars), *self.fixed)
+            arguments = (*tensors, *self.as_arguments(scalars))
             if submit := _compiling.get():
-                return submit(device, self.kernel, arguments, self.options)
-            return self.kernel[(self.programs,)](*arguments, **self.options)
+                return submit(device, self.kernel, (*arguments, *self.fixed), self.options)
+            return self._launch_what_fits(arguments)
+
+    def _launch_what_fits(self, arguments: tuple[Any, ...]) -> Any:
+        from triton import OutOfResources
+
+        fixed = self.fixed
+        while True:
+            try:
+                compiled = self.kernel[(self.programs,)](*arguments, *fixed, **self.options)
+            except OutOfResources as error:  # Triton raises it as it loads the kernel, so nothing has run.
+                named = dict(zip(self.kernel.arg_names[len(arguments) :], fixed, strict=True))
+                if named.get("STAGES", 1) <= 1:
+                    raise Unsupported(
+                        f"{self.kernel.__name__} does not fit {self._device} ({error.name}: it needs {error.required},"
+                        f" and the limit is {error.limit}); NORMFUSE_BACKEND=torch uses PyTorch's operators"
+                    ) from error
+                named["STAGES"] -= 1
+                fixed = tuple(named.values())
+            else:
+                self.fixed = fixed
+                _launched.add(compiled)
+                return compiled

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+HOPPER_SHARED_MEMORY = 227 << 10
+
 
 class Unsupported(RuntimeError):
     """The kernels cannot serve this call. The message says why."""
@@ -21,6 +23,8 @@ class Profile:
     """Multiprocessors, compute units or cores. The default is the interpreter's."""
     warps: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
     max_tile: int = 1 << 16
+    shared_memory: int = HOPPER_SHARED_MEMORY
+    """Bytes that one program may use. The default is the interpreter's."""
     grid_within_cores: bool = False
     float64: bool = True
     int64_indices: bool = True
@@ -88,13 +92,17 @@ def device_profile(device: torch.device, name: str) -> Profile:
     properties = torch.get_device_module(device).get_device_properties(device)
     if name == "nvidia" and properties.major < 8:
         raise Unsupported(f"Triton needs compute capability 8.0, and the {properties.name} has {properties.major}.x")
+    # NVIDIA's, AMD's and Intel's names for it. NVIDIA reports the second too, as the 48 KB that need no opting in.
+    names = ("shared_memory_per_block_optin", "shared_memory_per_block", "local_mem_size")
+    shared_memory = next(filter(None, (getattr(properties, name, 0) for name in names)), profile.shared_memory)
     return dataclasses.replace(
         profile,
+        shared_memory=shared_memory,
         cores=getattr(properties, "multi_processor_count", 0) or getattr(properties, "gpu_subslice_count", 1),
         float64=getattr(properties, "has_fp64", profile.float64),
         dependent_launch=profile.inline_ptx and properties.major >= 9,
         bulk_prefetch=profile.inline_ptx and properties.major >= 9,
-        fused_products=profile.fused_products and properties.major == 9,
+        fused_products=profile.fused_products and properties.major == 9 and shared_memory >= HOPPER_SHARED_MEMORY,
     )
 
 

@@ -52,7 +52,15 @@ def choose_layout(outer: int, channels: int, positions: int, itemsize: int) -> L
 
 def choose_schedule(layout: Layout, itemsize: int, backward: bool, profile: Profile) -> Schedule:
     choose = _for_planes if layout.kind == "planes" else _for_columns
-    return choose(layout, itemsize, backward, profile.cores)
+    schedule = choose(layout, itemsize, backward, profile.cores)
+    # Forward reads at most the input and a residual. Backward reads those, and the two gradients of a fork.
+    room = profile.shared_memory // ((4 if backward else 2) * itemsize)
+
+    def fitted(tiles: Pass) -> Pass:
+        """Each stage but the last keeps a tile of every input in shared memory."""
+        return tiles._replace(stages=min(tiles.stages, 1 + room // tiles.tile))
+
+    return schedule._replace(reduce=fitted(schedule.reduce), apply=fitted(schedule.apply))
 
 
 def _pass(layout: Layout, itemsize: int, loads: int, warps: int, pipelined: bool, **walk: int) -> Pass:
