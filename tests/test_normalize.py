@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import math
 
@@ -6,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, arranged, arrangements, assert_values, compare_function, randn, tensor
+from support import DEVICE, DTYPES, arranged, arrangements, assert_values, compare_function, randn, run_python, tensor
 
 import normfuse
 from normfuse import gate_blend_normalize, normalize
 from normfuse.ops.normalize import tuning
+from normfuse.runtime import profiles
+from normfuse.runtime.plans import clear_plans
 
 both = pytest.mark.usefixtures("either_backend")
 
@@ -37,7 +40,15 @@ def operands(shape, gate_shape=None, dtype=torch.float32):
     return [t.requires_grad_() for t in (randn(*shape, dtype=dtype), randn(*shape, dtype=dtype), gate)]
 
 
-@pytest.mark.parametrize("route", ["whole", "two launches", pytest.param("shared", marks=pytest.mark.gpu)])
+def make_waits_time_out(monkeypatch):
+    """The interpreter runs one program at a time, so there a row's first programs time out however long they wait."""
+    ordered = dataclasses.replace(profiles.interpreter_profile("nvidia"), ordered_dispatch=True, cores=6)
+    monkeypatch.setattr(profiles, "interpreter_profile", lambda _: ordered)
+    monkeypatch.setattr(tuning, "MAX_POLLS", 2 if DEVICE == "cpu" else 0)
+    clear_plans()
+
+
+@pytest.mark.parametrize("route", ["whole", "two launches", "timed out", pytest.param("shared", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("shape", "dim"), [((19, 72), 1), ((19, 77), 1), ((3, 70, 6), 1)], ids=["rows", "ragged", "columns"]
 )
@@ -46,13 +57,34 @@ def test_every_route_layout_and_gate_agrees_with_float64(monkeypatch, fresh_plan
     monkeypatch.setattr(
         tuning, "choose_tiles", lambda *_: tuning.Tiles(4, 128 if route == "whole" else 32, 2, programs_per_core=1)
     )
-    monkeypatch.setattr(tuning, "MAX_SHARED_CHUNKS", 64 * (route == "shared"))
+    monkeypatch.setattr(tuning, "MAX_SHARED_CHUNKS", 64 * (route != "two launches"))
+    if route == "timed out":
+        make_waits_time_out(monkeypatch)
     gate_shape = [
         size if gate == "full" or gate == ("column" if d == dim else "row") else 1 for d, size in enumerate(shape)
     ]
     compare(operands(shape, gate_shape), launches, dim)
-    routes = {value for launch in launches for value in launch.fixed} & {"whole", "shared", "reduce", "apply"}
-    assert routes == ({"reduce", "apply"} if route == "two launches" else {route})
+    routes = {value for launch in launches for value in launch.fixed} & {"whole", "shared", "repair", "reduce", "apply"}
+    assert routes == {"whole": {"whole"}, "two launches": {"reduce", "apply"}}.get(route, {"shared", "repair"})
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="counts the interpreter's loads")
+def test_after_one_timeout_the_other_programs_wait_less(monkeypatch, fresh_plans):
+    from triton.runtime.interpreter import interpreter_builder
+
+    make_waits_time_out(monkeypatch)
+    monkeypatch.setattr(tuning, "MAX_POLLS", 200)
+    monkeypatch.setattr(tuning, "choose_tiles", lambda *_: tuning.Tiles(1, 32, 1))
+    polls, load = [], interpreter_builder.create_masked_load
+
+    def counting(pointers, *args):  # The last argument says whether the load is volatile.
+        polls.append(args[-1] and pointers.data.size > 1)
+        return load(pointers, *args)
+
+    monkeypatch.setattr(interpreter_builder, "create_masked_load", counting)
+    x = randn(3, 64)
+    torch.testing.assert_close(normalize(x), F.normalize(x))
+    assert 200 < sum(polls) < 300
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -190,6 +222,58 @@ def test_programs_that_wait_for_each_other_finish_on_many_streams_at_once():
             found.append(normalize(x))
     torch.cuda.synchronize()
     assert all(torch.equal(out, expected) for out in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "gate_shape"), [((100, 131072), None), ((90, 70000), (70000,)), ((4, 2048, 14, 14), None)], ids=str
+)
+def test_a_wait_that_times_out_changes_no_bit(monkeypatch, fresh_plans, launches, shape, gate_shape):
+    inputs, grad = operands(shape, gate_shape, torch.bfloat16), randn(*shape, dtype=torch.bfloat16)
+
+    def results():
+        out = gate_blend_normalize(*inputs, dim=1)
+        return out, *torch.autograd.grad(out, inputs, grad)
+
+    expected = results()
+    make_waits_time_out(monkeypatch)
+    assert all(map(torch.equal, results(), expected))
+    assert sum("repair" in launch.fixed for launch in launches) == 4
+
+
+ON_16_CORES = """
+import faulthandler, sys, torch, normfuse
+faulthandler.dump_traceback_later(120, exit=True)
+torch.autograd.set_multithreading_enabled(False)  # The green context is current on this thread alone.
+inputs = [torch.rand(8, 2**18, device="cuda", requires_grad=True) for _ in range(3)]
+grad = torch.randn_like(inputs[0])
+
+def results():
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = normfuse.gate_blend_normalize(*leaves)
+    found = out, *torch.autograd.grad(out, leaves, grad)
+    torch.cuda.current_stream().synchronize()
+    return found
+
+expected = results()
+try:
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+except (AttributeError, RuntimeError) as error:
+    print(error)
+    sys.exit(77)
+context.set_context()
+found = results()
+context.pop_context()
+assert all(map(torch.equal, found, expected))
+"""
+
+
+@pytest.mark.gpu
+def test_a_row_of_64_chunks_finishes_on_a_stream_with_16_cores():
+    result = run_python("-c", ON_16_CORES, NORMFUSE_BACKEND="triton")
+    if result.returncode == 77:
+        pytest.skip(f"no green context: {result.stdout}")
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 @pytest.mark.large

@@ -3,7 +3,10 @@
 Each direction needs one sum a row. ROUTE says where it comes from when a row is split into chunks:
 
 - "whole": there is one chunk.
-- "shared": the programs of a row keep their chunks in registers, and exchange partial sums through memory.
+- "shared": the programs of a row keep their chunks in registers, and exchange partial sums through memory. A
+  stream may have too few cores to hold them all, so the wait can time out. Every program still publishes its own sum.
+- "repair" follows "shared". It ends at once unless a wait timed out, and otherwise writes all results again from the
+  same sums. Recovering within the first launch would take up to half as many registers again.
 - "reduce", then "apply": two launches, which read the inputs twice.
 """
 
@@ -11,7 +14,7 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.normalize.kernels_layout import edges, fetch_ahead, later_range, middle, operand
-from normfuse.ops.shared.kernels import at_least, inverse_sqrt, load, program, scalar, store, zeros
+from normfuse.ops.shared.kernels import at_least, await_predecessor, inverse_sqrt, load, program, scalar, store, zeros
 
 
 @triton.jit
@@ -51,6 +54,7 @@ def _row_sum(
     chunks: tl.tensor,
     ROUTE: tl.constexpr,
     SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tensor:
     """The sum over the whole row, from this chunk's."""
@@ -59,18 +63,32 @@ def _row_sum(
         store(partials, row * chunks + chunk, partial, exists)
     elif ROUTE == "apply":
         partial = load(partials, row, exists, DOUBLE)
-    elif ROUTE == "shared":
-        # A slot holds -1, a NaN that we never store, until its sum arrives. The value is its own flag: no fence.
-        word = tl.where(partial != partial, 0x7FC00000, partial.to(tl.int32, bitcast=True))
-        tl.atomic_xchg(partials + row * chunks + chunk, word, exists, sem="relaxed")
-        # With at least a slot for each thread, all threads take the loop's decision from one reduction.
+    elif ROUTE != "whole":
+        # With at least a slot for each thread, all threads take the wait's decisions from one reduction.
         slot = tl.arange(0, SLOTS)[None, :]
-        slots, mask = partials + row * chunks + slot, exists & (slot < chunks)
-        words = tl.load(slots, mask, other=0, volatile=True)
-        while tl.max((words == -1).to(tl.int32)) != 0:
-            words = tl.load(slots, mask, other=0, volatile=True)
+        slots, mask = partials + 1 + row * chunks + slot, exists & (slot < chunks)
+        if ROUTE == "shared":
+            # A slot holds -1, a NaN that we never store, until its sum arrives. The value is its own flag: no fence.
+            word = tl.where(partial != partial, 0x7FC00000, partial.to(tl.int32, bitcast=True))
+            tl.atomic_xchg(partials + 1 + row * chunks + chunk, word, exists, sem="relaxed")
+            words = _await_slots(slots, mask, partials, POLLS)
+        else:
+            words = tl.load(slots, mask, other=0)
         partial = _sum(words.to(tl.float32, bitcast=True))
     return partial
+
+
+@triton.jit
+def _await_slots(slots: tl.tensor, mask: tl.tensor, timed_out: tl.tensor, POLLS: tl.constexpr) -> tl.tensor:
+    """Polls until all slots are filled, or POLLS times. Then it changes `timed_out` from -1 to 0, and goes on."""
+    words, polls = tl.load(slots, mask, other=0, volatile=True), 0
+    while tl.max(((words == -1) & (polls < POLLS)).to(tl.int32)) != 0:
+        words = tl.load(slots, mask, other=0, volatile=True)
+        # Once one program has timed out, all rows will be repaired, so the others need not wait as long.
+        polls = tl.where(tl.load(timed_out, polls >= 32, other=-1, volatile=True) == -1, polls + 1, POLLS)
+    if polls == POLLS:  # A masked store would take more registers.
+        tl.store(timed_out, 0)
+    return words
 
 
 @triton.jit
@@ -126,13 +144,19 @@ def forward_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
     LOOPS: tl.constexpr,
     REREAD: tl.constexpr,
     AHEAD: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """`saved` gets each row's sum of squares."""
+    await_predecessor(DEPENDENT)
+    if ROUTE == "repair":
+        if tl.load(partials) == -1:
+            return
     if ROUTE == "whole":
         chunks = 1
     sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
@@ -155,7 +179,7 @@ def forward_kernel(
             squares = _sum(v * v) + _sum(rim_v * rim_v)
         else:
             squares = _sum(v * v)
-        squares = _row_sum(squares, partials, piece, chunk, chunks, ROUTE, SLOTS, DOUBLE)
+        squares = _row_sum(squares, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
         if saved is not None:
             store(saved, row, squares, piece[2] & (chunk == 0))
         if out is not None:
@@ -229,13 +253,19 @@ def backward_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
     LOOPS: tl.constexpr,
     REREAD: tl.constexpr,
     AHEAD: tl.constexpr,
     INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """A "row" operand's gradient is (rows, chunks), and a "column" operand's is (splits of the rows, length)."""
+    await_predecessor(DEPENDENT)
+    if ROUTE == "repair":
+        if tl.load(partials) == -1:
+            return
     if ROUTE == "whole":
         chunks = 1
     sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
@@ -269,7 +299,7 @@ def backward_kernel(
         dot = _sum(dy * v)
         if LAYOUT == "ragged":
             dot += _sum(rim_dy * rim_v)
-        dot = _row_sum(dot, partials, piece, chunk, chunks, ROUTE, SLOTS, DOUBLE)
+        dot = _row_sum(dot, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
         inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
         projection = dot * inverse * inverse
         if CLAMP:  # A clamped norm is a constant.

@@ -22,6 +22,12 @@ class Steps(NamedTuple):
     reduce: Launch | None
     apply: Launch
     chunks: int
+    repair: Launch | None = None
+
+    def finish(self, tensors: tuple[Maybe, ...], eps: float) -> None:
+        self.apply(tensors, (eps,))
+        if self.repair:
+            self.repair(tensors, (eps,))
 
 
 class Plan:
@@ -91,14 +97,15 @@ class Plan:
         rows = min(tiles.rows, profile.max_tile // columns)
         chunks, row_tiles = cdiv(covered, columns), cdiv(self.rows, rows)
         programs = profile.max_grid
-        if backward and any(kind == "column" and wanted for kind, wanted in zip(self.kinds, self.wanted, strict=True)):
+        sums_columns = backward and ("column", True) in zip(self.kinds, self.wanted, strict=True)
+        if sums_columns:
             programs = min(programs, tiles.programs_per_core * profile.cores)
         splits = min(row_tiles, max(programs // chunks, 1))
 
         ahead = cdiv(tiles.ahead_bytes, max(streams, 1) * rows * self.length * self._itemsize)
         prefetches = profile.bulk_prefetch and layout != "columns" and 0 < ahead < row_tiles == splits
 
-        def launch(route: str) -> Launch:
+        def launch(route: str, splits: int = splits, prefetches: bool = prefetches) -> Launch:
             fixed: dict[str, Any] = dict(zip(("A", "B", "GATE"), self.kinds, strict=True))
             return Launch(
                 kernels.backward_kernel if backward else kernels.forward_kernel,
@@ -122,18 +129,24 @@ class Plan:
                 VECTOR=vector,
                 BLOCK_ROWS=rows,
                 BLOCK_COLUMNS=columns,
-                SLOTS=max(ceil_power_of_2(chunks), cdiv(32 * tiles.warps, rows)) if route == "shared" else 1,
+                SLOTS=max(ceil_power_of_2(chunks), cdiv(32 * tiles.warps, rows))
+                if route in ("shared", "repair")
+                else 1,
+                POLLS=tuning.MAX_POLLS,
                 LOOPS=splits < row_tiles,
                 REREAD=tiles.reread,
                 AHEAD=prefetches,
                 INT64=profile.needs_int64(self._extent + 2 * ahead * rows * self.length),
                 DOUBLE=double,
+                DEPENDENT=profile.dependent_launch and route == "repair",
             )
 
         if chunks == 1:
             return Steps("whole", None, launch("whole"), 1)
         if profile.ordered_dispatch and not double and chunks <= min(tuning.MAX_SHARED_CHUNKS, profile.cores // 2):
-            return Steps("shared", None, launch("shared"), chunks)
+            # It seldom has work, so it has few programs. A column's gradient needs the same splits in both launches.
+            repair = launch("repair", splits if sums_columns else min(splits, profile.cores // chunks), False)
+            return Steps("shared", None, launch("shared"), chunks, repair)
         return Steps("apply", launch("reduce"), launch("apply"), chunks)
 
     def _new(self, dtype: torch.dtype) -> Tensor:
@@ -144,8 +157,8 @@ class Plan:
 
     def _partials(self, steps: Steps, before: tuple[Maybe, ...], after: tuple[Maybe, ...], eps: float) -> Maybe:
         """What the last launch needs to find each row's sum. `before` and `after` are its neighbouring arguments."""
-        if steps.route == "shared":
-            return torch.full((self.rows, steps.chunks), -1, dtype=torch.int32, device=self.device)
+        if steps.route == "shared":  # Whether a wait timed out, then a slot for each chunk.
+            return torch.full((1 + self.rows * steps.chunks,), -1, dtype=torch.int32, device=self.device)
         if steps.reduce is None:
             return None
         partials = self._scratch(self.rows, steps.chunks)
@@ -156,7 +169,7 @@ class Plan:
         """The output, and each row's sum of squares if backward needs it."""
         partials = self._partials(self._forward, operands, (None, None), eps)
         out, saved = self._new(self.dtype), self._scratch(self.rows) if self._saves else None
-        self._forward.apply((*operands, partials, saved, out), (eps,))
+        self._forward.finish((*operands, partials, saved, out), eps)
         return out, saved
 
     def backward(self, operands: tuple[Maybe, ...], saved: Maybe, grad: Tensor, eps: float) -> list[Maybe]:
@@ -172,7 +185,7 @@ class Plan:
             self._new_gradient(tensor, kind, steps) if wanted and tensor is not None else None
             for tensor, kind, wanted in zip(operands, self.kinds, self.wanted, strict=True)
         ]
-        steps.apply((*operands, grad, partials, saved, *gradients), (eps,))
+        steps.finish((*operands, grad, partials, saved, *gradients), eps)
         for index, (tensor, kind, gradient) in enumerate(zip(operands, self.kinds, gradients, strict=True)):
             if tensor is not None and gradient is not None and kind == "column":
                 gradients[index] = gradient.sum(0).view(tensor.shape)

@@ -8,7 +8,10 @@ RAGGED_FROM = 16
 """Shorter unaligned rows are read an element at a time. At least two vectors."""
 
 MAX_SHARED_CHUNKS = 64
-"""Programs that wait for each other must all be resident at once, with room to spare for other streams."""
+"""Programs that wait for each other time out unless all are resident at once, so this leaves room for other streams."""
+
+MAX_POLLS = 1 << 14
+"""When a wait times out. A poll is a round trip to L2, so this is milliseconds, where a usual wait is microseconds."""
 
 
 class Tiles(NamedTuple):
