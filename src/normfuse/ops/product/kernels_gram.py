@@ -64,6 +64,12 @@ def sum_kernel(
 
 
 @triton.jit
+def recentre_flags(table: tl.tensor, K: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """The end of a training table: a flag for each channel, then `eps`."""
+    return table + 4 * N + (N + 2) * K
+
+
+@triton.jit
 def _weights(
     matrix: tl.tensor, channel: tl.tensor, column: tl.tensor, shape: tl.tuple, DTYPE: tl.constexpr
 ) -> tl.tensor:
@@ -111,10 +117,10 @@ def table_kernel(
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Writes the rows mean, invstd, scale and bias, and in training also `μ`, `W S` and what `μ` lacks.
+    """Writes the rows mean, invstd, scale and bias, and in training also `μ`, `W S`, what `μ` lacks, flags and `eps`.
 
-    In eval mode `scratch` is None. `narrowed` gets the matrix as the other kernels read it: contiguous, and in the
-    dtype of `x`.
+    A flag marks a channel whose sums backward must take from centred data. In eval mode `scratch` is None. `narrowed`
+    gets the matrix as the other kernels read it: contiguous, and in the dtype of `x`.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     channel, column, shape = down(tl.program_id(0) * BLOCK_N, BLOCK_N), across(0, BLOCK_K), (N, K, STEP_N, STEP_K)
@@ -141,13 +147,21 @@ def table_kernel(
         mean = tl.sum(wide * centre, 1, keep_dims=True)
         variance = at_least(tl.sum(wide * covariance, 1, keep_dims=True), 0)
         # The variance is a sum that cancels where the mean is large, or a row of W lies near the null space of x.
-        terms = tl.sum(wide * wide * load(products, column * (K + 1), column < K, False), 1, keep_dims=True) * share
-        if tl.max((terms + mean * mean > KAPPA * (variance + eps)).to(tl.int32)) != 0:
+        squares = load(products, column * (K + 1), column < K, False) * share
+        terms = tl.sum(wide * wide * squares, 1, keep_dims=True)
+        cancels = terms + mean * mean > KAPPA * (variance + eps)
+        # Where the gradient follows the output, the two terms of dW cancel too, so backward tolerates less.
+        LIMIT: tl.constexpr = 16 if DTYPE.is_fp16() else 64
+        off_centre = tl.sum(squares - LIMIT * (squares - centre * centre), 1, keep_dims=True) > 0
+        flags = cancels | (terms > LIMIT * (variance + eps)) | off_centre
+        store(recentre_flags(table, K, N), channel, flags.to(tl.float32), live)
+        if tl.max(cancels.to(tl.int32)) != 0:
             variance = _direct_variance(x, w, mean, rows, walk, K)
         if tl.program_id(0) == 0:
             exact = (load(sums, column, column < K, True) + load(sums + K, column, column < K, True)) / rows
             store(table + 4 * N, column, centre, column < K)
             store(table + 4 * N + K + N * K, column, exact - centre, column < K)
+            tl.store(recentre_flags(table, K, N) + N, eps)
         store(table + 4 * N + K, channel * K + column, covariance, live & (column < K))
         move_average(running_mean, mean + load_offset(offset, channel, live, DTYPE), momentum, channel, live, False)
         move_average(running_var, variance / (1 - share), momentum, channel, live, False)

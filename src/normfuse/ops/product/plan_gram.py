@@ -28,7 +28,7 @@ def kept_sizes(problem: Problem) -> tuple[int, int, int]:
     k, n = problem.k, problem.n
     narrows = problem.matrix_dtype != problem.dtype or problem.matrix_strides[:2] != (k, 1)
     words = cdiv(n, 32) * problem.rows if problem.differentiable and problem.gated else 0
-    return 4 * n + ((n + 2) * k if problem.training else 0), n * k if narrows else 0, words
+    return 4 * n + ((n + 2) * k + n + 1 if problem.training else 0), n * k if narrows else 0, words
 
 
 class GramPlan:
@@ -136,15 +136,15 @@ class GramPlan:
             ),
             problem.launch(kernels.parameters_kernel, n, 4, splits=splits, BLOCK_K=first.k),
             problem.launch(
-                kernels.factors_kernel, cdiv(k, block) ** (1 + problem.training), 4,
-                BLOCK=block, ALL_N=tuning.covering(n),
+                kernels.factors_kernel, cdiv(k, block) ** (1 + problem.training),
+                8 if problem.dtype == torch.float16 else 4, BLOCK=block,
             ),
             problem.launch(
                 kernels.input_gradient_kernel, cdiv(problem.rows, last.rows), last.warps,
                 ACTIVATION=None if stores_dz else problem.activation, USED_PARTS=cdiv(k, block),
                 BLOCK_ROWS=last.rows, BLOCK_N=last.n, BLOCK_K=last.k, STAGES=last.stages,
             ),
-            3 * n + kernels.PAD.value + kernels.PARTS.value * k + n * splits * (k + kernels.PAD.value),
+            kernels.scratch_size(k, n, splits),
         )  # fmt: skip
         return steps
 
