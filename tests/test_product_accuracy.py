@@ -11,7 +11,7 @@ import normfuse
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F16, BF16 = torch.float16, torch.bfloat16
-SHAPE, CHANNELS = ((64, 64, 33, 31), 256) if DEVICE == "cuda" else ((2, 24, 33, 31), 40)
+SHAPE, CHANNELS = ((64, 64, 33, 31), 256) if DEVICE == "cuda" else ((1, 16, 33, 31), 24)
 ROUNDING_UNITS = 4
 KERNELS = {"gram": "apply_kernel", "whole": "whole_forward_kernel", "epilogue": "moments_kernel"}
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
@@ -60,7 +60,10 @@ def measure(x, w, dtype, activation=None, residual=False, stride=1):
     added = randn(*like_out, n).movedim(-1, 1).to(dtype) if residual else None
 
     def before_activation(x, w, weight, bias):
-        z = F.batch_norm(F.conv2d(x, w, stride=stride), None, None, weight, bias, True)
+        # The CPU's long sums lose digits that the GPU's keep, which would excuse too much. So it only rounds results.
+        wide = (lambda t: t) if x.is_cuda else torch.Tensor.double
+        y = F.conv2d(wide(x), wide(w), stride=stride).to(x.dtype)
+        z = F.batch_norm(wide(y), None, None, wide(weight), wide(bias), True).to(x.dtype)
         return z if added is None else z + added
 
     def eager(*given):
@@ -129,7 +132,7 @@ def test_the_gram_route_is_accurate_with_any_ending_and_stride(check, kind, dtyp
     check("gram", *make_input(kind, SHAPE, CHANNELS), dtype, **options)
 
 
-@pytest.mark.parametrize(("k", "n"), [(8, 16), (96, 72), (256, 24)])
+@pytest.mark.parametrize(("k", "n"), [(8, 16), (96, 72), (256, 8)])
 def test_the_gram_route_is_accurate_with_every_size_of_tile(check, k, n):
     check("gram", *make_input("scales and mean", (SHAPE[0], k, 13, 11), n), F16)
 

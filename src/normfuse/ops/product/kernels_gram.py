@@ -91,6 +91,34 @@ def _direct_variance(
     return tl.sum(squares, 1, keep_dims=True) / rows
 
 
+@triton.jit
+def _spoils_gradient(
+    w: tl.tensor,
+    centre: tl.tensor,
+    squares: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Whether sums about zero could cost `dW` more than the accuracy contract allows, for each row of `w`.
+
+    Where the gradient follows the output, `dW` is √rows times smaller than its terms. Their error is float32's
+    rounding, and a bias along `E[y] μ`, which is larger in float16 because tensor cores truncate its longer products.
+    The error allowed grows too, as rounding `y` costs PyTorch more when its mean is large.
+    """
+    BIAS: tl.constexpr = 4e-7 if DTYPE.is_fp16() else 1e-7
+    UNIT: tl.constexpr = 2**-10 if DTYPE.is_fp16() else 2**-7
+    means, spreads = centre * centre, at_least(squares - centre * centre, 0)
+    plain = tl.sum(means, 1, keep_dims=True) / (tl.sum(spreads, 1, keep_dims=True) + 1e-37)
+    of_means, of_spreads = tl.sum(w * w * means, 1, keep_dims=True), tl.sum(w * w * spreads, 1, keep_dims=True)
+    # The means of x and y, in deviations.
+    x_mean, y_mean = tl.sqrt(tl.maximum(of_means / (of_spreads + eps), plain)), tl.abs(mean) * tl.rsqrt(variance + eps)
+    rounding = 1e-7 * tl.sqrt((of_means + of_spreads) / (variance + eps) * (1 + x_mean * x_mean))
+    return tl.sqrt(rows.to(tl.float32)) * (BIAS * y_mean * x_mean + rounding) > UNIT * (1.2 + 0.4 * y_mean)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def table_kernel(
     x: tl.tensor,
@@ -150,10 +178,7 @@ def table_kernel(
         squares = load(products, column * (K + 1), column < K, False) * share
         terms = tl.sum(wide * wide * squares, 1, keep_dims=True)
         cancels = terms + mean * mean > KAPPA * (variance + eps)
-        # Where the gradient follows the output, the two terms of dW cancel too, so backward tolerates less.
-        LIMIT: tl.constexpr = 16 if DTYPE.is_fp16() else 64
-        off_centre = tl.sum(squares - LIMIT * (squares - centre * centre), 1, keep_dims=True) > 0
-        flags = cancels | (terms > LIMIT * (variance + eps)) | off_centre
+        flags = cancels | _spoils_gradient(wide, centre, squares, mean, variance, eps, rows, DTYPE)
         store(recentre_flags(table, K, N), channel, flags.to(tl.float32), live)
         if tl.max(cancels.to(tl.int32)) != 0:
             variance = _direct_variance(x, w, mean, rows, walk, K)
