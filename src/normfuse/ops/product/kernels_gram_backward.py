@@ -249,7 +249,7 @@ def _units(
     """For each column of A, of `diag(b) W` and of B. Input channels may differ in scale by most of float16's range."""
     a = zeros(128, column.shape[1], False)
     terms, bound = a, a
-    for first in tl.range(0, N, 128, num_stages=4):
+    for first in tl.range(0, N, 128, num_stages=2):
         channel = down(first, 128)
         w, live = tile(matrix, channel, N, column, K).to(tl.float32), channel < N
         a = tl.maximum(a, tl.abs(w * load(table + 2 * N, channel, live, False)))
