@@ -10,6 +10,7 @@ PARALLEL := -n auto --maxprocesses 8 --dist loadgroup
 test: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy & types=$$!; $(BIN)/pytest -q $(PARALLEL); tests=$$?; wait $$types && exit $$tests
 
 # fuse and replay on the oldest supported torch and Triton.

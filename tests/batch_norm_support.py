@@ -5,19 +5,31 @@ import torch.nn.functional as F
 from support import arranged, assert_accurate, placed_alike, randn
 
 import normfuse
-from normfuse.ops.batch_norm import chain
+from normfuse.ops import activations
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
 
 SLOPE = 0.2
-ACTIVATIONS = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "leaky_relu": lambda z: F.leaky_relu(z, SLOPE),
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "hardswish": F.hardswish,
-}
-KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hardswish": [-3, 3]}
+
+
+def stock_activation(name):
+    """PyTorch's function of that name, so that a wrong reference in the table shows."""
+    row = activations.ACTIVATIONS[name]
+    function = getattr(F, name, None) or (lambda z: row.reference(z, SLOPE))
+    return (lambda z: function(z, SLOPE)) if row.has_slope else function
+
+
+ACTIVATIONS = {None: lambda z: z} | {name: stock_activation(name) for name in activations.ACTIVATIONS}
+KINKS = {name: row.kinks for name, row in activations.ACTIVATIONS.items()}
+
+
+def forked(x, mean, variance, weight, bias, training, momentum, eps, activation, residual=None, factors=(), **stages):
+    """Only `fuse` makes forks, so there is no public function. `factors` are a convolution's weight and bias."""
+    spec = ChainSpec(Norm("batch", training), residual=residual is not None, activation=activation, fork=True, **stages)
+    named = {"weight": weight, "bias": bias, "residual": residual, "running_mean": mean, "running_var": variance}
+    return dispatch.run(spec, Operands(x, *factors, **named, momentum=momentum, eps=eps, slope=SLOPE))
+
+
 INPUTS = ("x", "weight", "bias", "residual")
 
 
@@ -40,7 +52,7 @@ def compare(
     def fused(x, weight, bias, residual, mean, variance):
         arguments = (x, mean, variance, weight, bias, training, 0.3, 1e-4)
         if fork:
-            return chain(*arguments, residual, activation, SLOPE, fork=True)
+            return forked(*arguments, activation, residual)
         return [normfuse.batch_norm(*arguments, residual=residual, activation=activation, negative_slope=SLOPE)]
 
     # Rounding may put a value on either side of a kink, so those get no gradient.

@@ -16,7 +16,7 @@ import quick
 import replay_support
 from hypothesis import HealthCheck, settings
 
-from normfuse.ops.product import tuning as product_tuning
+from normfuse.ops.routes.pointwise import tuning as product_tuning
 from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans

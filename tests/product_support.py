@@ -2,11 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from batch_norm_support import ACTIVATIONS, KINKS, SLOPE
+from batch_norm_support import ACTIVATIONS, KINKS, SLOPE, forked
 from support import DEVICE, assert_accurate, placed_alike, randn
 
 import normfuse
-from normfuse.ops import product
+from normfuse.ops.chain.spec import Conv
 
 KERNELS = {
     "whole": "whole_forward_kernel",
@@ -60,9 +60,7 @@ def compare(
             other = normfuse.Branch(*arguments(t, training, "shortcut "), **geometry)
             return [normfuse.residual_unit(normfuse.Branch(*given), other, **ending)]
         if fork:
-            return product.chain(
-                *given[1:3], None, given[0], *given[3:], t.get("residual"), activation, SLOPE, fork=True
-            )
+            return forked(given[0], *given[3:], activation, t.get("residual"), given[1:3], conv=Conv("linear"))
         function = normfuse.linear_batch_norm if t["matrix"].dim() == 2 else normfuse.conv_batch_norm
         return [function(*given, residual=t.get("residual"), **ending, **geometry)]
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import DTYPES, arranged, arrangements, channels_last, randn
 
 import normfuse
-from normfuse.ops.batch_norm import layout, tuning
-from normfuse.ops.batch_norm.tuning import Pass, Schedule
+from normfuse.ops.routes.batch_norm import layout, tuning
+from normfuse.ops.routes.batch_norm.tuning import Pass, Schedule
 
 LAYOUTS = {
     "rows": ((37, 24, 3, 1), channels_last, lambda *sizes: layout.as_columns(*sizes[:3])),

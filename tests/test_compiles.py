@@ -10,8 +10,8 @@ import torch
 from support import run_python
 
 import normfuse
-from normfuse.ops import broadcast
 from normfuse.ops.batch_norm import chain
+from normfuse.ops.neighbours import broadcast
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):

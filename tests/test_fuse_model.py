@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
-from normfuse.graph import rewrite
+from normfuse.graph import passes
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def models():
 @pytest.fixture
 def traces(monkeypatch):
     """One entry for each graph captured."""
-    seen, original = [], rewrite.rewrite
-    monkeypatch.setattr(rewrite, "rewrite", lambda graph, *rest: seen.append(graph) or original(graph, *rest))
+    seen, original = [], passes.rewrite
+    monkeypatch.setattr(passes, "rewrite", lambda graph, *rest: seen.append(graph) or original(graph, *rest))
     return seen
 
 

@@ -13,8 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.ops import broadcast
-from normfuse.ops.product import stem
+from normfuse.ops.neighbours import broadcast, stem
 
 
 def excited(x, factor):

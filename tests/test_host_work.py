@@ -47,11 +47,11 @@ def first_and_second(work, call):
     return found
 
 
-def assert_planned_once(work, call, checked_again=0):
+def assert_planned_once(work, call):
     first, second = first_and_second(work, call)
     assert first["built"] and first["checked"] and second["launched"]
     assert not second["built"]
-    assert second["checked"] <= checked_again
+    assert not second["checked"]
 
 
 def images():
@@ -108,9 +108,7 @@ def test_a_norm_is_planned_once(work, name, training):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_is_planned_once(work, force_route, name, route, training):
     force_route(route)
-    # The input and weight of a library product, and of each branch of a unit, are checked on every call.
-    library = route == "library" or (route == "epilogue" and not training)
-    assert_planned_once(work, lambda: PRODUCTS[name](training), 4 if name == "residual_unit" else 2 * library)
+    assert_planned_once(work, lambda: PRODUCTS[name](training))
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -19,7 +19,8 @@ import triton.language as tl
 from support import run_python
 from triton.runtime import build
 
-from normfuse.runtime import profiles, triton_private
+from normfuse.runtime import profiles
+from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.launch import Launch, only_compiling
 from normfuse.runtime.profiles import PROFILES, Unsupported
 
@@ -103,7 +104,7 @@ def check_launchers_are_built_side_by_side_and_loaded_one_at_a_time():
     ):
         for launch, tensors in calls:
             launch(tensors)
-    assert overlaps == ([1, 1] if triton_private.VERSION == (3, 6) else [])  # Later versions have one launcher.
+    assert overlaps == ([1, 1] if triton_compat.VERSION == (3, 6) else [])  # Later versions have one launcher.
     for call in calls:
         assert_launches(*call)
 

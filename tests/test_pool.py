@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from batch_norm_support import ACTIVATIONS, SLOPE
+from batch_norm_support import ACTIVATIONS, SLOPE, forked
 from fuse_support import Model, assert_same_step, pair
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -11,7 +11,7 @@ from support import DEVICE, DTYPES, arranged, assert_accurate, channels_last, pl
 from torch import nn
 
 import normfuse
-from normfuse.ops import pool
+from normfuse.ops.chain.spec import Pool
 
 STEM = {"kernel_size": 3, "stride": 2, "padding": 1}
 
@@ -27,7 +27,7 @@ def compare(x, launches, window=STEM, *, activation="relu", training=True, fork=
 
     def ours(*norm):
         if fork:
-            return pool.chain(*norm, pool.as_window(**window), activation, SLOPE, fork=True)
+            return forked(*norm, activation, pool=Pool(**window))
         return [normfuse.batch_norm_max_pool(*norm, **window, activation=activation, negative_slope=SLOPE)]
 
     def run(function, convert=lambda t: t, grads=()):

@@ -7,7 +7,8 @@ import torchvision
 from support import DEVICE, channels_last, randn
 
 import normfuse
-from normfuse.runtime import launch, triton_private
+from normfuse.runtime import launch
+from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.launch import Launch
 
 
@@ -24,7 +25,7 @@ def test_the_first_step_launches_only_kernels_that_were_compiled_ahead(monkeypat
     monkeypatch.setattr(Launch, "_launch_ordinarily", noting)
     if DEVICE == "cpu":
         monkeypatch.setattr(launch, "is_compiled", lambda tensor: True)
-        monkeypatch.setattr(triton_private, "compiling_in_parallel", lambda: contextlib.nullcontext(print))
+        monkeypatch.setattr(triton_compat, "compiling_in_parallel", lambda: contextlib.nullcontext(print))
     resnet = torchvision.models.resnet
     model = resnet.ResNet(resnet.Bottleneck, [2, 1, 1, 1], width_per_group=8)
     model.layer3 = model.layer4 = model.fc = torch.nn.Identity()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from product_support import branch, compare, weights
 from support import DEVICE, DTYPES, arranged, arrangements, channels_last, randn
 
-from normfuse.ops.product import tuning
+from normfuse.ops.routes.pointwise import tuning
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SIZES = {"whole": (13, 70, 19), "gram": (700, 24, 72), "epilogue": (700, 136, 72), "library": (40, 9, 5)}

@@ -12,7 +12,9 @@ from torchvision.models.resnet import Bottleneck
 
 import normfuse
 from normfuse.nn import BatchNormAct, ConvBatchNorm, LinearBatchNorm, ResidualUnit
-from normfuse.ops.product import routing
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.plan import Plan
+from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
 
 BF16 = torch.bfloat16
 
@@ -299,5 +301,5 @@ def test_inputs_may_come_to_be_views_of_each_other():
 @pytest.mark.parametrize(("rows", "fused"), [(2**22, True), (2**23, False)])
 def test_what_needs_64_bit_offsets_goes_to_the_library(rows, fused):
     x, matrix = torch.empty(rows, 8, dtype=BF16, device=DEVICE), weights(256, 8, dtype=BF16)
-    plan = routing.route(matrix, None, None, x, None, None, None, None, True, 0.1, 1e-5, None, None, 0.0, None)
-    assert (plan is not None) == fused
+    op = dispatch.chain_op(ChainSpec(Norm("batch", True), Conv("linear")))
+    assert isinstance(op.decide(Operands(x, matrix, eps=1e-5)), Plan) == fused

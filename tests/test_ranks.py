@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import normfuse
 from normfuse.nn import BatchNormAct
-from normfuse.ops.batch_norm import ranks
+from normfuse.ops.chain import ranks
 from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 

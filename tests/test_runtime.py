@@ -11,7 +11,9 @@ from support import DEVICE, compare_function, randn, run_python
 import normfuse
 from normfuse.cli import main
 from normfuse.ops.shared.memory import conform
-from normfuse.runtime import backend, profiles, torch_private, triton_private
+from normfuse.runtime import backend, compat, profiles
+from normfuse.runtime.compat import cuda, dynamo
+from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.plans import GuardedPlans, PlanCache
 from normfuse.runtime.profiles import PROFILES
 
@@ -19,18 +21,18 @@ interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="other devices' profile
 
 
 def test_the_private_names_exist():
-    assert torch_private.missing == [] and backend._start_triton()
-    assert triton_private.VERSION in triton_private.DIRECT_LAUNCH_VERSIONS
-    assert all(hasattr(torch._dynamo.config, name) for name in torch_private._DYNAMO_SETTINGS)
+    assert compat.missing == [] and backend._start_triton()
+    assert triton_compat.VERSION in triton_compat.DIRECT_LAUNCH_VERSIONS
+    assert all(hasattr(torch._dynamo.config, name) for name in dynamo._DYNAMO_SETTINGS)
     if torch.cuda.is_available():
-        assert torch_private.cuda_accessors() == (torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
+        assert cuda.cuda_accessors() == (torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("known", [True, False])
 def test_only_a_known_triton_is_launched_directly(monkeypatch, fresh_plans, launches, known):
     if not known:
-        monkeypatch.setattr(triton_private, "VERSION", (4, 0))
+        monkeypatch.setattr(triton_compat, "VERSION", (4, 0))
     compare_function(normfuse.normalize, F.normalize, [randn(9, 64).requires_grad_()], launches)
     assert all((launch._direct is not None) == known for launch in launches)
 
@@ -164,7 +166,7 @@ def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launch
 def test_only_cambricon_may_have_a_triton_older_than_3_6(monkeypatch, device, profile, version, oldest):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("NORMFUSE_PROFILE", profile)
-    monkeypatch.setattr(triton_private, "VERSION", version)
+    monkeypatch.setattr(triton_compat, "VERSION", version)
     monkeypatch.setattr(backend, "_triton_problem", backend._triton_problem.__wrapped__)
     assert f"older than {oldest}" in backend.why_not(torch.device(device))
 
@@ -172,7 +174,7 @@ def test_only_cambricon_may_have_a_triton_older_than_3_6(monkeypatch, device, pr
 @interpreted
 def test_under_torch_compile_a_triton_without_tuples_is_refused_while_tracing(monkeypatch):
     monkeypatch.setenv("NORMFUSE_PROFILE", "mlu")
-    monkeypatch.setattr(triton_private, "VERSION", (3, 2))
+    monkeypatch.setattr(triton_compat, "VERSION", (3, 2))
     with pytest.raises(RuntimeError, match=r"under torch\.compile needs Triton 3\.4"):
         torch.compile(lambda x: normfuse.normalize(x), backend="aot_eager")(randn(2, 3))
 

@@ -125,6 +125,7 @@ def registered_calls(monkeypatch):
     return seen
 
 
+ROUTES = {"batch_norm": "BatchNorm", "batch_norm_max_pool": "MaxPool", "product": "Gram", "product_statistics": "Gram"}
 VARIANTS = ("batch_norm contiguous", "batch_norm unit", "product conv", "soft_margin_loss none")
 
 
@@ -139,7 +140,9 @@ def test_it_traces_whole_with_dynamic_shapes_and_passes_opcheck(force_route, reg
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(step(compiled, given), step(eager, given))
     calls = dict(registered_calls)
-    assert getattr(torch.ops.normfuse, name.split()[0]).default in calls
+    kind = name.split()[0]
+    *_, options, _, _ = calls[getattr(torch.ops.normfuse, "chain" if kind in ROUTES else kind).default]
+    assert ROUTES.get(kind, "") in options
     assert any("backward" in str(operator) for operator in calls) == (name != "batch_norm_finalize")
     for operator, arguments in calls.items():
         torch.library.opcheck(operator, arguments)
@@ -173,10 +176,10 @@ def test_a_size_that_depends_on_data_takes_the_twin(function):
 def test_a_registered_operator_refuses_strides_that_it_did_not_trace(registered_calls):
     model, inputs = CASES["batch_norm"]()
     step(torch.compile(model.to(DEVICE), backend="aot_eager"), inputs(3))
-    tensors, *others = registered_calls[torch.ops.normfuse.batch_norm.default]
-    tensors[3] = tensors[3].contiguous()
+    tensors, *others = registered_calls[torch.ops.normfuse.chain.default]
+    tensors[5] = tensors[5].contiguous()
     with pytest.raises(RuntimeError, match="passed strides"):
-        torch.ops.normfuse.batch_norm(tensors, *others)
+        torch.ops.normfuse.chain(tensors, *others)
 
 
 def stem_and_unit(m, x):
@@ -198,7 +201,7 @@ def test_the_backend_fuses_a_stock_model(registered_calls, wiring):
         stock.wiring = two_blocks
     for size in (5, 7):
         assert_same_step(ours, stock, channels_last(batch(size)))
-    assert len(registered_calls) == (6 if wiring is stem_and_unit else 2)
+    assert len(registered_calls) == (4 if wiring is stem_and_unit else 2)
 
 
 class Deep(nn.Module):

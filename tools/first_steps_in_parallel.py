@@ -36,7 +36,7 @@ def first_step(device: str) -> float:
 
     fused, exact = normfuse.fuse(copy.deepcopy(eager)), copy.deepcopy(eager).double()
     ours, theirs, truth = results(fused, torch.float32), results(eager, torch.float32), results(exact, torch.float64)
-    if device == "cuda" and "normfuse.ops.batch_norm.kernels" not in sys.modules:
+    if device == "cuda" and "normfuse.ops.routes.batch_norm.kernels" not in sys.modules:
         sys.exit("no batch norm was fused")
     worst = 0.0
     for name, value in truth.items():

@@ -1,4 +1,4 @@
-"""Times batch norm's routes and tiles on a GPU, one line of JSON each. `ops/batch_norm/tuning.py` comes from this."""
+"""Times batch norm's routes and tiles on a GPU, one line of JSON each. Its `tuning.py` comes from this."""
 
 import itertools
 from unittest import mock
@@ -6,10 +6,12 @@ from unittest import mock
 import torch
 from sweeping import sweep
 
-from normfuse.ops.batch_norm import tuning
-from normfuse.ops.batch_norm.layout import as_columns, as_planes
-from normfuse.ops.batch_norm.plan import Plan
-from normfuse.ops.batch_norm.tuning import Pass, Schedule
+from normfuse.ops.chain.plan import Request
+from normfuse.ops.chain.spec import ChainSpec, Gradients, Norm, Operands
+from normfuse.ops.routes.batch_norm import tuning
+from normfuse.ops.routes.batch_norm.layout import as_columns, as_planes
+from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.routes.batch_norm.tuning import Pass, Schedule
 from normfuse.runtime.backend import kernel_profile
 
 LAYOUTS = [
@@ -37,16 +39,14 @@ def schedules(layout, itemsize, cores):
 
 def steps(layout, x, residual, schedule):
     with mock.patch.multiple(tuning, choose_layout=lambda *_: layout, choose_schedule=lambda *_: schedule):
-        plan = Plan(
-            kernel_profile(x.device), x, x.stride(),
-            training=True, activation="relu", residual=residual is not None, differentiable=True,
-        )  # fmt: skip
         weight, bias, mean, variance = torch.ones(4, layout.channels, device=x.device)
-        arguments = (x, weight, bias, residual, (mean, variance, None), (0.1, 1e-5, 0.0), None, None)
-        grad, saved, gates = plan.forward(*arguments)
-        kept, wanted = (x, None, gates, weight, bias, saved), (True, True, True, residual is not None)
-        yield "forward", lambda: plan.forward(*arguments)
-        yield "backward", lambda: plan.backward(grad, None, kept, wanted, 0.0, None)
+        t = Operands(x, None, None, weight, bias, residual, mean, variance, momentum=0.1, eps=1e-5)
+        spec = ChainSpec(Norm("batch", True), residual=residual is not None, activation="relu")
+        plan = BatchNormPlan(Request(spec, t, kernel_profile(x.device), differentiable=True))
+        plan.build()
+        (grad, saved), needs = plan.forward(t), Gradients(x=True, weight=True, bias=True, residual=spec.residual)
+        yield "forward", lambda: plan.forward(t)
+        yield "backward", lambda: plan.backward(grad, None, t._replace(residual=None), saved, needs)
 
 
 def variants(part, parts):

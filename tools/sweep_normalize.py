@@ -27,8 +27,9 @@ def choices(length):
 
 
 def steps(operands, grad, tiles):
+    needs_grad = tuple(operand is not None for operand in operands)
     with mock.patch.object(tuning, "choose_tiles", lambda *_: tiles):
-        plan = Plan(kernel_profile(grad.device), operands, grad.shape, grad.stride(), grad.dtype, 1, False)
+        plan = Plan(kernel_profile(grad.device), operands, grad.shape, grad.stride(), grad.dtype, 1, False, needs_grad)
     saved = plan.forward(operands, 1e-6)[1]
     yield "forward", lambda: plan.forward(operands, 1e-6)
     yield "backward", lambda: plan.backward(operands, saved, grad, 1e-6)

@@ -1,4 +1,4 @@
-"""Times the fused products on a GPU, one line of JSON each. `ops/product/tuning.py` comes from this.
+"""Times the fused products on a GPU, one line of JSON each. `ops/routes/pointwise/tuning.py` comes from this.
 
 `sweep_product.py tiles` times each kernel alone with many tiles, and `sweep_product.py routes` whole routes.
 """
@@ -12,9 +12,10 @@ import torch
 from sweeping import sweep
 from triton.runtime.errors import OutOfResources
 
-from normfuse.ops import product
-from normfuse.ops.product import tuning
-from normfuse.ops.product.tuning import Thin, Tiles, covering
+from normfuse.ops.chain.dispatch import chain_op
+from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
+from normfuse.ops.routes.pointwise import tuning
+from normfuse.ops.routes.pointwise.tuning import Thin, Tiles, covering
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
 
@@ -37,12 +38,14 @@ def make_step(shape, dtype, mode):
     grads = [data(n) for _ in range(1 if residual is None else 2)]
     matrix = (torch.randn(n, k, *[1] * len(image), dtype=dtype, device="cuda") / k**0.5).requires_grad_()
     mean, variance, weight, bias = (torch.ones(n, device="cuda").requires_grad_(index > 1) for index in range(4))
-    arguments = (matrix, None, (1, 0, 1, 1) if image else None, x, mean, variance, weight, bias, mode != "eval")
+    norm, added = Norm("batch", mode != "eval"), residual is not None
+    op = chain_op(ChainSpec(norm, Conv("conv" if image else "linear"), added, "relu", fork=added))
+    operands = Operands(x, matrix, None, weight, bias, residual, mean, variance, momentum=0.1, eps=1e-5)
     inputs = [tensor for tensor in (x, matrix, weight, bias, residual) if tensor is not None]
 
     def step():
         with torch.set_grad_enabled(mode != "eval"):
-            outputs = product.chain(*arguments, 0.1, 1e-5, residual, "relu", 0.0, fork=residual is not None)
+            outputs = op(operands)
         if mode != "eval":
             torch.autograd.grad(outputs, inputs, grads)
 

@@ -1,16 +1,20 @@
 """Fused GPU operators for PyTorch. `normfuse.fuse(model)` makes a stock model train faster."""
 
 from normfuse import nn
+from normfuse.functional import (
+    Branch,
+    batch_norm,
+    batch_norm_max_pool,
+    conv_batch_norm,
+    linear_batch_norm,
+    residual_unit,
+)
+from normfuse.graph.capture.install import fuse, unfuse
 from normfuse.graph.explain import explain
-from normfuse.graph.install import fuse, unfuse
 from normfuse.graph.report import Report
-from normfuse.ops.batch_norm import batch_norm
-from normfuse.ops.batch_norm.finalize import batch_norm_finalize
+from normfuse.ops.finalize import batch_norm_finalize
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import gate_blend_normalize, normalize
-from normfuse.ops.pool import batch_norm_max_pool
-from normfuse.ops.product import conv_batch_norm, linear_batch_norm
-from normfuse.ops.product.unit import Branch, residual_unit
 from normfuse.ops.soft_margin import soft_margin_loss
 
 __version__ = "0.1.0"

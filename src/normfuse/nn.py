@@ -1,18 +1,17 @@
 """Thin modules over the fused operators."""
 
-import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from normfuse.ops import activations, product
-from normfuse.ops.batch_norm.module import as_module, is_cumulative, norm_arguments, process_group
-from normfuse.ops.batch_norm.twin import add_and_activate
+from normfuse.ops import activations
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.modules import STOCK_FORWARDS, is_special, read_norm
+from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
-from normfuse.ops.product.unit import unit
 from normfuse.ops.soft_margin import check_reduction, soft_margin_loss
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.modules import has_hooks, is_batch_norm
 
 __all__ = [
     "BatchNormAct",
@@ -34,7 +33,7 @@ class _Activated(nn.Module):
         activations.check(activation)
         for name, child in children.items():
             kind = name.rpartition("_")[2]
-            if kind == "bn" and not torch_private.is_batch_norm(child):
+            if kind == "bn" and not is_batch_norm(child):
                 raise TypeError(f"{name} is a {type(child).__name__}, but must be a batch norm module of torch.nn")
             if kind != "bn" and not isinstance(child, nn.Linear if kind == "linear" else _CONVOLUTIONS):
                 needs = "Linear" if kind == "linear" else "Conv1d, Conv2d or Conv3d"
@@ -43,20 +42,17 @@ class _Activated(nn.Module):
         self.activation = activation
         self.negative_slope = negative_slope
 
-    def _normalize(self, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
+    def _run(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         if not _is_stock(bn):
-            return add_and_activate(bn(input), residual, self.activation, self.negative_slope)
-        return as_module(bn, input, residual, self.activation, self.negative_slope)
-
-    def _multiply_and_normalize(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
-        factors = _product_arguments(layer, input)
-        if factors is None or not _is_stock(bn):
-            return self._normalize(bn, layer(input), residual)
-        run = functools.partial(product.chain, *factors)
-        return as_module(bn, input, residual, self.activation, self.negative_slope, run)
+            y = bn(input if layer is None else layer(input))
+            return activations.reference(y if residual is None else y + residual, self.activation, self.negative_slope)
+        spec, t = _read_chain(layer, bn, input)
+        spec = spec._replace(residual=residual is not None, activation=self.activation)
+        return dispatch.run(spec, t._replace(residual=residual, slope=self.negative_slope))
 
     def extra_repr(self) -> str:
-        slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
+        has_slope = self.activation is not None and activations.ACTIVATIONS[self.activation].has_slope
+        slope = f", negative_slope={self.negative_slope}" * has_slope
         return f"activation={self.activation!r}{slope}"
 
 
@@ -71,7 +67,7 @@ class BatchNormAct(_Activated):
         super().__init__(activation, negative_slope, bn=bn)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._normalize(self.bn, input, residual)
+        return self._run(None, self.bn, input, residual)
 
 
 class LinearBatchNorm(_Activated):
@@ -83,7 +79,7 @@ class LinearBatchNorm(_Activated):
         super().__init__(activation, negative_slope, linear=linear, bn=bn)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._multiply_and_normalize(self.linear, self.bn, input, residual)
+        return self._run(self.linear, self.bn, input, residual)
 
 
 class ConvBatchNorm(_Activated):
@@ -95,7 +91,7 @@ class ConvBatchNorm(_Activated):
         super().__init__(activation, negative_slope, conv=conv, bn=bn)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._multiply_and_normalize(self.conv, self.bn, input, residual)
+        return self._run(self.conv, self.bn, input, residual)
 
 
 class ResidualUnit(_Activated):
@@ -117,22 +113,15 @@ class ResidualUnit(_Activated):
 
     def forward(self, input: Tensor, shortcut_input: Tensor | None = None) -> Tensor:
         """Without a `shortcut_input`, both branches read `input`."""
-        branches: Any = (
-            (self.conv, self.bn, input),
-            (self.shortcut_conv, self.shortcut_bn, input if shortcut_input is None else shortcut_input),
-        )
-        sides = []
-        for conv, bn, x in branches:
-            factors = _product_arguments(conv, x)
-            if factors is None or not _is_stock(bn) or is_cumulative(bn) or process_group(bn) is not None:
-                return self._one_by_one(*branches[0], *branches[1])
-            arguments, counter = norm_arguments(bn, x)
-            sides.append((*factors, x, *arguments, counter))
-        return unit(sides[0], sides[1], self.activation, self.negative_slope)
-
-    def _one_by_one(self, conv: Any, bn: Any, x: Tensor, shortcut_conv: Any, shortcut_bn: Any, z: Tensor) -> Tensor:
-        main = as_module(bn, conv(x)) if _is_stock(bn) else bn(conv(x))
-        return self._normalize(shortcut_bn, shortcut_conv(z), main)
+        other = input if shortcut_input is None else shortcut_input
+        if not (_is_stock(self.bn) and _is_stock(self.shortcut_bn)):
+            return self._run(self.shortcut_conv, self.shortcut_bn, other, self.bn(self.conv(input)))  # type: ignore[operator]
+        spec, t = _read_chain(self.conv, self.bn, input)
+        if any(is_special(bn) for bn in (self.bn, self.shortcut_bn)):
+            return self._run(self.shortcut_conv, self.shortcut_bn, other, dispatch.run(spec, t))
+        shortcut, shortcut_t = _read_chain(self.shortcut_conv, self.shortcut_bn, other)
+        spec = spec._replace(residual=True, activation=self.activation, shortcut=shortcut)
+        return dispatch.run(spec, t._replace(slope=self.negative_slope), shortcut_t)
 
 
 class GateBlendNormalize(nn.Module):
@@ -186,21 +175,23 @@ class SoftMarginLoss(nn.Module):
         return f"reduction={self.reduction!r}"
 
 
-def _product_arguments(layer: Any, input: Tensor) -> tuple[Any, Any, Any] | None:
-    """The matrix, offset and geometry of a stock layer, or None if it must be called as it is."""
-    if type(layer) not in (nn.Linear, *_CONVOLUTIONS) or _is_customized(layer):
-        return None
-    if type(layer) is nn.Linear:
-        return (layer.weight, layer.bias, None) if isinstance(input, Tensor) and input.dim() == 2 else None
-    if layer.padding_mode != "zeros" or not isinstance(input, Tensor) or input.dim() != layer.weight.dim():
-        return None
-    return layer.weight, layer.bias, (layer.stride, layer.padding, layer.dilation, layer.groups)
+def _read_chain(layer: Any, bn: Any, input: Tensor) -> tuple[ChainSpec, Operands]:
+    """`bn(layer(input))`. A layer that is not stock, or that gets odd input, is called now as it is."""
+    stock = type(layer) in (nn.Linear, *_CONVOLUTIONS) and not _is_customized(layer)
+    if stock and isinstance(input, Tensor) and input.dim() == layer.weight.dim():
+        linear = type(layer) is nn.Linear
+        if linear or layer.padding_mode == "zeros":
+            conv = Conv("linear") if linear else Conv("conv", layer.stride, layer.padding, layer.dilation, layer.groups)
+            norm, t = read_norm(bn, input)
+            return ChainSpec(norm, conv), t._replace(conv_weight=layer.weight, conv_bias=layer.bias)
+    norm, t = read_norm(bn, input if layer is None else layer(input))
+    return ChainSpec(norm), t
 
 
-def _is_stock(bn: nn.Module) -> bool:
+def _is_stock(bn: Any) -> bool:
     """Whether calling `bn` would do no more than `F.batch_norm`. Lazy modules initialize in a hook."""
-    return type(bn).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward) and not _is_customized(bn)
+    return type(bn).forward in STOCK_FORWARDS and not _is_customized(bn)
 
 
 def _is_customized(module: nn.Module) -> bool:
-    return "forward" in vars(module) or torch_private.has_hooks(module)
+    return "forward" in vars(module) or has_hooks(module)

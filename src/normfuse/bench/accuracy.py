@@ -43,8 +43,8 @@ def compare(
     def run(function: Callable[..., Tensor], wide: bool = False) -> list[Tensor]:
         moved = (t.detach().to(exact_on).double() if wide else t.detach() for t in inputs)
         copies = [new.clone().requires_grad_(old.requires_grad) for new, old in zip(moved, inputs, strict=True)]
-        out, wanted = function(*copies), [t for t in copies if t.requires_grad]
-        gradients = torch.autograd.grad(out, wanted, grad.to(out.device).to(out.dtype)) if wanted else ()
+        out, needs_grad = function(*copies), [t for t in copies if t.requires_grad]
+        gradients = torch.autograd.grad(out, needs_grad, grad.to(out.device).to(out.dtype)) if needs_grad else ()
         return [out.detach(), *gradients, *(t for t in copies if not t.requires_grad)]
 
     exact = run(stock, wide=True)

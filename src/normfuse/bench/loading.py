@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from normfuse.bench import BenchError, users_code
-from normfuse.graph.install import check_model
+from normfuse.graph.capture.install import check_model
 
 _FILE_INTERFACE = ("Model", "get_inputs", "get_init_inputs")
 

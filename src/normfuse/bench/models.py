@@ -17,7 +17,8 @@ from torch import Tensor, nn
 import normfuse
 from normfuse.bench import BenchError, accuracy, timing, users_code
 from normfuse.bench.loading import Workload
-from normfuse.runtime import cuda_graphs, torch_private
+from normfuse.runtime import cuda_graphs
+from normfuse.runtime.compat.modules import is_batch_norm
 
 _CHECK_BATCH = 8
 _WARM_STEPS = 4
@@ -99,7 +100,7 @@ def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accu
         with users_code(f"copying {workload.name}"):
             model, given = copy.deepcopy(workload.model), copy.deepcopy(inputs)
         for module in model.modules():  # Dropout draws other masks in float64.
-            module.training = module.training and (torch_private.is_batch_norm(module) or module is model)
+            module.training = module.training and (is_batch_norm(module) or module is model)
         if dtype == torch.float64:
             for tensor in _floats(given):
                 tensor.data = tensor.data.double()

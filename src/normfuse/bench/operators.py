@@ -41,10 +41,10 @@ def _data(case: Case) -> tuple[list[Tensor], Tensor]:
 def _steps(case: Case, with_compile: bool) -> tuple[dict[str, timing.Step], dict[str, timing.Step]]:
     """For each peer: forward and backward, and the forward alone under no_grad."""
     inputs, grad = _data(case)
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    needs_grad = [tensor for tensor in inputs if tensor.requires_grad]
     peers = _peers(case, with_compile)
     return (
-        {name: lambda f=f: torch.autograd.grad(f(*inputs), wanted, grad) for name, f in peers.items()},  # type: ignore[misc]
+        {name: lambda f=f: torch.autograd.grad(f(*inputs), needs_grad, grad) for name, f in peers.items()},  # type: ignore[misc]
         {name: functools.partial(torch.no_grad()(f), *inputs) for name, f in peers.items()},
     )
 

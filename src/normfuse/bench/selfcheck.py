@@ -13,8 +13,9 @@ from torch import Tensor
 import normfuse
 from normfuse.bench import accuracy
 from normfuse.bench.cases import OPERATORS, Case
-from normfuse.ops import activations, broadcast
-from normfuse.ops.product import tuning
+from normfuse.ops import activations
+from normfuse.ops.neighbours import broadcast
+from normfuse.ops.routes.pointwise import tuning
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
@@ -51,7 +52,7 @@ class Outcome(NamedTuple):
 def _activated(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     return (
         lambda x, *state: normfuse.batch_norm(x, *state, activation=name),
-        lambda x, *state: activations.twin(F.batch_norm(x, *state), name, 0.01),
+        lambda x, *state: activations.reference(F.batch_norm(x, *state), name, 0.01),
     )
 
 
@@ -95,7 +96,7 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
             case, functions = Case(operator, shape, dtype, channels_last), OPERATORS[operator]
             yield case.name, functions.ours, functions.stock, functions.inputs(case, device)
     case = Case("bn+relu", (50, 24), torch.float32)
-    for name in filter(None, activations.NAMES):
+    for name in activations.ACTIVATIONS:
         yield f"bn+{name} in eval mode", *_activated(name), OPERATORS["bn+relu"].inputs(case, device)
     linear = OPERATORS["linear+bn+add+relu"]
     for route, rows, dtype in _PRODUCTS:

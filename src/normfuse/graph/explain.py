@@ -1,115 +1,187 @@
-"""`explain`: runs a model as `fuse` would, notes what each chain did, and puts its state back."""
+"""`explain`: runs a model as `fuse` would, notes the dispatcher's decisions, and puts the model's state back."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from normfuse.graph import install
+from normfuse.graph.capture import install
+from normfuse.graph.fusion import Fusion, fusion_at
 from normfuse.graph.report import Entry, Report
-from normfuse.ops import batch_norm, normalize, pool, soft_margin
-from normfuse.ops.batch_norm.module import is_cumulative
-from normfuse.ops.product.unit import unit
-from normfuse.runtime import cuda_graphs, notes, torch_private
+from normfuse.ops import normalize, soft_margin
+from normfuse.ops.chain import dispatch, modules, stages
+from normfuse.ops.chain.plan import Declined
+from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.runtime import cuda_graphs
+from normfuse.runtime.compat.fx import module_path
+from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm
+
+_OTHER_NORMS: dict[Any, str] = {
+    **dict.fromkeys((nn.GroupNorm, F.group_norm), "group_norm"),
+    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, F.instance_norm), "instance_norm"),
+    **dict.fromkeys((nn.LayerNorm, F.layer_norm), "layer_norm"),
+    **dict.fromkeys((nn.RMSNorm, F.rms_norm, torch.rms_norm), "rms_norm"),
+}
+_NO_KERNEL = "normfuse has no kernel for this kind of norm"
+
+Step = tuple[ChainSpec, dispatch.Decision, bool]
+"""A decision, and whether it was carried out. A residual unit asks about its convolutions before it runs anything."""
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-    """Says for each batch norm what `fuse` does with it in the call `model(*args, **kwargs)`, or why nothing.
+    """Says for each norm what `fuse` does with it in the call `model(*args, **kwargs)`, or why nothing.
 
     The model need not be fused. It runs once; its buffers and the random number generators are then put back.
     """
+    from normfuse.graph.capture.runner import Runner
+    from normfuse.graph.passes import rewrite
     from normfuse.graph.replay.eligibility import traits
     from normfuse.graph.replay.policy import why_not_now
-    from normfuse.graph.rewrite import rewrite
-    from normfuse.graph.runner import Runner
 
     install.check_model(model)
-    recorder = _Recorder(model)
+    notes = _Notes()
     replays: list[str] = []
 
     def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        graphs: list[Graph] = []
-        rewrite(module, graphs.append)
+        graphs = rewrite(module, make=notes.new_op)
         if any(isinstance(value, torch.Tensor) and cuda_graphs.recorder(value.device) for value in inputs):
             reason = why_not_now() or traits(module.graph).obstacle
             verdict = f"is not replayed: {reason}" if reason else "is replayed while the step is CPU-bound"
             replays.append(f"graph {len(replays) + 1} {verdict}")
         for graph in graphs:
-            recorder.instrument(graph)
-            graph.owning_module.recompile()  # type: ignore[union-attr]
+            notes.instrument(graph)
         return module.forward
 
     runner = Runner(backend)
     with _state_restored(model):
+        notes.read_names(model)
         runner.call(model, args, kwargs)
-    entries = recorder.entries
     for name, module in model.named_modules():
-        if torch_private.is_batch_norm(module) and name not in entries:
-            entries[name] = Entry(name, ("batch_norm",), None, _why_unseen(module, runner.failures))
-    return Report(tuple(entries.values()), tuple(replays))
+        if name not in notes.entries and (kind := _kind_of_norm(module)):
+            reason = _why_unseen(module, runner.failures) if kind == "batch_norm" else _NO_KERNEL
+            notes.entries[name] = Entry(name, (kind,), None, reason)
+    return Report(tuple(notes.entries.values()), tuple(replays))
 
 
-class _Recorder:
-    """Notes chains as they run: only then are the tensors, and so the route and the module, known."""
+class _NotingOp(dispatch.ChainOp):
+    def __init__(self, steps: list[Step], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._steps = steps
 
-    def __init__(self, model: nn.Module) -> None:
+    def decide(self, t: Operands) -> dispatch.Decision:
+        decision = super().decide(t)
+        if self.spec.role and self.spec.conv and isinstance(decision, Declined):
+            self._steps.append((self.spec, decision, False))
+        return decision
+
+    def execute(self, decision: dispatch.Decision, t: Operands) -> Any:
+        self._steps.append((self.spec, decision, True))
+        return super().execute(decision, t)
+
+
+class _Notes:
+    """Notes chains as they run: only then is the route known. Dynamo's caches keep this, so it holds only names."""
+
+    def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self._model = model
+        self._steps: list[Step] = []
+        self._owners: dict[int, str] = {}
+        self._norms: set[str] = set()
+
+    def read_names(self, model: nn.Module) -> None:
+        for name, module in reversed(list(model.named_modules())):
+            if _kind_of_norm(module):
+                self._norms.add(name)
+                self._owners |= {id(t): name for t in (*module.buffers(False), *module.parameters(False))}
+
+    def new_op(self, spec: ChainSpec) -> Any:
+        return dispatch.new_op(spec, self.new_op, functools.partial(_NotingOp, self._steps))
 
     def instrument(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if "matches" in node.meta:
-                node.target = self._noting(node.target, node.meta["matches"])
+            if fusion := fusion_at(node):
+                node.target = self._noting_chain(node.target, fusion)
+            elif "small operator" in node.meta:
+                node.target = self._noting_small(node.target, *node.meta["small operator"])
+            elif kind := _OTHER_NORMS.get(node.target):
+                name = self._name(module_path(node), kind)
+                self.entries[name] = Entry(name, (kind,), None, _NO_KERNEL)
+        graph.owning_module.recompile()  # type: ignore[union-attr]
 
-    def _noting(self, target: Any, matches: list[tuple[Any, str]]) -> Callable[..., Any]:
-        def batch_norms(*arguments: Any, **named: Any) -> Any:
-            heard: list[notes.Note] = []
-            token = notes.listener.set(heard)
+    def _noting_chain(self, op: Any, fusion: Fusion) -> Callable[..., Any]:
+        path, remarks, side = fusion.path, fusion.remarks, fusion.shortcut
+        side_path, side_remarks = (side.path, side.remarks) if side else (path, [])
+
+        def chain(t: Operands, *shortcut: Operands) -> Any:
             try:
-                result = target(*arguments, **named)
+                result = op(t, *shortcut)
+                for operands in shortcut:
+                    self._note(operands, "deferred", side_path, side_remarks)
+                self._note(t, "adds deferred", path, remarks)
             finally:
-                notes.listener.reset(token)
-            calls = arguments[1::-1] if target is unit else [arguments]
-            for call, (chain, path), note in zip(calls, matches, heard, strict=True):
-                name = self._name(call[1:5] if target in (batch_norm.chain, pool.chain) else call[4:8], path)
-                ops = (note.product, *chain.ops) if note.product else chain.ops
-                route = note.route and note.route + ", fork" * (arguments[-2] and call is calls[-1])
-                self.entries.setdefault(name, Entry(name, ops, route, note.reason or chain.remark))
+                self._steps.clear()
             return result
 
-        def other(*arguments: Any) -> Any:
+        return chain
+
+    def _note(self, t: Operands, role: str, path: str, remarks: list[str]) -> None:
+        """Reads the steps of one norm, which end at a plan or at the norm itself. A shortcut's come first."""
+        reasons = [decision.reason for spec, decision, ran in self._steps if not ran and spec.role == role]  # type: ignore[union-attr]
+        while True:
+            spec, last, _ = self._steps.pop(next(place for place, step in enumerate(self._steps) if step[2]))
+            if not isinstance(last, Declined) or stages.outermost(spec).name == "norm":
+                break
+            reasons.append(last.reason)
+        route = None
+        if isinstance(last, Declined):
+            reasons = [last.reason]
+        else:
+            route = last.description + ", as a shortcut" * (spec.role == "deferred") + ", fork" * spec.fork
+        ops: list[Any] = [spec.conv and spec.conv.kind, f"{spec.norm.kind}_norm", spec.residual and "add"]
+        ops += [spec.activation, spec.pool and "max_pool"]
+        name = next(filter(None, map(self._owners.get, map(id, t.tensors))), None)
+        name = name or self._name(path, f"{spec.norm.kind}_norm")
+        reason = "; ".join(dict.fromkeys(filter(None, reasons + remarks * bool(route))))
+        self.entries.setdefault(name, Entry(name, tuple(filter(None, ops)), route, reason or None))
+
+    def _noting_small(self, target: Any, ops: tuple[str, ...], path: str) -> Callable[..., Any]:
+        def small(*arguments: Any) -> Any:
             if target is soft_margin.loss:
-                plan: Any = soft_margin.route(*arguments)
+                plan: Any = soft_margin.find_plan(*arguments)
             else:
-                plan = normalize.route(*normalize.operands(*arguments[:3]), *arguments[3:])
-            [(match, path)] = matches
-            name = self._unused(f"{path}.{match.ops[-1]}".lstrip("."))
-            route, reason = (None, plan) if isinstance(plan, str) else (plan.route, None)
-            self.entries[name] = Entry(name, match.ops, route, reason)
+                plan = normalize.find_plan(*normalize.operands(*arguments[:3]), *arguments[3:])
+            name = self._name(path, ops[-1])
+            self.entries[name] = Entry(
+                name, ops, *((None, plan) if isinstance(plan, str) else (plan.description, None))
+            )
             return target(*arguments)
 
-        return other if target in (soft_margin.loss, normalize.blend_normalize) else batch_norms
+        return small
 
-    def _unused(self, name: str) -> str:
+    def _name(self, path: str, kind: str) -> str:
+        """The name of the norm module that made a call, or else a name of the call's own."""
+        name = f"{path}.{kind}".lstrip(".")
         candidates = (f"{name}_{count}" if count else name for count in itertools.count())
-        return next(candidate for candidate in candidates if candidate not in self.entries)
+        is_module = path in self._norms and kind.endswith("_norm")
+        return path if is_module else next(candidate for candidate in candidates if candidate not in self.entries)
 
-    def _name(self, tensors: Sequence[Any], path: str) -> str:
-        """The batch norm module that owns one of these tensors or that made the call, or else a name of its own."""
-        wanted = {id(tensor) for tensor in tensors if tensor is not None}
-        modules = {name: m for name, m in self._model.named_modules() if torch_private.is_batch_norm(m)}
-        for name, module in modules.items():
-            if wanted & set(map(id, (*module.buffers(recurse=False), *module.parameters(recurse=False)))):
-                return name
-        return path if path in modules else self._unused(f"{path}.batch_norm".lstrip("."))
+
+def _kind_of_norm(module: nn.Module) -> str | None:
+    if is_batch_norm(module):
+        return "batch_norm"
+    kinds = (kind for base, kind in _OTHER_NORMS.items() if isinstance(base, type) and isinstance(module, base))
+    frozen = {"running_mean", "running_var"} <= buffer_slots(module).keys()
+    return next(kinds, "frozen_batch_norm" if frozen else None)
 
 
 def _why_unseen(module: Any, failures: list[Exception]) -> str:
-    if is_cumulative(module) and not failures:
+    if modules.is_cumulative(module) and not failures:
         return "with momentum=None, a forward of its own that reads the batch counter on the host cannot be captured"
     if failures:
         return str(failures[0]).strip().partition("\n")[0]
@@ -121,7 +193,7 @@ def _state_restored(model: nn.Module) -> Iterator[None]:
     """The model works on copies of its buffers, so that even their version counters stay as they are."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("model has lazy modules that have not run yet, but must be initialized: call it once first")
-    originals = [(slots, dict(slots)) for slots in map(torch_private.buffer_slots, model.modules())]
+    originals = [(slots, dict(slots)) for slots in map(buffer_slots, model.modules())]
     copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
     gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
     try:

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from normfuse.runtime import profiles, torch_private
+from normfuse.runtime import profiles
+from normfuse.runtime.compat.modes import is_fake, recording_for_compiler, transformed
 from normfuse.runtime.profiles import Profile, Unsupported
 
 BACKENDS = ("auto", "triton", "torch")
@@ -50,10 +51,10 @@ def replays() -> bool:
     return setting == "1"
 
 
-def kernel_profile(device: torch.device, hopeful: bool = False) -> Profile:
+def kernel_profile(device: torch.device, wait: bool = True) -> Profile:
     """The profile under which the kernels run on `device`. Raises `Unsupported` where they do not run.
 
-    A `hopeful` caller has other work to do first, so an installed Triton only starts to get ready.
+    Without `wait`, an installed Triton only starts to get ready, while the caller does other work.
     """
     chosen, requested = backend(), profiles.requested_profile()
     if chosen == "torch":
@@ -71,7 +72,7 @@ def kernel_profile(device: torch.device, hopeful: bool = False) -> Profile:
         if chosen == "auto" and not requested and not profiles.PROFILES[native].tested:
             raise Unsupported(f"the kernels are untested on {native} devices; NORMFUSE_PROFILE={native} opts in")
         profile = profiles.device_profile(device, requested or native)
-        if not (hopeful and _start_triton()):
+        if wait or not _start_triton():
             _require_triton(device, interpreted=False)
     except Unsupported as reason:
         if chosen == "auto":
@@ -80,23 +81,23 @@ def kernel_profile(device: torch.device, hopeful: bool = False) -> Profile:
     return profile
 
 
-def why_not(device: torch.device, hopeful: bool = False) -> str | None:
+def why_not(device: torch.device, wait: bool = True) -> str | None:
     """Why no kernel runs on `device`, or None if they do."""
     try:
-        kernel_profile(device, hopeful)
+        kernel_profile(device, wait)
     except Unsupported as reason:
         return str(reason)
     return None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in PLAIN_TENSORS or (torch_private.is_stand_in(tensor) and torch_private.transformed())
+    return type(tensor) in PLAIN_TENSORS or (is_fake(tensor) and transformed())
 
 
-def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None) -> P | str:
-    """A kernel plan for these tensors, or the reason to use PyTorch. Under `triton`, that reason is an error."""
+def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None, optional: bool = False) -> P | str:
+    """A plan for these tensors, or the reason to use PyTorch. Under `triton` that is an error, unless `optional`."""
     given = [tensor for tensor in tensors if tensor is not None]
-    forced = backend() == "triton"
+    forced = backend() == "triton" and not optional
     if any(tensor.numel() == 0 or tensor.is_meta for tensor in given):
         return "the tensor has no data"
     try:
@@ -118,19 +119,19 @@ def _require_triton(device: torch.device, interpreted: bool) -> None:
     cambricon = device.type == "mlu" or (device.type == "cpu" and profiles.requested_profile() == "mlu")
     if problem := _triton_problem(device, interpreted, (3, 2) if cambricon else (3, 6)):
         raise Unsupported(problem)
-    if cambricon and torch_private.recording_for_compiler():
-        from normfuse.runtime import triton_private
+    if cambricon and recording_for_compiler():
+        from normfuse.runtime.compat import triton as triton_compat
 
         # A compiled graph loads its kernels as it runs, too late to use PyTorch instead.
-        triton_private.require_tuples("normfuse under torch.compile")
+        triton_compat.require_tuples("normfuse under torch.compile")
 
 
 @functools.cache
 def _start_triton() -> bool:
     try:
-        from normfuse.runtime import triton_private
+        from normfuse.runtime.compat import triton as triton_compat
 
-        triton_private.start_hashing()
+        triton_compat.start_hashing()
     except Exception:  # `_triton_problem` will say what is wrong.
         return False
     return True
@@ -139,9 +140,9 @@ def _start_triton() -> bool:
 @functools.cache
 def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, int] = (3, 6)) -> str | None:
     try:
-        from normfuse.runtime import triton_private
+        from normfuse.runtime.compat import triton as triton_compat
 
-        triton_private.prove_working(device, interpreted, oldest)
+        triton_compat.prove_working(device, interpreted, oldest)
     except Exception as error:  # A missing package, C compiler, header or driver each raises its own type.
         first_line = str(error).strip().partition("\n")[0]
         return f"Triton does not work here ({type(error).__name__}: {first_line})"

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.cuda import begin_pool, end_pool, release_pool
 
 _RELAXED_CAPTURE, _AUTO_FREE_ON_LAUNCH, _OUT_OF_MEMORY = 2, 1, 2
 
@@ -35,7 +35,7 @@ class _TorchGraph:
         try:
             self._graph.capture_end()
         except RuntimeError:
-            torch_private.end_pool(self._device, self._pool)
+            end_pool(self._device, self._pool)
             raise
 
     def replay(self) -> None:
@@ -51,12 +51,12 @@ class _DriverGraph:
     def __init__(self, device: torch.device, pool: Any) -> None:
         self._device, self._pool, self._executable = device, None, ctypes.c_void_p()
         self._stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
-        torch_private.begin_pool(device, pool)
+        begin_pool(device, pool)
         self._pool = pool
         try:
             _call("cuStreamBeginCapture_v2", self._stream, _RELAXED_CAPTURE)
         except RuntimeError:
-            torch_private.end_pool(device, pool)
+            end_pool(device, pool)
             raise
 
     def end(self) -> None:
@@ -66,7 +66,7 @@ class _DriverGraph:
             flags = ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
             _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
         finally:
-            torch_private.end_pool(self._device, self._pool)
+            end_pool(self._device, self._pool)
             if graph:
                 _driver().cuGraphDestroy(graph)
 
@@ -77,7 +77,7 @@ class _DriverGraph:
         if self._executable and not exiting():
             _driver().cuGraphExecDestroy(self._executable)
         if self._pool is not None and not exiting():
-            torch_private.release_pool(self._device, self._pool)
+            release_pool(self._device, self._pool)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.cuda import begin_pool, cuda_accessors, end_pool, holding_device_synchronization
 from normfuse.runtime.cuda_driver import Graph, begin_graph
 
 MEMORY_SHARE = 0.25
@@ -20,7 +20,7 @@ MEMORY_SHARE = 0.25
 
 Step = Callable[[], Any]
 
-_current_device, _current_stream = torch_private.cuda_accessors()
+_current_device, _current_stream = cuda_accessors()
 _parked: list[list[Graph]] = []
 _active: "tuple[Recorder, Capture] | None" = None
 
@@ -140,11 +140,11 @@ class Recorder:
             with torch.cuda.stream(self._stream):
                 # Graphs point into cuBLAS's workspace, which PyTorch frees at various times. So it is allocated in a
                 # pool that lives for good, where nothing else that matters can take its place.
-                torch_private.begin_pool(self.device, self._workspaces)
+                begin_pool(self.device, self._workspaces)
                 try:
                     _multiply(self.device)
                 finally:
-                    torch_private.end_pool(self.device, self._workspaces)
+                    end_pool(self.device, self._workspaces)
                 yield
         finally:
             outer.wait_stream(self._stream)
@@ -154,7 +154,7 @@ class Recorder:
         """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
         _parked.clear()
         capture = Capture(functools.partial(begin_graph, self.device, torch.cuda.graph_pool_handle()))
-        with _without_collection(), torch_private.holding_device_synchronization(), self.on_capture_stream():
+        with _without_collection(), holding_device_synchronization(), self.on_capture_stream():
             torch.cuda.empty_cache()  # The graphs' pool takes the place of the memory that ordinary steps left cached.
             before = torch.cuda.memory_reserved(self.device)
             with capture.running(self):

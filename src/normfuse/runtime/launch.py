@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.cuda import cuda_accessors
 from normfuse.runtime.profiles import Profile, Unsupported
 
-_current_device, _current_stream = torch_private.cuda_accessors()
+_current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
 _launched: set[Any] = set()
 """Triton unloads a kernel when it is freed, and its cache drops one of two that threads compiled at once. Direct
@@ -28,11 +28,11 @@ def is_compiled(tensor: Any) -> bool:
 def only_compiling() -> Iterator[None]:
     """Inside, a launch that would have to compile its kernel does that in the background, and does not run."""
     try:
-        from normfuse.runtime import triton_private
+        from normfuse.runtime.compat import triton as triton_compat
     except ImportError:
         yield
         return
-    with triton_private.compiling_in_parallel() as submit:
+    with triton_compat.compiling_in_parallel() as submit:
         token = _compiling.set(submit)
         try:
             yield
@@ -84,9 +84,9 @@ class Launch:
             return
         compiled = self._launch_ordinarily(tensors, scalars)
         if compiled is not None and aligned and not self._double and self._device.type == "cuda":
-            from normfuse.runtime import triton_private
+            from normfuse.runtime.compat import triton as triton_compat
 
-            self._direct = triton_private.direct_launcher(compiled)
+            self._direct = triton_compat.direct_launcher(compiled)
 
     def as_arguments(self, scalars: Sequence[float]) -> Sequence[Any]:
         """Triton would round a Python float to float32, so a float64 kernel gets its scalars in memory."""

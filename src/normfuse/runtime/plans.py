@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from normfuse.runtime.torch_private import tensor_guard
+from normfuse.runtime.compat.tensors import tensor_guard
 
 P = TypeVar("P")
 
@@ -17,7 +17,15 @@ def signature(tensor: Any) -> object:
     if tensor is None:
         return None
     try:
-        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+        return (
+            type(tensor),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+            tensor.is_neg(),
+        )
     except (AttributeError, RuntimeError):  # Not a tensor, or a sparse or nested one.
         return type(tensor)
 

@@ -19,8 +19,17 @@ from torch import Tensor
 
 from normfuse.graph.replay.recording import Recording
 from normfuse.graph.replay.saved import Saved
-from normfuse.runtime import torch_private
-from normfuse.runtime.torch_private import version
+from normfuse.runtime.compat.autograd import (
+    backward_pass,
+    direct_apply,
+    hooks_of,
+    is_partial_backward,
+    keeps_graph,
+    needs_reference_backward,
+    will_run,
+)
+from normfuse.runtime.compat.cuda import library_settings
+from normfuse.runtime.compat.tensors import multiply_each, version
 
 Grads = Sequence[Tensor | None]
 
@@ -53,14 +62,14 @@ def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
     for index, ancestors in recording.ancestors.items():
         outputs[index] = _apply_output(call, index, outputs, link, *[outputs[other] for other in ancestors])
     for index in {other for ancestors in recording.ancestors.values() for other in ancestors}:
-        call.watched.append((weakref.ref(outputs[index]), torch_private.hooks_of(outputs[index])))
+        call.watched.append((weakref.ref(outputs[index]), hooks_of(outputs[index])))
     return tuple(outputs)
 
 
 def is_plain_backward(grads: Grads, settings: tuple[Any, ...]) -> bool:
     """Whether the backward pass under way is one that a recording made under `settings` can serve."""
-    unusual = torch_private.keeps_graph() or torch_private.needs_twin_backward(None, *grads)
-    return not unusual and torch_private.library_settings() == settings
+    unusual = keeps_graph() or needs_reference_backward(None, *grads)
+    return not unusual and library_settings() == settings
 
 
 @dataclasses.dataclass
@@ -101,10 +110,10 @@ class _Call:
         """Takes an output's gradient, and returns those of the outputs that it was computed from."""
         if index not in self._pending:
             raise RuntimeError(_TWICE)
-        if not torch_private.keeps_graph():
+        if not keeps_graph():
             self._pending.remove(index)
-        current, ancestors = self._passes[torch_private.backward_pass()], self.recording.ancestors[index]
-        if grad is not None and ancestors and (torch_private.is_partial_backward() or self._is_watched()):
+        current, ancestors = self._passes[backward_pass()], self.recording.ancestors[index]
+        if grad is not None and ancestors and (is_partial_backward() or self._is_watched()):
             return self._run_eagerly(current, {index: grad}, link, ancestors)
         if grad is not None:
             current.given[index] = grad
@@ -115,7 +124,7 @@ class _Call:
         return any(hooks or getattr(output(), "retains_grad", False) for output, hooks in self.watched)
 
     def segment_backward(self, number: int, node: Any) -> Grads:
-        recording, current = self.recording, self._passes[torch_private.backward_pass()]
+        recording, current = self.recording, self._passes[backward_pass()]
         segment = recording.segments[number]
         if number == 0 and current.found is None and self._can_replay(current.given):
             self._replayed, recording.credit = True, min(recording.credit + 1, 8)
@@ -127,12 +136,12 @@ class _Call:
         if current.found is None:
             for step in segment.steps:
                 step()
-            gradients = list(torch_private.multiply_each(segment.gradients, 1)) if segment.gradients else []
+            gradients = list(multiply_each(segment.gradients, 1)) if segment.gradients else []
             gradients += [None] * (len(segment.leaves) - len(gradients))
         else:
             gradients = [current.found.pop(index, None) for index in segment.leaves]
         if number == len(recording.segments) - 1:
-            del self._passes[torch_private.backward_pass()]
+            del self._passes[backward_pass()]
             if not self._pending and not self._linked:
                 self.finish()
         return gradients
@@ -144,18 +153,19 @@ class _Call:
             and {other for index in given for other in (index, *recording.ancestors[index])} == recording.reached
             and is_plain_backward(list(given.values()), recording.settings)
             # It would run collectives that a rank which does not replay leaves out.
-            and not (recording.distributed and torch_private.is_partial_backward())
+            and not (recording.distributed and is_partial_backward())
             and all(version(self._saved[index]) == count for index, count in self._versions.items())
             and all(arguments[index].data_ptr() == recording.aliases[index].data_ptr() for index in self._saved)
         )
 
     def _run_eagerly(self, current: _Pass, given: dict[int, Tensor], node: Any, until: Sequence[int] = ()) -> Grads:
         """Adds to the leaves' gradients, and returns those of the outputs `until`, beyond which nothing flows."""
-        recording, leaves, needed = self.recording, [], []
+        recording, leaves = self.recording, []
+        needed: list[bool] = []
         for segment in recording.segments:
             edges = [other for other, _ in node.next_functions]
             leaves += segment.leaves
-            needed += map(torch_private.will_run, edges[len(edges) - len(segment.leaves) :])
+            needed += map(will_run, edges[len(edges) - len(segment.leaves) :])
             node = edges[0]
         inner, outer = ([side[index] for index in leaves] for side in (recording.aliases, self._arguments))
         roots, stops = ([recording.outputs[index] for index in chosen] for chosen in (given, until))
@@ -237,7 +247,7 @@ class _Linked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = [torch_private.will_run(node) for node, _ in ctx.next_functions]
+        needed = [will_run(node) for node, _ in ctx.next_functions]
         return None, None, *ctx.call.differentiate(ctx.link, grads, needed)
 
 
@@ -267,4 +277,4 @@ class ReplayedOutput(torch.autograd.Function):
         return None, None, None, None, *ctx.call.output_backward(ctx.index, grad, ctx.next_functions[0][0])
 
 
-_apply_segment, _apply_output = map(torch_private.direct_apply, (ReplayedSegment, ReplayedOutput))
+_apply_segment, _apply_output = map(direct_apply, (ReplayedSegment, ReplayedOutput))

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normfuse.runtime import cuda_graphs, torch_private
-from normfuse.runtime.torch_private import borrow
+from normfuse.runtime import cuda_graphs
+from normfuse.runtime.compat.modes import TorchDispatchMode, is_mutating
+from normfuse.runtime.compat.tensors import borrow
 
 
-class DrawsOutsideGraphs(torch_private.TorchDispatchMode):
+class DrawsOutsideGraphs(TorchDispatchMode):
     """Under this, a capture allocates the results of a random operator and leaves the call to each replay."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -19,7 +20,7 @@ class DrawsOutsideGraphs(torch_private.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in operator.name():
             return operator(*args, **kwargs)
         given, named = tree_map_only(Tensor, borrow, (args, kwargs))
-        if torch_private.is_mutating(operator):
+        if is_mutating(operator):
             cuda_graphs.outside_graphs(lambda: operator(*given, **named))
             return kwargs.get("out", args[0])
         device = kwargs.get("device") or next(t.device for t in tree_leaves(args) if isinstance(t, Tensor))

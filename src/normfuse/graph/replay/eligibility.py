@@ -1,7 +1,6 @@
 """Whether a rewritten graph would do the same if its kernels were recorded once and replayed."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,9 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
-from normfuse.runtime import torch_private
-from normfuse.runtime.torch_private import example_value
+from normfuse.graph.fusion import fusions, is_fused
+from normfuse.runtime.compat.fx import MODE_SWITCHES, example_value, is_buffer, is_plain, is_wrapped_number
+from normfuse.runtime.compat.modes import depends_on_data
 
 FEWEST_CALLS = 4
 """A replay costs the CPU about as much as this many calls."""
@@ -20,14 +20,14 @@ _RANDOM = effects.targets(
     "randn_like"
 )
 # With those that `effects` lists, these neither wait for the device nor read memory on the host, in either direction.
-_SAFE = {getattr, *_RANDOM, *torch_private.MODE_SWITCHES} | effects.targets(
+_SAFE = {getattr, *_RANDOM, *MODE_SWITCHES} | effects.targets(
     "abs adaptive_max_pool3d amax amin and_ arange argmax argmin baddbmm bfloat16 bmm broadcast_to celu "
     "channel_shuffle chunk clamp clamp_ clamp_max clamp_min clip concat concatenate cos cumsum detach dim double "
     "einsum elu eq erf exp expand expand_as flip floor floor_ floordiv full full_like gather ge glu gt half index_add "
     "index_add_ index_select invert isub itruediv le linspace log log1p log_softmax logsigmoid logsumexp lt "
     "masked_fill max maximum meshgrid min minimum mish mod movedim narrow ne new_full norm numel or_ pixel_shuffle "
     "pixel_unshuffle prelu reciprocal repeat reshape_as roll scatter_add scatter_add_ selu sigmoid_ sign sin softplus "
-    "split squeeze std sub_ t tanh_ type_as unbind unflatten unfold unsqueeze var view_as where"
+    "split squeeze std sub_ tanh_ type_as unbind unflatten unfold unsqueeze var view_as where"
 )
 
 
@@ -55,7 +55,7 @@ def traits(graph: Graph) -> Traits:
         [index for index, role in enumerate(roles) if role in kinds]
         for kinds in (["parameter", "buffer"], ["buffer"], ["input"], ["number"])
     )
-    tensors = [example_value(n) for n in graph.nodes if effects.is_tensor(n) and not torch_private.is_wrapped_number(n)]
+    tensors = [example_value(n) for n in graph.nodes if effects.is_tensor(n) and not is_wrapped_number(n)]
     obstacle = _obstacle(graph, calls, tensors)
     draws = any(map(_draws, calls))
     return Traits(obstacle, state, buffers, inputs, numbers, len(calls), draws, tensors[0].device if tensors else None)
@@ -69,21 +69,22 @@ def _draws(node: Node) -> bool:
 
 def _role(placeholder: Node) -> str:
     value = example_value(placeholder)
-    if not isinstance(value, torch.Tensor) or torch_private.is_wrapped_number(placeholder):
+    if not isinstance(value, torch.Tensor) or is_wrapped_number(placeholder):
         return "number"
     if isinstance(value, torch.nn.Parameter):
         return "parameter"
-    return "buffer" if torch_private.is_buffer(placeholder) and not value.requires_grad else "input"
+    return "buffer" if is_buffer(placeholder) and not value.requires_grad else "input"
 
 
 def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> str | None:
-    if len(calls) < FEWEST_CALLS or not any("matches" in node.meta for node in calls):
+    if len(calls) < FEWEST_CALLS or not any(map(is_fused, calls)):
         return "it is too small, or nothing in it is fused"
     for node in graph.nodes:
         if node.op != "placeholder" and node.op != "output" and not _is_safe(node):
-            return f"{getattr(node.target, '__name__', node.target)} is not known to be safe in a CUDA graph"
-        if any(owner.op == "placeholder" and _role(owner) != "buffer" for owner in effects.owners(_written(node))):
-            return "it writes to an input or a parameter"
+            return f"{effects.name(node)} is not known to be safe in a CUDA graph"
+    written = [*map(effects.overwritten, calls), *(value for fusion in fusions(graph) for value in fusion.writes())]
+    if any(owner.op == "placeholder" and _role(owner) != "buffer" for owner in effects.owners(written)):
+        return "it writes to an input or a parameter"
     if len({tensor.device for tensor in tensors}) > 1 or not all(map(_is_plain, tensors)):
         return "its tensors are not all plain, and on one device"
     if not all(_role(node) != "number" or _is_number(node) for node in graph.nodes if node.op == "placeholder"):
@@ -96,20 +97,16 @@ def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> s
 
 def _is_number(node: Any) -> bool:
     numbers = (int, float, torch.SymInt, torch.SymFloat)
-    return isinstance(node, Node) and (
-        isinstance(example_value(node), numbers) or torch_private.is_wrapped_number(node)
-    )
+    return isinstance(node, Node) and (isinstance(example_value(node), numbers) or is_wrapped_number(node))
 
 
 def _is_plain(example: torch.Tensor) -> bool:
-    return torch_private.is_plain(example) and not example.is_complex() and not torch_private.depends_on_data(example)
+    return is_plain(example) and not example.is_complex() and not depends_on_data(example)
 
 
 def _is_safe(node: Node) -> bool:
     if not effects.is_call(node) or {"out", "generator"} & node.kwargs.keys():
         return False
-    if node.target == "item":
-        return torch_private.is_wrapped_number(node.all_input_nodes[0])
     if node.target is F.embedding:  # `max_norm` writes to the table, and `sparse` makes gradients of varying size.
         options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), node.args[2:], strict=False))
         return not any({**options, **node.kwargs}.get(name) for name in ("max_norm", "sparse"))
@@ -120,13 +117,4 @@ def _is_safe(node: Node) -> bool:
         return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in indices)
     if node.target is torch.batch_norm or node.target == "batch_norm":  # Unmatched, its writes would go unnoticed.
         return False
-    return effects.is_known(node) or node.target in _SAFE or "matches" in node.meta
-
-
-def _written(node: Node) -> Iterator[Any]:
-    yield effects.overwritten(node)
-    for match, _ in node.meta.get("matches", ()):
-        if hasattr(match, "call"):
-            yield match.counter
-            if match.call.training:
-                yield from (match.call.running_mean, match.call.running_var)
+    return effects.is_known(node) or node.target in _SAFE

@@ -15,7 +15,10 @@ from torch import Tensor
 from normfuse.graph.replay import call
 from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.recording import Declined, Recording, is_distributed, modes
-from normfuse.runtime import backend, cuda_graphs, torch_private
+from normfuse.runtime import backend, cuda_graphs
+from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, has_tensor_hooks, in_backward
+from normfuse.runtime.compat.cuda import library_settings
+from normfuse.runtime.compat.tensors import tensor_guard
 from normfuse.runtime.plans import signature
 
 ORDINARY_CALLS = 3
@@ -45,7 +48,7 @@ def why_not_now() -> str | None:
     """What, outside the graph, rules a replay out."""
     if not backend.replays():
         return "NORMFUSE_REPLAY is 0"
-    if torch_private.has_saved_tensor_hooks() or torch.is_anomaly_enabled() or torch_private.in_backward():
+    if has_saved_tensor_hooks() or torch.is_anomaly_enabled() or in_backward():
         return "checkpointing, saved-tensor hooks or anomaly detection must see each operator"
     if threading.current_thread() is not threading.main_thread():
         return "it was called outside the main thread"
@@ -118,7 +121,7 @@ class _Kind:
         self.recordings: list[Recording] = []
         self.samples: collections.deque[_Sample] = collections.deque(maxlen=_SAMPLES)
         self._signatures = list(map(signature, state))
-        self._guard = torch_private.tensor_guard(state) if state else None
+        self._guard = tensor_guard(state) if state else None
 
     def suits(self, state: list[Tensor]) -> bool:
         """Whether these have the dtypes, shapes, strides and `requires_grad` that a recording bakes in."""
@@ -161,7 +164,7 @@ class _Replayer:
         if kind.calls > kind.due and all(recording.lock.locked() for recording in kind.recordings):
             self._record(key, kind, arguments)
         for recording in kind.recordings:
-            if any(torch_private.has_tensor_hooks(arguments[index]) for index in recording.optional):
+            if any(has_tensor_hooks(arguments[index]) for index in recording.optional):
                 return self._run_ordinarily(arguments), "a parameter that only some outputs depend on has a hook"
             if (outputs := call.replay(recording, arguments)) is not None:
                 recording.last_used = now
@@ -184,8 +187,8 @@ class _Replayer:
         key = (
             tuple(map(Tensor.data_ptr, state)),
             *[float(arguments[index]) for index in traits.numbers],
-            *[(signature(arguments[index]), arguments[index].is_neg()) for index in traits.inputs],
-            modes(traits.device.type), backend.settings(), torch_private.library_settings(), is_distributed(),
+            *[signature(arguments[index]) for index in traits.inputs],
+            modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
         )  # fmt: skip
         kind = self.kinds.pop(key, None)
         if kind is None or not kind.suits(state):
@@ -214,7 +217,7 @@ class _Replayer:
             copied += [value for value in (*outputs, *arguments) if getattr(value, "requires_grad", False)]
         sample = _Sample(stopwatch, self._recorder.allocated() - before, sum(t.nbytes for t in copied), bool(nodes))
         for index, node in nodes.items():
-            node.register_prehook(functools.partial(sample.note, index, torch_private.library_settings()))
+            node.register_prehook(functools.partial(sample.note, index, library_settings()))
         kind.samples.append(sample)
         return outputs
 

@@ -13,9 +13,9 @@ from normfuse.graph.replay.draws import DrawsOutsideGraphs
 from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.saved import SavedTensors
 from normfuse.ops.shared.memory import is_dense
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.cuda import library_settings
+from normfuse.runtime.compat.tensors import borrow, version
 from normfuse.runtime.cuda_graphs import Capture, Recorder, Step
-from normfuse.runtime.torch_private import borrow, version
 
 SEGMENTS = 6
 """In distributed training, backward is cut into about this many parts with equal bytes of gradients."""
@@ -51,7 +51,7 @@ class Recording:
         self.credit = 0
         """Backward passes that were replayed, less those that could not be."""
         self.last_used = 0
-        self.settings, self.distributed = torch_private.library_settings(), is_distributed()
+        self.settings, self.distributed = library_settings(), is_distributed()
         differentiable = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
             self.aliases = self._aliases(arguments)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from normfuse.runtime.torch_private import borrow
+from normfuse.runtime.compat.tensors import borrow
 
 
 @dataclasses.dataclass

@@ -1,35 +1,85 @@
-"""The activations that follow a batch norm: their names and PyTorch twins. `kernels.py` has the device code."""
+"""The activations that may follow a norm. Each is a row of `ACTIVATIONS`, and a branch in `kernels.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TWINS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
-    None: lambda z, slope: z,
-    "relu": lambda z, slope: F.relu(z),
-    "relu6": lambda z, slope: F.relu6(z),
-    "leaky_relu": lambda z, slope: F.leaky_relu(z, slope),
-    "silu": lambda z, slope: F.silu(z),
-    "gelu": lambda z, slope: F.gelu(z),
-    "hardswish": lambda z, slope: F.hardswish(z),
+Binder = Callable[..., Any]
+"""Has the parameters of a PyTorch function. Returns the slope, or None if these arguments make it another function."""
+
+
+class Activation(NamedTuple):
+    reference: Callable[[Tensor, float], Tensor]
+    """In plain PyTorch, given the input and the slope."""
+    spellings: Mapping[Any, Binder]
+    """The functions and method names by which a model may call it."""
+    mask: Callable[[Tensor], Tensor] | None = None
+    """Where the gradient passes unchanged, if elsewhere it is zero or scaled by the slope. One bit serves backward."""
+    has_slope: bool = False
+    kinks: tuple[float, ...] = ()
+    """Where the derivative jumps."""
+
+
+def _plain(input: Any, inplace: bool = False) -> float:
+    return 0.0
+
+
+def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+    return negative_slope
+
+
+def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = False) -> float | None:
+    return 0.0 if (min_val, max_val) == (0, 6) else None
+
+
+def _gelu(input: Any, approximate: str = "none") -> float | None:
+    return 0.0 if approximate == "none" else None
+
+
+ACTIVATIONS = {
+    "relu": Activation(
+        lambda z, slope: F.relu(z),
+        dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), _plain),
+        mask=lambda z: ~(z <= 0),
+        kinks=(0,),
+    ),
+    "relu6": Activation(
+        lambda z, slope: F.relu6(z),
+        {F.relu6: _plain, F.hardtanh: _hardtanh, F.hardtanh_: _hardtanh},
+        mask=lambda z: ~((z <= 0) | (z >= 6)),
+        kinks=(0, 6),
+    ),
+    "leaky_relu": Activation(
+        lambda z, slope: F.leaky_relu(z, slope),
+        {F.leaky_relu: _leaky_relu, F.leaky_relu_: _leaky_relu},
+        mask=lambda z: z > 0,
+        has_slope=True,
+        kinks=(0,),
+    ),
+    "silu": Activation(lambda z, slope: F.silu(z), {F.silu: _plain}),
+    "gelu": Activation(lambda z, slope: F.gelu(z), {F.gelu: _gelu}),
+    "hardswish": Activation(lambda z, slope: F.hardswish(z), {F.hardswish: _plain}, kinks=(-3, 3)),
 }
-
-NAMES = tuple(_TWINS)
-
-GATED = ("relu", "relu6", "leaky_relu")
-"""Those whose derivative takes two values, so that one bit an element serves backward."""
+SPELLINGS = {target: (name, bind) for name, row in ACTIVATIONS.items() for target, bind in row.spellings.items()}
 
 
 def check(activation: object) -> None:
-    if activation not in NAMES:
-        raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(map(repr, NAMES))}")
+    names = (None, *ACTIVATIONS)
+    if activation not in names:
+        raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(map(repr, names))}")
 
 
-def is_open(z: Tensor, activation: str | None) -> Tensor:
-    """Where a gated activation passes its gradient unchanged."""
-    return z > 0 if activation == "leaky_relu" else ~((z <= 0) | ((z >= 6) & (activation == "relu6")))
+def is_masked(activation: str | None) -> bool:
+    return activation is not None and ACTIVATIONS[activation].mask is not None
 
 
-def twin(z: Tensor, activation: str | None, slope: float) -> Tensor:
-    return _TWINS[activation](z, slope)
+def is_smooth(activation: str | None) -> bool:
+    """Whether backward needs the activation's input."""
+    return activation is not None and ACTIVATIONS[activation].mask is None
+
+
+def reference(z: Tensor, activation: str | None, slope: float) -> Tensor:
+    return z if activation is None else ACTIVATIONS[activation].reference(z, slope)

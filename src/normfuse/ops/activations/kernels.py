@@ -38,26 +38,29 @@ def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
         z = z * _normal_cdf(z)
     elif ACTIVATION == "hardswish":
         z = z * _clamp6(z + 3) * _SIXTH
+    else:
+        tl.static_assert(ACTIVATION is None, "this activation has no device code")
     return z
 
 
 @triton.jit
-def is_open(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Where a gated activation passes its gradient unchanged."""
+def passes_gradient(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Where a masked activation passes its gradient unchanged."""
     if ACTIVATION == "relu":
         return ~(z <= 0)
     elif ACTIVATION == "relu6":
         return ~((z <= 0) | (z >= 6))
     else:
+        tl.static_assert(ACTIVATION == "leaky_relu", "this activation has no device code for its gradient")
         return z > 0
 
 
 @triton.jit
-def gated_gradient(grad: tl.tensor, opened: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def masked_gradient(grad: tl.tensor, passing: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "leaky_relu":
-        return tl.where(opened, grad, grad * slope)
+        return tl.where(passing, grad, grad * slope)
     else:
-        return tl.where(opened, grad, 0)
+        return tl.where(passing, grad, 0)
 
 
 @triton.jit
@@ -71,5 +74,5 @@ def gradient(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.con
     elif ACTIVATION == "hardswish":
         grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
     elif ACTIVATION is not None:
-        grad = gated_gradient(grad, is_open(z, ACTIVATION), slope, ACTIVATION)
+        grad = masked_gradient(grad, passes_gradient(z, ACTIVATION), slope, ACTIVATION)
     return grad

@@ -1,4 +1,4 @@
-"""Leaky ReLU that saves one bit an element for backward. Its twin is `F.leaky_relu`."""
+"""Leaky ReLU that saves one bit an element for backward. Its reference is `F.leaky_relu`."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from normfuse.ops.leaky_relu.plan import SMALL_BYTES, Plan
 from normfuse.ops.leaky_relu.registered import RegisteredPlan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform
-from normfuse.runtime import backend, compiler, torch_private
+from normfuse.runtime import backend, tracing
+from normfuse.runtime.compat import tensors
+from normfuse.runtime.compat.modes import is_traced, size_hint
+from normfuse.runtime.compat.tensors import is_view
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.profiles import Profile, Unsupported
 
@@ -25,19 +28,19 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     if type(input) is Tensor and not torch.compiler.is_dynamo_compiling() and input.numel() < _ALWAYS_SMALL:
         try:
             if backend.is_default():
-                return (F.leaky_relu_ if inplace else torch_private.leaky_relu)(input, negative_slope)
+                return (F.leaky_relu_ if inplace else tensors.leaky_relu)(input, negative_slope)
         except (TypeError, RuntimeError):
             _check(input, negative_slope)
             raise
-    if not torch_private.must_use_twin():
+    if not is_traced():
         key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
         plan = _plans.get(key) or _plans.remember(key, _make_plan(Plan, input, negative_slope))
-    elif compiler.records((input,), negative_slope):
+    elif tracing.records((input,), negative_slope):
         plan = _make_plan(RegisteredPlan, input, negative_slope)
     else:
         _check(input, negative_slope)
-        if compiler.keeps_whole(input, negative_slope):
-            return compiler.call("leaky_relu", input, negative_slope, inplace)
+        if tracing.keeps_whole(input, negative_slope):
+            return tracing.call("leaky_relu", input, negative_slope, inplace)
         plan = backend.TRACED
     if isinstance(plan, str):
         return F.leaky_relu(input, negative_slope, inplace)
@@ -54,14 +57,14 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return plan.forward(x, slope, inplace)[0]
 
 
-compiler.OPERATORS["leaky_relu"] = leaky_relu
+tracing.OPERATORS["leaky_relu"] = leaky_relu
 
 
 def _may_overwrite(x: Tensor, plan: Plan) -> bool:
     """False where PyTorch might refuse the write, which it does for an autograd function only after it has run."""
     if not plan.dense or x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return False
-    return not (plan.differentiable and (x.is_leaf or torch_private.is_view(x)))
+    return not (plan.differentiable and (x.is_leaf or is_view(x)))
 
 
 def _check(input: Tensor, negative_slope: float) -> None:
@@ -73,7 +76,7 @@ def _make_plan(kind: Any, x: Tensor, negative_slope: float) -> Plan | str:
     _check(x, negative_slope)
 
     def make(profile: Profile) -> Plan:
-        if torch_private.size_hint(x.numel()) * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
+        if size_hint(x.numel()) * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
             raise Unsupported("PyTorch's own kernel is faster on a small tensor")
         return kind(profile, x, x.requires_grad and torch.is_grad_enabled())
 

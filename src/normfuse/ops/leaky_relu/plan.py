@@ -24,7 +24,7 @@ class Plan:
         self.shape, self.dtype, self.device, self.differentiable = x.shape, x.dtype, x.device, differentiable
         self.dense = is_dense(x)
         self.strides = x.stride() if self.dense else result_strides(x.shape, F.leaky_relu, x)
-        self.gate_bytes = cdiv(x.numel(), 8)
+        self.mask_size = cdiv(x.numel(), 8)
         block, warps = choose_tile(x.element_size())
         block, double = min(block, profile.max_tile), x.dtype == torch.float64
         self._forward, self._backward = (
@@ -42,11 +42,11 @@ class Plan:
     def forward(self, x: Tensor, slope: float, in_place: bool) -> tuple[Tensor, Tensor | None]:
         """The output, and for backward one bit an element."""
         out = x if in_place else self._new_output()
-        gates = torch.empty(self.gate_bytes, dtype=torch.uint8, device=self.device) if self.differentiable else None
-        self._forward((x, out, gates), (slope,))
-        return out, gates
+        mask_bits = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.differentiable else None
+        self._forward((x, out, mask_bits), (slope,))
+        return out, mask_bits
 
-    def backward(self, grad: Tensor, gates: Tensor, slope: float) -> Tensor:
+    def backward(self, grad: Tensor, mask_bits: Tensor, slope: float) -> Tensor:
         dx = self._new_output()
-        self._backward((grad, dx, gates), (slope,))
+        self._backward((grad, dx, mask_bits), (slope,))
         return dx

@@ -21,8 +21,8 @@ class RegisteredPlan:
     def forward(self, x: Tensor, slope: float, in_place: bool) -> list[Tensor | None]:
         return _FORWARD(Call((x,), (self.differentiable,), (slope,)))
 
-    def backward(self, grad: Tensor, gates: Tensor, slope: float) -> Tensor:
-        return _BACKWARD(Call((grad, gates), (True,), (slope,)))[0]
+    def backward(self, grad: Tensor, mask_bits: Tensor, slope: float) -> Tensor:
+        return _BACKWARD(Call((grad, mask_bits), (True,), (slope,)))[0]
 
 
 def _plan(call: Call) -> Plan:

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.ops.normalize import function, twin
-from normfuse.ops.normalize.plan import Maybe, Plan
+from normfuse.ops.normalize import function, reference
+from normfuse.ops.normalize.plan import Plan
 from normfuse.ops.normalize.registered import RegisteredPlan
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import result_strides
-from normfuse.runtime import backend, compiler, torch_private
+from normfuse.runtime import backend, tracing
+from normfuse.runtime.compat.modes import is_traced
 from normfuse.runtime.plans import GuardedPlans, accumulator
 from normfuse.runtime.profiles import Profile, Unsupported
 
@@ -50,21 +51,21 @@ def check_eps_mode(eps_mode: object) -> None:
 
 
 def blend_normalize(
-    a: Tensor, b: Maybe, gate: Any, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
+    a: Tensor, b: Tensor | None, gate: Any, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
 ) -> Tensor:
     """Both public functions. `dtype` overrides the result's."""
     a, b, gate = operands(a, b, gate)
-    plan = route(a, b, gate, dim, eps, clamp, dtype)
+    plan = find_plan(a, b, gate, dim, eps, clamp, dtype)
     if isinstance(plan, str):
-        if compiler.keeps_whole(a, eps):
-            return compiler.call("normalize", a, b, gate, dim, eps, clamp, dtype)
-        return twin.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
-    if any(plan.wanted):
+        if tracing.keeps_whole(a, eps):
+            return tracing.call("normalize", a, b, gate, dim, eps, clamp, dtype)
+        return reference.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
+    if any(plan.needs_grad):
         return function.apply(a, b, gate, plan, float(eps))
     return plan.forward((a, b, gate), float(eps))[0]
 
 
-compiler.OPERATORS["normalize"] = blend_normalize
+tracing.OPERATORS["normalize"] = blend_normalize
 
 
 def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
@@ -83,10 +84,12 @@ def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
     return a.resolve_neg() if a.is_neg() else a, b, gate
 
 
-def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None) -> Plan | str:
+def find_plan(
+    a: Tensor, b: Tensor | None, gate: Tensor | None, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
+) -> Plan | str:
     """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
-    traced = torch_private.must_use_twin()
-    if traced and not compiler.records((a, b, gate), eps):
+    traced = is_traced()
+    if traced and not tracing.records((a, b, gate), eps):
         _check(a, b, gate, dim, eps)
         return backend.TRACED
     others = (
@@ -106,18 +109,18 @@ def route(a: Tensor, b: Maybe, gate: Maybe, dim: Any, eps: float, clamp: bool, d
         if len(dims) != 1:
             raise Unsupported(f"dim is {dim}, and the kernels normalize along one dimension")
         strides = result_strides(
-            shape, lambda *given: twin.blend(*given) * 1, *(t for t in (a, b, gate) if t is not None)
+            shape, lambda *given: reference.blend(*given) * 1, *(t for t in (a, b, gate) if t is not None)
         )
-        wanted = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in (a, b, gate))
+        needs_grad = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in (a, b, gate))
         kind: Any = RegisteredPlan if traced else Plan
         result = (shape, strides, dtype or _result_dtype(a, b, gate))
-        return kind(profile, (a, b, gate), *result, int(dims[0]) % len(shape), bool(clamp), wanted)
+        return kind(profile, (a, b, gate), *result, int(dims[0]) % len(shape), bool(clamp), needs_grad)
 
     plan = backend.plan_or_reason(make, a, b, gate)
     return plan if traced else _plans.remember((a, b, gate), others, plan)
 
 
-def _result_dtype(a: Tensor, b: Maybe, gate: Maybe) -> torch.dtype:
+def _result_dtype(a: Tensor, b: Tensor | None, gate: Tensor | None) -> torch.dtype:
     given = [tensor for tensor in (a, b, gate) if tensor is not None and tensor.is_floating_point()]
     # A 0-d tensor does not promote the others. On a GPU, autocast runs sums and norms in float32.
     dtype = functools.reduce(torch.promote_types, [t.dtype for t in given if t.dim()] or [t.dtype for t in given])

@@ -5,35 +5,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.normalize import twin
-from normfuse.ops.normalize.plan import Maybe, Plan
-from normfuse.ops.shared.autograd import twin_gradients
+from normfuse.ops.normalize import reference
+from normfuse.ops.normalize.plan import Plan
+from normfuse.ops.shared.autograd import reference_gradients
 from normfuse.ops.shared.memory import conform
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 
 
 class FusedNormalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Maybe, gate: Maybe, plan: Plan, eps: float) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, gate: Tensor | None, plan: Plan, eps: float) -> Tensor:
         out, saved = plan.forward((a, b, gate), eps)
         ctx.save_for_backward(a, b, gate, saved)
         ctx.call = plan, eps
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan: Plan
         plan, eps = ctx.call
         a, b, gate, saved = ctx.saved_tensors
         strides = (a.stride(), None, None) if gate is None else (a.stride(), b.stride(), gate.stride())
         # Saved-tensor hooks may hand back other strides than those planned for.
-        if torch_private.needs_twin_backward(plan, grad) or strides != plan.operand_strides:
+        if needs_reference_backward(plan, grad) or strides != plan.operand_strides:
 
-            def normalized(a: Tensor, b: Maybe, gate: Maybe) -> Tensor:
-                return twin.blend_normalize(a, b, gate, plan.dim, eps, plan.clamp, plan.dtype)
+            def normalized(a: Tensor, b: Tensor | None, gate: Tensor | None) -> Tensor:
+                return reference.blend_normalize(a, b, gate, plan.dim, eps, plan.clamp, plan.dtype)
 
-            return *twin_gradients(normalized, (a, b, gate), plan.wanted, grad), None, None
+            return *reference_gradients(normalized, (a, b, gate), plan.needs_grad, grad), None, None
         return *plan.backward((a, b, gate), saved, conform(grad, plan.strides), eps), None, None
 
 
-apply = torch_private.direct_apply(FusedNormalize)
+apply = direct_apply(FusedNormalize)

@@ -4,14 +4,14 @@ A tile is (rows, elements of a row). Where rows are contiguous but not whole 16-
 aligned middle, and a second, narrow piece holds the few elements before and after it.
 
 An operand's KIND is "full" (laid out as the output), "row" (one value a row), "column" (the same for every row) or
-"strided". Its `walk` finds a row's start, and its `step` is the stride along a row.
+"strided". Its `index_map` finds a row's start, and its `step` is the stride along a row.
 """
 
 import triton
 import triton.language as tl
 
 from normfuse.ops.shared.kernels import load, prefetch, strided
-from normfuse.runtime.triton_private import require_tuples
+from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("normalize")
 
@@ -65,13 +65,13 @@ def fetch_ahead(pointer: tl.tensor, later: tl.tuple, KIND: tl.constexpr) -> None
 def operand(
     pointer: tl.tensor, place: tl.tuple, piece: tl.tuple, KIND: tl.constexpr, DOUBLE: tl.constexpr, AGAIN: tl.constexpr
 ) -> tl.tensor:
-    walk, step = place
+    index_map, step = place
     row, column, row_exists, column_exists, offsets, mask = piece
     if KIND == "full":
         return load(pointer, offsets, mask, DOUBLE, AGAIN)
     elif KIND == "row":
-        return load(pointer, strided(row, walk), row_exists, DOUBLE)
+        return load(pointer, strided(row, index_map), row_exists, DOUBLE)
     elif KIND == "column":
         return load(pointer, column * step, column_exists, DOUBLE)
     else:
-        return load(pointer, strided(row, walk) + column * step, mask, DOUBLE, AGAIN)
+        return load(pointer, strided(row, index_map) + column * step, mask, DOUBLE, AGAIN)

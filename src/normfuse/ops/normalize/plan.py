@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.normalize import tuning
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, memory_order, same_places, walk
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, index_map, memory_order, same_places
+from normfuse.ops.shared.registered import like_needed
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 from normfuse.runtime.profiles import Profile
-
-Maybe = Tensor | None
 
 
 class Steps(NamedTuple):
@@ -24,7 +23,7 @@ class Steps(NamedTuple):
     chunks: int
     repair: Launch | None = None
 
-    def finish(self, tensors: tuple[Maybe, ...], eps: float) -> None:
+    def finish(self, tensors: tuple[Tensor | None, ...], eps: float) -> None:
         self.apply(tensors, (eps,))
         if self.repair:
             self.repair(tensors, (eps,))
@@ -36,20 +35,20 @@ class Plan:
     def __init__(
         self,
         profile: Profile,
-        operands: tuple[Maybe, ...],
+        operands: tuple[Tensor | None, ...],
         shape: torch.Size,
         strides: tuple[int, ...],
         dtype: torch.dtype,
         dim: int,
         clamp: bool,
-        wanted: tuple[bool, ...],
+        needs_grad: tuple[bool, ...],
         always_saves: bool = False,
     ) -> None:
         given = [tensor for tensor in operands if tensor is not None]
         self.profile, self.device = profile, given[0].device
         self.shape, self.strides, self.dtype, self.dim, self.clamp = shape, strides, dtype, dim, clamp
         self.operand_strides = tuple(None if tensor is None else tensor.stride() for tensor in operands)
-        self.wanted = wanted
+        self.needs_grad = needs_grad
         self.length = shape[dim]
         self.rows = shape.numel() // self.length
         self._row_dims = [other for other in memory_order(strides) if other != dim]
@@ -65,23 +64,23 @@ class Plan:
         else:
             self.layout, self._vector = "rows", math.gcd(self.length, vector)
         self._forward = self._steps(backward=False)
-        self._backward = self._steps(backward=True) if any(self.wanted) else None
+        self._backward = self._steps(backward=True) if any(self.needs_grad) else None
         # A program that holds a whole row finds its sum of squares again for free.
         self._saves = self._backward is not None and (always_saves or self._backward.chunks > 1)
         self._plain = not self._saves and set(self.kinds) <= {"full", None}
 
     @property
-    def route(self) -> str:
+    def description(self) -> str:
         return f"{self.layout}, {'two launches' if self._forward.reduce else 'one pass'}"
 
-    def _describe(self, tensor: Maybe) -> tuple[str | None, tuple[tuple[int, ...], int]]:
+    def _describe(self, tensor: Tensor | None) -> tuple[str | None, tuple[tuple[int, ...], int]]:
         """An operand's kind and its place, as `kernels_layout.py` defines them."""
         if tensor is None or same_places(self.shape, tensor.expand(self.shape).stride(), self.strides):
             return None if tensor is None else "full", ((0,), 0)
         sizes, expanded = self._padded(tensor), tensor.expand(self.shape)
         # Kinds go by shape: a tensor that the caller expanded needs a gradient for every element.
         kind = "row" if sizes[self.dim] == 1 else "column" if tensor.numel() == self.length else "strided"
-        return kind, (walk(expanded, self._row_dims), expanded.stride(self.dim))
+        return kind, (index_map(expanded, self._row_dims), expanded.stride(self.dim))
 
     def _padded(self, tensor: Tensor) -> tuple[int, ...]:
         return (1,) * (len(self.shape) - tensor.dim()) + tuple(tensor.shape)
@@ -97,7 +96,7 @@ class Plan:
         rows = min(tiles.rows, profile.max_tile // columns)
         chunks, row_tiles = cdiv(covered, columns), cdiv(self.rows, rows)
         programs = profile.max_grid
-        sums_columns = backward and ("column", True) in zip(self.kinds, self.wanted, strict=True)
+        sums_columns = backward and ("column", True) in zip(self.kinds, self.needs_grad, strict=True)
         if sums_columns:
             programs = min(programs, tiles.programs_per_core * profile.cores)
         splits = min(row_tiles, max(programs // chunks, 1))
@@ -155,7 +154,9 @@ class Plan:
     def _scratch(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=accumulator(self.dtype), device=self.device)
 
-    def _partials(self, steps: Steps, before: tuple[Maybe, ...], after: tuple[Maybe, ...], eps: float) -> Maybe:
+    def _partials(
+        self, steps: Steps, before: tuple[Tensor | None, ...], after: tuple[Tensor | None, ...], eps: float
+    ) -> Tensor | None:
         """What the last launch needs to find each row's sum. `before` and `after` are its neighbouring arguments."""
         if steps.route == "shared":  # Whether a wait timed out, then a slot for each chunk.
             return torch.full((1 + self.rows * steps.chunks,), -1, dtype=torch.int32, device=self.device)
@@ -165,25 +166,27 @@ class Plan:
         steps.reduce((*before, partials, *after), (eps,))
         return partials.sum(1)
 
-    def forward(self, operands: tuple[Maybe, ...], eps: float) -> tuple[Tensor, Maybe]:
+    def forward(self, operands: tuple[Tensor | None, ...], eps: float) -> tuple[Tensor, Tensor | None]:
         """The output, and each row's sum of squares if backward needs it."""
         partials = self._partials(self._forward, operands, (None, None), eps)
         out, saved = self._new(self.dtype), self._scratch(self.rows) if self._saves else None
         self._forward.finish((*operands, partials, saved, out), eps)
         return out, saved
 
-    def backward(self, operands: tuple[Maybe, ...], saved: Maybe, grad: Tensor, eps: float) -> list[Maybe]:
+    def backward(
+        self, operands: tuple[Tensor | None, ...], saved: Tensor | None, grad: Tensor, eps: float
+    ) -> list[Tensor | None]:
         """Gradients that autograd finishes: it sums over the dimensions that still broadcast, and then rounds."""
         steps = self._backward
         assert steps is not None
         if self._plain:
-            gradients = [torch.empty_like(t) if want else None for t, want in zip(operands, self.wanted, strict=True)]  # type: ignore[arg-type]
+            gradients = like_needed(operands, self.needs_grad)
             steps.apply((*operands, grad, None, None, *gradients), (eps,))
             return gradients
         partials = self._partials(steps, (*operands, grad), (saved, None, None, None), eps)
         gradients = [
-            self._new_gradient(tensor, kind, steps) if wanted and tensor is not None else None
-            for tensor, kind, wanted in zip(operands, self.kinds, self.wanted, strict=True)
+            self._new_gradient(tensor, kind, steps) if needs_grad and tensor is not None else None
+            for tensor, kind, needs_grad in zip(operands, self.kinds, self.needs_grad, strict=True)
         ]
         steps.finish((*operands, grad, partials, saved, *gradients), eps)
         for index, (tensor, kind, gradient) in enumerate(zip(operands, self.kinds, gradients, strict=True)):

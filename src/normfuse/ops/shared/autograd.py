@@ -1,4 +1,4 @@
-"""What the autograd functions share: forks, and differentiable gradients from an operator's PyTorch twin."""
+"""For second derivatives: gradients from an operator's reference in plain PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,29 +7,18 @@ import torch
 from torch import Tensor
 
 
-def forked(ctx: Any, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers."""
-    ctx.set_materialize_grads(False)
-    return out, out.detach()
-
-
-def given_gradients(grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
-    """A fork's two gradients, of which the first is None only if both are."""
-    return (fork_grad, None) if grad is None else (grad, fork_grad)
-
-
-def twin_gradients(
-    twin: Callable[..., Tensor], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Tensor
-) -> list[Tensor | None]:
-    """The gradients of `twin(*inputs)` for the inputs that need one, and None for the others."""
+def reference_gradients(
+    reference: Callable[..., Tensor], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Tensor
+) -> list[Any]:
+    """The gradients of `reference(*inputs)` for the inputs that need one, and None for the others."""
     if not any(needed):
         return [None] * len(needed)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # Aliases keep apart inputs that are one tensor, or that were computed from each other.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
-        found = iter(torch.autograd.grad(twin(*aliases), wanted, grad, create_graph=create_graph))
+        needs_grad = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
+        found = iter(torch.autograd.grad(reference(*aliases), needs_grad, grad, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
 
 

@@ -35,6 +35,10 @@ def autocasts(value: Any) -> bool:
     return torch.is_autocast_enabled("cuda" if value.is_cuda else value.device.type)
 
 
+def autocast_dtype(value: Any) -> torch.dtype | None:
+    return torch.get_autocast_dtype("cuda" if value.is_cuda else value.device.type) if autocasts(value) else None
+
+
 def number(name: str, value: Any) -> None:
     if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt) and not (
         isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad

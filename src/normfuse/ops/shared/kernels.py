@@ -109,13 +109,13 @@ def prefetch(pointer: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def strided(index: tl.tensor, walk: "tl.tuple") -> tl.tensor:
-    """The offsets of the elements with these flat indices. `walk` comes from `memory.walk`."""
+def strided(index: tl.tensor, index_map: "tl.tuple") -> tl.tensor:
+    """The offsets of the elements with these flat indices. `index_map` comes from `memory.index_map`."""
     offsets = tl.zeros_like(index)
-    for position in tl.static_range(0, len(walk) - 1, 2):
-        offsets += index % walk[position + 1] * walk[position]
-        index = index // walk[position + 1]
-    return offsets + index * walk[len(walk) - 1]
+    for position in tl.static_range(0, len(index_map) - 1, 2):
+        offsets += index % index_map[position + 1] * index_map[position]
+        index = index // index_map[position + 1]
+    return offsets + index * index_map[len(index_map) - 1]
 
 
 @triton.jit

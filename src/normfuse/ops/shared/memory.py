@@ -47,7 +47,7 @@ def extent(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def walk(tensor: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
+def index_map(tensor: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
     """How a flat index over `dims`, innermost first, finds an element: stride, size, stride, size, ..., stride.
 
     Dimensions that continue each other are merged, so a dense tensor gives (1,) and one value broadcast gives (0,).

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.shared import checks
-from normfuse.ops.soft_margin import function, twin
+from normfuse.ops.soft_margin import function, reference
 from normfuse.ops.soft_margin.plan import Plan
 from normfuse.ops.soft_margin.registered import RegisteredPlan
-from normfuse.runtime import backend, compiler, torch_private
+from normfuse.runtime import backend, tracing
+from normfuse.runtime.compat.modes import is_traced
 from normfuse.runtime.plans import PlanCache, signature
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -29,17 +30,17 @@ def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") 
 
 def loss(x: Tensor, target: Tensor, reduction: str) -> Tensor:
     """`soft_margin_loss` with positional arguments, as fused graphs call it."""
-    plan = route(x, target, reduction)
+    plan = find_plan(x, target, reduction)
     if isinstance(plan, str):
-        if compiler.keeps_whole(x):
-            return compiler.call("soft_margin", x, target, reduction)
-        return twin.soft_margin_loss(x, target, reduction, _result_dtype(x))
+        if tracing.keeps_whole(x):
+            return tracing.call("soft_margin", x, target, reduction)
+        return reference.soft_margin_loss(x, target, reduction, _result_dtype(x))
     if x.is_neg() or target.is_neg():
         return loss(x.resolve_neg(), target.resolve_neg(), reduction)
-    return function.apply(x, target, plan) if any(plan.wanted) else plan.forward(x, target)
+    return function.apply(x, target, plan) if any(plan.needs_grad) else plan.forward(x, target)
 
 
-compiler.OPERATORS["soft_margin"] = loss
+tracing.OPERATORS["soft_margin"] = loss
 
 
 def check_reduction(reduction: object) -> None:
@@ -47,12 +48,12 @@ def check_reduction(reduction: object) -> None:
         raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
 
 
-def route(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
+def find_plan(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
     """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
     check_reduction(reduction)
-    if torch_private.must_use_twin():
+    if is_traced():
         _check(x, target)
-        return _plan(RegisteredPlan, x, target, reduction) if compiler.records((x, target)) else backend.TRACED
+        return _plan(RegisteredPlan, x, target, reduction) if tracing.records((x, target)) else backend.TRACED
     key = (signature(x), signature(target), reduction, torch.is_grad_enabled(), checks.autocasts(x), backend.settings())
     if plan := _plans.get(key):
         return plan
@@ -63,9 +64,9 @@ def route(x: Tensor, target: Tensor, reduction: str) -> Plan | str:
 def _plan(kind: Any, x: Tensor, target: Tensor, reduction: str) -> Plan | str:
     if target.device != x.device:
         return "the target is a scalar on the CPU"
-    wanted = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in (x, target))
+    needs_grad = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in (x, target))
     return backend.plan_or_reason(
-        lambda profile: kind(profile, x, target, reduction, _result_dtype(x), wanted), x, target
+        lambda profile: kind(profile, x, target, reduction, _result_dtype(x), needs_grad), x, target
     )
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.shared.autograd import twin_gradients
+from normfuse.ops.shared.autograd import reference_gradients
 from normfuse.ops.shared.memory import conform
-from normfuse.ops.soft_margin import twin
+from normfuse.ops.soft_margin import reference
 from normfuse.ops.soft_margin.plan import Plan
-from normfuse.runtime import torch_private
+from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 
 
 class FusedSoftMarginLoss(torch.autograd.Function):
@@ -24,13 +24,13 @@ class FusedSoftMarginLoss(torch.autograd.Function):
         plan: Plan = ctx.plan
         x, target = inputs = ctx.saved_tensors
         # Saved-tensor hooks may hand back other strides than those planned for.
-        if torch_private.needs_twin_backward(plan, grad) or (x.stride(), target.stride()) != plan.operand_strides:
+        if needs_reference_backward(plan, grad) or (x.stride(), target.stride()) != plan.operand_strides:
 
             def loss(x: Tensor, target: Tensor) -> Tensor:
-                return twin.soft_margin_loss(x, target, plan.reduction, plan.dtype)
+                return reference.soft_margin_loss(x, target, plan.reduction, plan.dtype)
 
-            return *twin_gradients(loss, inputs, plan.wanted, grad), None
+            return *reference_gradients(loss, inputs, plan.needs_grad, grad), None
         return *plan.backward(x, target, conform(grad, plan.strides if plan.reduction == "none" else ())), None
 
 
-apply = torch_private.direct_apply(FusedSoftMarginLoss)
+apply = direct_apply(FusedSoftMarginLoss)

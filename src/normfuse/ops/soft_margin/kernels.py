@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from normfuse.ops.shared.kernels import INTERPRETED, await_predecessor, load, program, scalar, store, strided, zeros
-from normfuse.runtime.triton_private import require_tuples
+from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("soft_margin_loss")
 

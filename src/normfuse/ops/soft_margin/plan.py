@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, memory_order, result_strides, walk
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, index_map, memory_order, result_strides
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 from normfuse.runtime.profiles import Profile
@@ -32,20 +32,26 @@ class Plan:
     """Kernels read both operands through their strides, so neither is ever copied or expanded."""
 
     def __init__(
-        self, profile: Profile, x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype, wanted: tuple[bool, ...]
+        self,
+        profile: Profile,
+        x: Tensor,
+        target: Tensor,
+        reduction: str,
+        dtype: torch.dtype,
+        needs_grad: tuple[bool, ...],
     ) -> None:
         from normfuse.ops.soft_margin import kernels
 
         self.shape, self.device, self.dtype, self.reduction = x.shape, x.device, dtype, reduction
         self.operand_strides = (x.stride(), target.stride())
-        self.wanted = wanted
+        self.needs_grad = needs_grad
         self.strides = result_strides(x.shape, torch.neg, x)
         numel, order, summing = x.numel(), memory_order(self.strides), reduction != "none"
         self.share = 1 / numel if reduction == "mean" else 1.0
         double = dtype == torch.float64
         fixed: dict[str, Any] = {
             "numel": numel,
-            "walks": (walk(x, order), walk(target.expand(x.shape), order)),
+            "walks": (index_map(x, order), index_map(target.expand(x.shape), order)),
             "PRECISE": dtype.itemsize > 2,
             "INT64": profile.needs_int64(max(numel, extent(x), extent(target))),
             "DOUBLE": double,
@@ -80,7 +86,7 @@ class Plan:
         self._backward = launch(kernels.backward_kernel, False, REDUCED=summing)
 
     @property
-    def route(self) -> str:
+    def description(self) -> str:
         return "two launches" if self._total else "one launch"
 
     def _new(self, dtype: torch.dtype) -> Tensor:
@@ -102,9 +108,11 @@ class Plan:
 
     def backward(self, x: Tensor, target: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Autograd itself sums the gradient of a broadcast target, and rounds it."""
-        dx = self._new(x.dtype) if self.wanted[0] else None
+        dx = self._new(x.dtype) if self.needs_grad[0] else None
         dtarget = (
-            self._new(target.dtype if target.shape == x.shape else accumulator(self.dtype)) if self.wanted[1] else None
+            self._new(target.dtype if target.shape == x.shape else accumulator(self.dtype))
+            if self.needs_grad[1]
+            else None
         )
         self._backward((x, target, grad, dx, dtarget), (self.share,))
         return dx, dtarget

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.shared.memory import result_strides
-from normfuse.ops.shared.registered import Call, Operator, dtype_name, finished, like_wanted, require_strides
+from normfuse.ops.shared.registered import Call, Operator, dtype_name, finished, like_needed, require_strides
 from normfuse.ops.soft_margin.plan import Plan
 from normfuse.runtime.profiles import Profile
 
@@ -13,11 +13,17 @@ class RegisteredPlan:
     registered = True
 
     def __init__(
-        self, profile: Profile, x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype, wanted: tuple[bool, ...]
+        self,
+        profile: Profile,
+        x: Tensor,
+        target: Tensor,
+        reduction: str,
+        dtype: torch.dtype,
+        needs_grad: tuple[bool, ...],
     ) -> None:
-        self.reduction, self.wanted, self.strides = reduction, wanted, result_strides(x.shape, torch.neg, x)
+        self.reduction, self.needs_grad, self.strides = reduction, needs_grad, result_strides(x.shape, torch.neg, x)
         self.operand_strides = (x.stride(), target.stride())
-        self._options = (reduction, dtype_name(dtype), wanted)
+        self._options = (reduction, dtype_name(dtype), needs_grad)
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return _FORWARD(Call((x, target), self._options, (), self.strides))[0]
@@ -27,8 +33,8 @@ class RegisteredPlan:
 
 
 def _plan(call: Call) -> Plan:
-    (x, target, *grad), (reduction, dtype, wanted) = call.tensors, call.options
-    plan = Plan(call.profile, x, target, reduction, getattr(torch, dtype), wanted)
+    (x, target, *grad), (reduction, dtype, needs_grad) = call.tensors, call.options
+    plan = Plan(call.profile, x, target, reduction, getattr(torch, dtype), needs_grad)
     require_strides(plan.strides if reduction == "none" else (), *grad)
     return plan
 
@@ -45,5 +51,5 @@ _BACKWARD = Operator(
     2,
     _plan,
     lambda plan, call: finished(plan.backward(*call.tensors), call.tensors[:2]),
-    lambda call: like_wanted(call.tensors[:2], call.options[2]),
+    lambda call: like_needed(call.tensors[:2], call.options[2]),
 )

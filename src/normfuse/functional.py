@@ -1,0 +1,162 @@
+"""The public functions that are chains. Each only describes its call to the dispatcher."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from normfuse.ops.chain import checks, dispatch, ranks
+from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands, Pool, literal
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    process_group: Any = None,
+) -> Tensor:
+    """`activation(F.batch_norm(...) + residual)`, fused.
+
+    Args:
+        input, running_mean, running_var, weight, bias, training, momentum, eps: as for `F.batch_norm`.
+        residual: added before the activation. It broadcasts and promotes as `+` does.
+        activation: None, or a name such as "relu", "leaky_relu" or "silu". An unknown one's error lists them all.
+        negative_slope: the slope of "leaky_relu".
+        process_group: in training, take the statistics over the data of all ranks of this group.
+    """
+    t = Operands(
+        input, None, None, weight, bias, residual, running_mean, running_var, None, momentum, eps, negative_slope
+    )
+    return _run(t, training, activation, process_group)
+
+
+def linear_batch_norm(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    process_group: Any = None,
+) -> Tensor:
+    """`batch_norm(F.linear(input, linear_weight, linear_bias), ...)` for 2-D input, fused."""
+    tensors = (input, linear_weight, linear_bias, weight, bias, residual, running_mean, running_var)
+    t = Operands(*tensors, momentum=momentum, eps=eps, slope=negative_slope)
+    return _run(t, training, activation, process_group, conv=Conv("linear"))
+
+
+def conv_batch_norm(
+    input: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    stride: int | tuple[int, ...] = 1,
+    padding: int | tuple[int, ...] | str = 0,
+    dilation: int | tuple[int, ...] = 1,
+    groups: int = 1,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    process_group: Any = None,
+) -> Tensor:
+    """`batch_norm(F.convNd(...), ...)` for N = 1, 2 or 3. A 1x1 convolution of channels-last input can be fused."""
+    tensors = (input, conv_weight, conv_bias, weight, bias, residual, running_mean, running_var)
+    t = Operands(*tensors, momentum=momentum, eps=eps, slope=negative_slope)
+    return _run(
+        t, training, activation, process_group, conv=Conv("conv", *literal((stride, padding, dilation, groups)))
+    )
+
+
+def batch_norm_max_pool(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    kernel_size: int | tuple[int, int],
+    stride: int | tuple[int, int] | None = None,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
+    ceil_mode: bool = False,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`F.max_pool2d(batch_norm(..., activation=activation), ...)`. The pooling is fused for channels-last input."""
+    t = Operands(input, None, None, weight, bias, None, running_mean, running_var, None, momentum, eps, negative_slope)
+    return _run(t, training, activation, pool=Pool(*literal((kernel_size, stride, padding, dilation, ceil_mode))))
+
+
+def _run(
+    t: Operands, training: Any, activation: Any, group: Any = None, conv: Conv | None = None, pool: Pool | None = None
+) -> Tensor:
+    synchronized = group is not None and ranks.world_size(group, training) > 1
+    norm = Norm("batch", checks.as_training(training), False, synchronized)
+    spec = ChainSpec(norm, conv, t.residual is not None, activation, pool)
+    return dispatch.run(spec, t._replace(group=group) if synchronized else t)
+
+
+class Branch(NamedTuple):
+    """One branch of `residual_unit`: the arguments of `conv_batch_norm`. A 2-D `conv_weight` is a linear layer's."""
+
+    input: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+    stride: int | tuple[int, ...] = 1
+    padding: int | tuple[int, ...] | str = 0
+    dilation: int | tuple[int, ...] = 1
+    groups: int = 1
+
+
+def residual_unit(
+    main: Branch, shortcut: Branch, *, activation: str | None = None, negative_slope: float = 0.01
+) -> Tensor:
+    """`activation(conv_batch_norm(*main) + conv_batch_norm(*shortcut))`: a block's end with a projection shortcut."""
+    (spec, t), (shortcut_spec, shortcut_t) = _read_branch("main", main), _read_branch("shortcut", shortcut)
+    spec = spec._replace(residual=True, activation=activation, shortcut=shortcut_spec)
+    return dispatch.run(spec, t._replace(slope=negative_slope), shortcut_t)
+
+
+def _read_branch(name: str, b: Branch) -> tuple[ChainSpec, Operands]:
+    if not isinstance(b, Branch):
+        raise TypeError(f"{name} is a {type(b).__name__}, but must be a normfuse.Branch")
+    linear = isinstance(b.conv_weight, Tensor) and b.conv_weight.dim() == 2
+    geometry = literal((b.stride, b.padding, b.dilation, b.groups))
+    if linear and geometry != (1, 0, 1, 1):
+        raise ValueError(f"{name} has a 2-D conv_weight, so it takes no stride, padding, dilation or groups")
+    tensors = (b.input, b.conv_weight, b.conv_bias, b.weight, b.bias, None, b.running_mean, b.running_var)
+    spec = ChainSpec(Norm("batch", checks.as_training(b.training)), Conv("linear" if linear else "conv", *geometry))
+    return spec, Operands(*tensors, momentum=b.momentum, eps=b.eps)

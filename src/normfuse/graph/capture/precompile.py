@@ -1,0 +1,85 @@
+"""Compiles a graph's kernels side by side before its first call, which would compile them one after another."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from normfuse.graph.fusion import fusion_at
+from normfuse.ops.neighbours import broadcast
+from normfuse.runtime import launch
+from normfuse.runtime.compat.autograd import backward_of
+from normfuse.runtime.compat.fx import example_value
+from normfuse.runtime.compat.modes import size_hint
+
+
+@dataclasses.dataclass(frozen=True)
+class _Like:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_parameter: bool
+
+    def new(self) -> Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device).zero_()
+        return (torch.nn.Parameter(tensor) if self.is_parameter else tensor).requires_grad_(self.requires_grad)
+
+
+def precompiler(graphs: list[Graph]) -> Callable[[], None]:
+    """A function whose first call runs each distinct operator on blank tensors, with its launches only compiled."""
+    calls = dict.fromkeys(_described(node) for graph in graphs for node in graph.nodes if _launches_kernels(node))
+
+    def precompile() -> None:
+        if len(calls) > 1:
+            pending = list(calls)
+            calls.clear()
+            # The caller's hooks, a checkpoint's above all, must not see these tensors.
+            with launch.only_compiling(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+                for call in pending:
+                    with contextlib.suppress(RuntimeError, ValueError, TypeError):  # The real call will raise it.
+                        _run_blank(*call)
+
+    return precompile
+
+
+def _launches_kernels(node: Node) -> bool:
+    fusion = fusion_at(node)
+    ours = not fusion.spec.norm.synchronized if fusion else node.target in (broadcast.average, broadcast.scale)
+    return ours and launch.is_compiled(example_value(node))
+
+
+def _described(node: Node) -> tuple[Any, ...]:
+    def like(argument: Node) -> Any:
+        example = example_value(argument)
+        if not isinstance(example, Tensor):
+            return 0.5  # A momentum, eps or slope that varies. No kernel depends on its value.
+        shape, strides = (tuple(map(size_hint, sizes)) for sizes in (example.shape, example.stride()))
+        is_parameter = isinstance(example, torch.nn.Parameter)
+        return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
+
+    used = tuple(bool(user.users) for user in node.users if user.target is operator.getitem)
+    return node.target, map_arg(node.args, like), example_value(node).requires_grad, used
+
+
+def _run_blank(target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[bool, ...]) -> None:
+    with torch.set_grad_enabled(differentiable):
+        result = target(*map_aggregate(arguments, lambda value: value.new() if isinstance(value, _Like) else value))
+    outputs = result if isinstance(result, tuple) else (result,)
+    # Only our own nodes, and on this thread: autograd's thread would launch, and would tune the library's kernels.
+    if backward := backward_of(node := outputs[0].grad_fn):
+        with torch.no_grad():
+            grads = [
+                torch.zeros_like(out) if given else None
+                for out, given in zip(outputs, used if len(outputs) > 1 else [True], strict=True)
+            ]
+            backward(*grads)
+            for shortcut in filter(None, (backward_of(other) for other, _ in node.next_functions)):
+                shortcut(grads[0])

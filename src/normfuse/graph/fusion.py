@@ -1,0 +1,62 @@
+"""A chain in a graph: one node, whose argument is the chain's `Operands`, and the spec that the passes refine."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from torch.fx import Graph, Node
+
+from normfuse.ops.chain.spec import ChainSpec, Operands
+
+
+def unlowered(*operands: Operands) -> NoReturn:
+    """The target of a fusion's node until the last pass."""
+    raise AssertionError("this graph has not been lowered")
+
+
+@dataclasses.dataclass
+class Fusion:
+    node: Node
+    spec: ChainSpec
+    path: str
+    """The name of the module that called the norm."""
+    remarks: list[str] = dataclasses.field(default_factory=list)
+    """Why the chain ends where it does, or leaves its convolution out."""
+    shortcut: "Fusion | None" = None
+
+    @classmethod
+    def put(cls, node: Node, spec: ChainSpec, path: str, *operands: Operands) -> None:
+        node.target, node.args, node.kwargs = unlowered, operands, {}
+        node.meta["fusion"] = cls(node, spec, path)
+
+    @property
+    def operands(self) -> Operands:
+        return self.node.args[0]  # type: ignore[return-value]
+
+    def update(self, spec: ChainSpec, **operands: Any) -> None:
+        self.spec, self.node.args = spec, (self.operands._replace(**operands), *self.node.args[1:])
+
+    def branches(self) -> Iterator[tuple[Any, Any]]:
+        """The spec and operands of the chain, and in a residual unit those of the shortcut."""
+        return zip((self.spec, self.spec.shortcut), self.node.args, strict=False)
+
+    def reads_once(self, value: Node) -> bool:
+        """Whether `value` serves as one operand of this chain, and for nothing else."""
+        return list(value.users) == [self.node] and sum(t.count(value) for _, t in self.branches()) == 1
+
+    def writes(self) -> Iterator[Any]:
+        for spec, t in self.branches():
+            yield from t.buffers if spec.norm.training else [t.counter]
+
+
+def fusion_at(node: Any) -> Fusion | None:
+    return node.meta.get("fusion") if isinstance(node, Node) else None
+
+
+def fusions(graph: Graph) -> list[Fusion]:
+    return [fusion for node in graph.nodes if (fusion := fusion_at(node))]
+
+
+def is_fused(node: Node) -> bool:
+    """Whether a node is a chain, or one of the small operators."""
+    return "fusion" in node.meta or "small operator" in node.meta

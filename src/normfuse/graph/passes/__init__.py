@@ -1,0 +1,52 @@
+"""The passes over a captured graph, in their order. They build and refine `Fusion`s, which `lower` makes runnable."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from normfuse.graph.fusion import fusions
+from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, neighbours, small_ops
+from normfuse.ops.chain.dispatch import chain_op
+from normfuse.ops.chain.spec import ChainSpec
+
+PASSES: tuple[Callable[[Graph], None], ...] = (
+    canonicalize.name_each_value,
+    canonicalize.find_norms,
+    small_ops.replace_small_ops,
+    chains.extend_chains,
+    neighbours.rearrange_stems,
+    conv.absorb_convs,
+    conv.absorb_shortcuts,
+    conv.absorb_biases,
+    neighbours.fork_results,
+)
+UNCOMPILED_PASSES: tuple[Callable[[Graph], None], ...] = (neighbours.replace_broadcasts,)
+"""These do what a compiler would do better."""
+
+
+def rewrite(module: GraphModule, compiled: bool = False, make: Callable[[ChainSpec], Any] = chain_op) -> list[Graph]:
+    """Fuses what it can, in place. Returns the graph and those of its checkpointed parts.
+
+    Args:
+        compiled: whether a compiler takes the graph next. Otherwise it must run as it is.
+        make: gives the operator for a spec.
+    """
+    modules = list(_with_parts(module, compiled))
+    for part in modules:
+        for run in PASSES + (() if compiled else UNCOMPILED_PASSES):
+            run(part.graph)
+        lower(part.graph, make)
+        part.recompile()
+    return [part.graph for part in modules]
+
+
+def lower(graph: Graph, make: Callable[[ChainSpec], Any]) -> None:
+    for fusion in fusions(graph):
+        fusion.node.target = make(fusion.spec)
+
+
+def _with_parts(module: GraphModule, compiled: bool) -> Iterator[GraphModule]:
+    for body in checkpoints.bodies(module, compiled):
+        yield from _with_parts(body, compiled)
+    yield module

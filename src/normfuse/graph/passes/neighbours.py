@@ -1,0 +1,110 @@
+"""Rewrites what stands next to a chain and that PyTorch runs slowly: a stem, a sum of gradients, a broadcast."""
+
+import operator
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from normfuse.graph import effects
+from normfuse.graph.effects import is_channels_last
+from normfuse.graph.fusion import fusion_at, fusions
+from normfuse.graph.passes.conv import read_conv
+from normfuse.ops.neighbours import broadcast, stem
+from normfuse.runtime.compat.fx import example_value, set_example_value
+
+_MEAN, _MUL = effects.targets("mean"), effects.targets("mul")
+
+
+def rearrange_stems(graph: Graph) -> None:
+    for fusion in fusions(graph):
+        node = fusion.operands.x
+        call = read_conv(node) if node.target is F.conv2d and fusion.spec.conv is None else None
+        if call is None or len(node.users) != 1 or not fusion.spec.norm.training:
+            continue
+        stride, padding, dilation, groups = (set(v) if isinstance(v, tuple) else {v} for v in call.conv[1:])
+        x, padded = example_value(call.x), padding.pop()
+        if (stride, dilation, groups, padding) != ({2}, {1}, {1}, set()) or type(padded) is not int or x.requires_grad:
+            continue
+        if x.dim() == 4 and statically_known_true(x.shape[1] <= 4) and example_value(node).element_size() == 2:
+            node.target, node.args, node.kwargs = stem.convolve, (call.x, call.weight, call.bias, padded), {}
+
+
+def fork_results(graph: Graph) -> None:
+    """Gives a result's last user a second alias, so that backward adds the two gradients inside the kernel.
+
+    No user may write to the result, keep it or hook it, since each alias gets only part of the gradient. And each
+    must send back a dense gradient, or the copies would cost more than the add.
+    """
+
+    def suits(user: Node) -> bool:
+        dense = user.target in effects.PRODUCTS or user.target in effects.ARITHMETIC or fusion_at(user) is not None
+        return dense and effects.is_fresh(user)
+
+    for fusion in fusions(graph):
+        node, users = fusion.node, sorted(fusion.node.users)
+        if len(users) > 1 and example_value(node).requires_grad and all(map(suits, users)):
+            fusion.update(fusion.spec._replace(fork=True))
+            first, second = _unpacked(node, node, node)
+            for user in users:
+                user.replace_input_with(node, second if user is users[-1] else first)
+
+
+def replace_broadcasts(graph: Graph) -> None:
+    """As with a fork, the readers of an alias must not write to it or keep it."""
+    for images in [fusion.node for fusion in fusions(graph) if is_channels_last(fusion.node)]:
+        first, *others = sorted(images.users) or [images]
+        kind = _match_average(first, images)
+        if kind and example_value(images).requires_grad and all(map(effects.is_fresh, others)):
+            with graph.inserting_before(first):
+                both = graph.call_function(broadcast.average, (images, kind))
+            set_example_value(both, example_value(first))
+            alias, mean = _unpacked(both, images, first)
+            first.replace_all_uses_with(mean)
+            graph.erase_node(first)
+            for user in others:
+                user.replace_input_with(images, alias)
+            images = alias
+        for user in list(images.users):
+            if factor := _match_factor(user, images):
+                user.op, user.target = "call_function", broadcast.scale
+                user.args = (images, factor, user.args.index(factor) == 0)
+
+
+def _unpacked(pair: Node, *likes: Node) -> list[Node]:
+    """Nodes for the two results of `pair`, which have the example values of `likes`."""
+    with pair.graph.inserting_after(pair):
+        items = [pair.graph.call_function(operator.getitem, (pair, index)) for index in range(2)]
+    for item, like in zip(items, likes, strict=True):
+        set_example_value(item, example_value(like))
+    return items
+
+
+def _match_average(node: Node, images: Node) -> str | None:
+    """The `kind` of `broadcast.average`, if `node` takes the mean of `images` over their pixels."""
+
+    def pool(input: Any, output_size: Any) -> str | None:
+        return "pool" if output_size in (1, (1, 1), [1, 1]) else None
+
+    def mean(input: Any, dim: Any = None, keepdim: Any = False, **others: Any) -> str | None:
+        over_pixels = isinstance(dim, tuple | list) and sorted(one % 4 for one in dim) == [2, 3]
+        return None if others or not over_pixels else "kept" if keepdim else "flat"
+
+    if node.all_input_nodes != [images] or not effects.is_call(node):
+        return None
+    read: Any = pool if node.target is F.adaptive_avg_pool2d else mean if node.target in _MEAN else None
+    return read and read(*node.args, **node.kwargs)
+
+
+def _match_factor(node: Node, images: Node) -> Node | None:
+    """What `node` multiplies `images` by, if that is the same for all of an image's pixels."""
+    if not effects.is_call(node) or node.target not in _MUL or len(node.args) != 2 or node.kwargs:
+        return None
+    left, right = node.args
+    factor: Any = right if left is images else left
+    if not effects.is_tensor(factor) or not is_channels_last(node) or not effects.same_shape(node, images):
+        return None
+    value = example_value(factor)
+    flat = value.dim() == 4 and all(statically_known_true(size == 1) for size in value.shape[2:])
+    return factor if flat and factor is not images and value.dtype == example_value(images).dtype else None

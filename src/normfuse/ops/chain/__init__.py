@@ -1,0 +1,1 @@
+"""The fused chain: `[convolution] -> norm -> [+ residual] -> [activation] -> [pool]`, and what runs it."""

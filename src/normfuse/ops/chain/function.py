@@ -1,0 +1,106 @@
+"""Runs any route's plan, under the one autograd function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain import ranks, reference
+from normfuse.ops.chain.plan import Plan
+from normfuse.ops.chain.spec import Gradients, Operands
+from normfuse.ops.shared import checks
+from normfuse.ops.shared.memory import conform, same_places
+from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
+
+_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var")
+_INPUTS, _NO_BUFFERS = len(Gradients._fields), (None, None, None)
+
+
+def is_ready(plan: Plan, t: Operands) -> bool:
+    return (
+        t.x.dtype == plan.dtype
+        and same_places(t.x.shape, t.x.stride(), plan.input_strides)
+        and all(getattr(t, name) is None or getattr(t, name).stride() == (1,) for name in _PER_CHANNEL)
+        and not any(tensor is not None and tensor.is_neg() for tensor in t.tensors)
+        and all(type(value) is float for value in t.scalars)
+    )
+
+
+def _made_ready(plan: Plan, t: Operands) -> Operands:
+    return t._replace(
+        x=conform(t.x.to(plan.dtype), plan.input_strides),
+        conv_weight=None if t.conv_weight is None else t.conv_weight.resolve_neg(),
+        residual=None if t.residual is None else t.residual.resolve_neg(),
+        momentum=float(t.momentum),
+        eps=float(t.eps),
+        slope=float(t.slope),
+        **{name: conform(getattr(t, name), (1,)) for name in _PER_CHANNEL if getattr(t, name) is not None},
+    )
+
+
+def run(plan: Plan, given: Operands) -> Any:
+    """The output, or a fork's two. A deferred plan gives what `Plan.defer` does."""
+    t, spec = given if plan.ready else _made_ready(plan, given), plan.spec
+    if plan.differentiable:
+        checks.saveable(t.x, t.residual if plan.saves_residual else None)
+    out: Any
+    if spec.role == "deferred":
+        saved = plan.forward(t)[1]
+        out, deferred = plan.defer(t, saved)
+        out = _apply((plan, t, (out, saved)), *t.inputs) if plan.differentiable else out, deferred
+    elif plan.differentiable:
+        out = _apply((plan, t, None), *t.inputs)
+    else:
+        out = plan.forward(t)[0]
+        out = (out, out) if spec.fork else out
+    if t.counter is not None:
+        torch.autograd.graph.increment_version(t.counter)
+    if t is not given and plan.training:
+        for buffer, copy in zip(given.buffers, t.buffers, strict=True):
+            if copy is not buffer:
+                buffer.data.copy_(copy)  # Like PyTorch's batch norm, this leaves the version counter alone.
+    return out
+
+
+class FusedChain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple, *inputs: Tensor | None) -> Any:
+        plan, t, done = call
+        out, saved = done or plan.forward(t)
+        tensors = (*inputs[:-1], t.residual if plan.saves_residual else None, *saved)
+        ctx.save_for_backward(*tensors)
+        # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
+        movable = tensors if has_saved_tensor_hooks() else (t.x, t.conv_weight)
+        ctx.call = plan, (*_NO_BUFFERS, *t.scalars, t.group, None), [v is not None and v.stride() for v in movable]
+        if not plan.spec.fork:
+            return out
+        # Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers.
+        ctx.set_materialize_grads(False)
+        return out, out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            grad, fork_grad = fork_grad, None
+        if grad is None:
+            return None, *Gradients()
+        plan: Plan
+        plan, others, strides = ctx.call
+        tensors, needs = ctx.saved_tensors, Gradients._make(ctx.needs_input_grad[1:])
+        for place, steps in enumerate(strides):
+            if steps and tensors[place].stride() != steps:
+                tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
+        t, saved = Operands._make(tensors[:_INPUTS] + others), tensors[_INPUTS:]
+        if needs_reference_backward(plan, grad, fork_grad):
+            if t.group is not None:
+                ranks.refuse_second_derivative()
+            return None, *reference.backward(plan, grad if fork_grad is None else grad + fork_grad, t, saved, needs)
+        grad = conform(grad, plan.strides)
+        if fork_grad is not None:
+            fork_grad = conform(fork_grad, plan.strides)
+        elif needs.residual and plan.activation is None:
+            return None, *plan.backward(grad, None, t, saved, needs._replace(residual=False))._replace(residual=grad)
+        return None, *plan.backward(grad, fork_grad, t, saved, needs)
+
+
+_apply = direct_apply(FusedChain)

@@ -1,0 +1,125 @@
+"""What the dispatcher asks of a route, and what a route answers."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.ops import activations
+from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.shared.memory import same_places
+from normfuse.runtime.profiles import Profile
+
+Saved = tuple[Any, ...]
+"""The tensors that forward saves beside its inputs. The first starts with a row of means and one of invstds."""
+
+
+class Request(NamedTuple):
+    """A call to plan. Its arguments are valid as far as the chain's outermost stage, and its tensors have data."""
+
+    spec: ChainSpec
+    operands: Operands
+    profile: Profile
+    differentiable: bool
+    autocast: torch.dtype | None = None
+    traced: bool = False
+    """Whether it is planned for torch.compile, so that sizes may be symbolic."""
+
+
+class Declined(NamedTuple):
+    """PyTorch runs the chain's outermost stage. The reason is None for a stage that is never a kernel's."""
+
+    reason: str | None
+
+
+class Deferred(NamedTuple):
+    """A residual yet to be normalized by `table`, and before that to be multiplied, if there is a `conv_weight`."""
+
+    source: Tensor
+    table: Tensor
+    conv_weight: Tensor | None = None
+    index_map: tuple[int, ...] = (1,)
+
+
+class Plan:
+    """A route is a subclass. An instance runs calls of one signature: it keeps no tensor, and threads may share it."""
+
+    stages: ClassVar[tuple[str, ...]]
+    """The route is tried for chains whose outermost stage is one of these."""
+    description: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Of the output, the residual and their gradients."""
+    input_strides: tuple[int, ...]
+    mask_size: Any = 0
+    """Of the saved tensor that holds the activation's mask, where a compiler must know it before the sizes."""
+    ready = True
+    """Whether the kernels can use every operand as it is."""
+
+    def __init__(self, request: Request) -> None:
+        """Only describes the call. It needs neither Triton nor the sizes as numbers."""
+        spec, x = request.spec, request.operands.x
+        self.spec, self.profile, self.differentiable = spec, request.profile, request.differentiable
+        self.training, self.activation = spec.norm.training, spec.activation
+        self.device, self.dtype = x.device, request.autocast or x.dtype
+        self.saves_residual = self.differentiable and spec.residual and activations.is_smooth(spec.activation)
+
+    @classmethod
+    def choose(cls, request: Request) -> "Plan | Declined":
+        """The route's plan, if it can run this call and is the fastest that can."""
+        raise NotImplementedError
+
+    @classmethod
+    def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
+        """For a route with a convolution: why `choose` would decline it, judging by a graph's example values."""
+        return None
+
+    def build(self) -> None:
+        """Makes the launches. Raises `Unsupported` if they exceed the profile."""
+        raise NotImplementedError
+
+    def forward(self, t: Operands) -> tuple[Any, Saved]:
+        """A deferred plan has no output. The buffers change last, so that an error leaves them as they were."""
+        raise NotImplementedError
+
+    def allocate(self) -> tuple[Any, Saved]:
+        """Empty tensors like those that `forward` returns."""
+        raise NotImplementedError
+
+    def backward(
+        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+    ) -> Gradients:
+        """The residual's gradient is asked for only where it is not `grad` itself."""
+        raise NotImplementedError
+
+    def mask(self, saved: Saved) -> Tensor | None:
+        """For second derivatives: where the activation passed its gradient, or None if that must be computed anew."""
+        return None
+
+    def before_pool(self, grad: Tensor, saved: Saved) -> Tensor:
+        """For second derivatives: the gradient of the activation's output, from differentiable operators."""
+        return grad
+
+    def defer(self, t: Operands, saved: Saved) -> tuple[Tensor, Deferred]:
+        """After a deferred `forward`: a tensor that autograd takes for the result, and what computes that result."""
+        raise NotImplementedError
+
+    def accepts(self, deferred: "Plan") -> bool:
+        """Whether this plan can add the result of that one."""
+        alike = (deferred.shape, deferred.dtype, deferred.device) == (self.shape, self.dtype, self.device)
+        tracked = self.differentiable or not deferred.differentiable
+        return alike and tracked and same_places(self.shape, deferred.strides, self.strides)
+
+    def why_not_added(self, residual: Tensor | None) -> str | None:
+        alike = residual is None or (
+            (residual.shape, residual.dtype, residual.device) == (self.shape, self.dtype, self.device)
+            and same_places(self.shape, residual.stride(), self.strides)
+        )
+        return None if alike else "the residual differs in shape, dtype or strides"
+
+    def new_output(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def placeholder(self) -> Tensor:
+        """A tensor with the output's shape and dtype, and no data."""
+        return torch.empty_strided(self.shape, (0,) * len(self.shape), dtype=self.dtype, device=self.device)

@@ -1,0 +1,86 @@
+"""Any route's plan for torch.compile. The route decides what is saved, so it is fixed when the call is traced."""
+
+from typing import Any
+
+from torch import Tensor
+
+from normfuse.ops.chain.plan import Deferred, Plan, Request, Saved
+from normfuse.ops.chain.spec import Gradients, Operands, from_literal, literal
+from normfuse.ops.routes import ROUTES
+from normfuse.ops.shared.registered import Call, Operator, like_needed, require_strides
+
+_MOST_SAVED = 3
+_INPUTS = len(Gradients._fields)
+
+
+class Registered:
+    """Stands for an unbuilt plan, and calls registered operators where that would launch kernels."""
+
+    registered = True
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._options = type(plan).__name__, literal(plan.spec), plan.differentiable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plan, name)
+
+    def forward(self, t: Operands) -> tuple[Any, Saved]:
+        *deferred, index_map = t.deferred or ((),)
+        tensors = (*t._replace(residual=None).inputs, *deferred) if deferred else t.inputs
+        call = Call(tensors, self._options, t.scalars, (self.mask_size, *index_map), t.buffers)
+        out, *saved = _FORWARD(call, updates_stats=self.training)
+        return out, tuple(saved)
+
+    def backward(
+        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+    ) -> Gradients:
+        call = Call((*t.inputs, grad, fork_grad, *saved), (*self._options, tuple(needs)), t.scalars, (self.mask_size,))
+        return Gradients(*_BACKWARD(call))
+
+
+def _operands(call: Call) -> Operands:
+    return Operands(*call.tensors[:_INPUTS], *call.buffers or (None,) * 3, *call.scalars)
+
+
+def _described(call: Call) -> Plan:
+    (name, spec, differentiable, *_), t = call.options, _operands(call)
+    route = next(route for route in ROUTES if route.__name__ == name)
+    plan = route(Request(from_literal(spec), t, call.profile, differentiable))
+    plan.mask_size = call.sizes[0]
+    return plan
+
+
+def _built(call: Call, *like_output: Tensor | None) -> Plan:
+    plan, t = _described(call), _operands(call)
+    require_strides(plan.input_strides, t.x)
+    require_strides(plan.strides, t.residual, *like_output)
+    plan.build()
+    return plan
+
+
+def _flat(out: Tensor | None, saved: Saved) -> tuple[Tensor | None, ...]:
+    return out, *saved, *[None] * (_MOST_SAVED - len(saved))
+
+
+def _forward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
+    deferred: Any = call.tensors[_INPUTS:]
+    t = _operands(call)._replace(deferred=Deferred(*deferred, tuple(call.sizes[1:])) if deferred else None)  # type: ignore[call-arg]
+    return _flat(*plan.forward(t))
+
+
+def _backward(plan: Plan, call: Call) -> Gradients:
+    grad, fork_grad, *saved = call.tensors[_INPUTS:]
+    return plan.backward(grad, fork_grad, _operands(call), tuple(saved), Gradients(*call.options[-1]))
+
+
+_FORWARD = Operator(
+    "chain", 1 + _MOST_SAVED, _built, _forward, lambda call: _flat(*_described(call).allocate()), has_buffers=True
+)
+_BACKWARD = Operator(
+    "chain_backward",
+    _INPUTS,
+    lambda call: _built(call, *call.tensors[_INPUTS : _INPUTS + 2]),
+    _backward,
+    lambda call: like_needed(_operands(call)._replace(residual=call.tensors[_INPUTS]).inputs, call.options[-1]),
+)

@@ -1,0 +1,132 @@
+"""A chain's stages, from the outermost in, and how PyTorch runs each around the rest.
+
+Where no route takes a chain, PyTorch runs its outermost stage and the rest is tried again.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.ops import activations
+from normfuse.ops.chain import ranks
+from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
+from normfuse.runtime import tracing
+from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks
+from normfuse.runtime.compat.modes import recording_for_compiler, transformed
+
+Rest = Callable[[Operands], Any]
+
+
+class Stage(NamedTuple):
+    name: str
+    is_in: Callable[[ChainSpec], Any]
+    without: Callable[[ChainSpec], ChainSpec]
+    run: Callable[[ChainSpec, Operands, Rest], Any]
+
+
+def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if conv.kind == "linear":
+        return F.linear(x, weight, bias)
+    function: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    return function(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def convolved(conv: Any, t: Operands) -> Operands:
+    return t._replace(x=convolve(conv, t.x, t.conv_weight, t.conv_bias), conv_weight=None, conv_bias=None)
+
+
+def _unversioned(buffer: Tensor) -> Tensor:
+    """Like PyTorch's batch norm, leave the version counter alone: an earlier call may have saved this buffer."""
+    return buffer if tracing.is_for_compiler() else buffer.data
+
+
+def _forked(spec: ChainSpec, out: Tensor) -> Any:
+    return (out, out) if spec.fork else out
+
+
+def _average(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    """The momentum is one over a counter on the device. So the rest takes the batch's own statistics."""
+    mean, variance = t.running_mean.clone(), t.running_var.clone()
+    try:
+        return rest(t._replace(running_mean=mean, running_var=variance, momentum=1.0))
+    finally:  # A checkpoint ends its recomputation with an exception, once the norm has saved its tensors.
+        count = t.counter.to(torch.promote_types(mean.dtype, torch.float32)).clamp_min(1)
+        for average, value in ((t.running_mean, mean), (t.running_var, variance)):
+            _unversioned(average).copy_(torch.lerp(average.to(count.dtype), value.to(count.dtype), 1 / count))
+
+
+class _ZeroGradient(torch.autograd.Function):
+    """`x` in the place of `x + bias`. The bias gets its exact gradient, which is zero."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        ctx.bias = bias.shape, bias.dtype
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        shape, dtype = ctx.bias
+        return grad, torch.zeros(shape, dtype=dtype, device=grad.device)
+
+
+_with_zero_gradient = direct_apply(_ZeroGradient)
+
+
+def _input_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    """A training batch norm takes the bias away again, so it is never added. It only moves the running mean."""
+    x, bias = t.x, t.conv_bias
+    # A checkpoint's recomputation may stop before the mean has moved.
+    if has_saved_tensor_hooks() or (transformed() and not recording_for_compiler()):
+        return rest(t._replace(x=x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - 2)), conv_bias=None))
+    linked = _with_zero_gradient(x, bias) if bias.requires_grad and torch.is_grad_enabled() else x
+    out = rest(t._replace(x=linked, conv_bias=None))
+    if t.running_mean is not None and x.numel():
+        _unversioned(t.running_mean).add_(bias.detach().to(x.dtype), alpha=t.momentum)  # Rounded as autocast would.
+    return out
+
+
+def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    return _forked(spec, F.max_pool2d(rest(t), *spec.pool or ()))
+
+
+def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    y = rest(t._replace(residual=None))
+    return _forked(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.slope))
+
+
+def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    if t.counter is not None:
+        t.counter.add_(1)
+    if spec.norm.synchronized:
+        return _forked(spec, ranks.ReferenceAcrossRanks.apply(t.x, t.weight, t.bias, t))
+    y = F.batch_norm(t.x, t.running_mean, t.running_var, t.weight, t.bias, spec.norm.training, t.momentum, t.eps)
+    return _forked(spec, y)
+
+
+STAGES = (
+    Stage(
+        "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)), _average
+    ),
+    Stage("input bias", lambda s: s.input_bias, lambda s: s._replace(input_bias=False), _input_bias),
+    Stage(
+        "conv",
+        lambda s: s.conv is not None,
+        lambda s: s._replace(conv=None),
+        lambda s, t, rest: rest(convolved(s.conv, t)),
+    ),
+    Stage("pool", lambda s: s.pool is not None, lambda s: s._replace(pool=None, fork=False), _pool),
+    Stage(
+        "ending",
+        lambda s: s.residual or s.activation is not None,
+        lambda s: s._replace(residual=False, activation=None, fork=False),
+        _ending,
+    ),
+    Stage("norm", lambda s: True, lambda s: s, _norm),
+)
+
+
+def outermost(spec: ChainSpec) -> Stage:
+    return next(stage for stage in STAGES if stage.is_in(spec))

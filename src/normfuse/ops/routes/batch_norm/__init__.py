@@ -1,0 +1,1 @@
+"""Batch norm with its residual and activation. Other routes build on it."""

@@ -1,0 +1,342 @@
+"""The batch norm kernels, one for each direction.
+
+A kernel gets its per-channel numbers from the data, or from the `partials` of an earlier launch. It then stores them
+in `merged` for a later launch, or applies them to the data. Which pointers are None decides, so the same code serves
+routes of one, two and three launches. The apply pass walks backwards, because the end of the data is still in L2.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.activations.kernels import activate, gradient, masked_gradient, passes_gradient
+from normfuse.ops.routes.batch_norm.kernels_layout import locate, row_starts, spread, spread_bits
+from normfuse.ops.routes.batch_norm.kernels_statistics import (
+    choose_pivot,
+    inverse_deviation,
+    load_bias,
+    merge_lanes,
+    merge_partials,
+    move_average,
+    scaled,
+    sum_partials,
+    total,
+)
+from normfuse.ops.shared.kernels import (
+    await_predecessor,
+    inverse_sqrt,
+    load,
+    pack_bits,
+    scalar,
+    store,
+    unpack_bits,
+    zeros,
+)
+
+_SIZES = [
+    "rows",
+    "width",
+    "positions",
+    "copies",
+    "magic",
+    "shift",
+    "blocks",
+    "depth",
+    "span",
+    "reach",
+    "step",
+    "sample",
+]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward_kernel(
+    x: tl.tensor,
+    partials: tl.tensor,
+    merged: tl.tensor,
+    residual: tl.tensor,
+    shortcut: tl.tensor,
+    out: tl.tensor,
+    mask_bits: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    counter: tl.tensor,
+    saved: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    slope: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    copies: tl.tensor,
+    magic: tl.tensor,
+    shift: tl.tensor,
+    blocks: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,
+    reach: tl.tensor,
+    step: tl.tensor,
+    sample: tl.tensor,
+    TRAINING: tl.constexpr,
+    RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual.
+
+    With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
+    """
+    split, first, room, channel, copy, live = locate(
+        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+    )
+    geometry = (first, rows, width, channels, magic, shift)
+    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    begin = split * span
+    end = tl.minimum(begin + reach, tiles)
+    await_predecessor(DEPENDENT)
+
+    FINALIZED: tl.constexpr = partials is not None and BLOCK_DEPTH == 1
+    if not TRAINING:
+        mean = load(running_mean, channel, live, DOUBLE)
+        invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
+    elif FINALIZED:
+        mean = load(partials + channels, channel, live, DOUBLE)
+    elif partials is not None:
+        GATHERED: tl.constexpr = RANKS and merged is None
+        count, mean, m2 = merge_partials(partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE)
+    else:
+        heads = channel if LAYOUT == "rows" else channel * positions
+        pivot = choose_pivot(x, sample.to(tl.int64 if INT64 else tl.int32) * VECTOR, heads, live, DOUBLE)
+        # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
+        count, mean = zeros(BLOCK_ROWS, 1, DOUBLE), zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        m2, seen = mean, zeros(1, 1, DOUBLE)
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+            value = load(x, offsets, mask, DOUBLE) - pivot
+            seen += 1
+            delta = tl.where(exists, value - mean, 0)
+            mean += delta * (1 / seen)
+            m2 += delta * (value - mean)
+            count += exists.to(count.dtype)
+        count, mean, m2 = merge_lanes(count, mean, m2, LAYOUT == "planes")
+        if merged is None:
+            mean += pivot
+
+    if RANKS and merged is not None and partials is not None:
+        store(merged, channel, mean, live)
+        store(merged + channels, channel, inverse_deviation(count, m2, eps, DOUBLE), live)
+        store(merged + 2 * channels, channel, count, channel == 0)
+    elif merged is not None:
+        slot = channel
+        if partials is None:
+            store(merged, channel, pivot, live & (split == 0) & (copy == 0))
+            slot += ((split * copies + copy) * 3 + 1) * channels
+        else:
+            scale = scaled(inverse_deviation(count, m2, eps, DOUBLE), weight, channel, live, DOUBLE)
+            store(merged + 3 * channels, channel, scale, live)
+        store(merged, slot, count, live)
+        store(merged + channels, slot, mean, live)
+        store(merged + 2 * channels, slot, m2, live)
+    else:
+        if FINALIZED:  # Thousands of programs pass here, so they load no more than they need.
+            scale = load(partials + 3 * channels, channel, live, DOUBLE)
+        else:
+            if TRAINING:
+                invstd = inverse_deviation(count, m2, eps, DOUBLE)
+            scale = scaled(invstd, weight, channel, live, DOUBLE)
+        beta = load_bias(bias, channel, live, DOUBLE)
+        if split == 0:
+            owned = live & (copy == 0)
+            if FINALIZED:
+                count, m2 = load(partials, channel, live, DOUBLE), load(partials + 2 * channels, channel, live, DOUBLE)
+                invstd = inverse_deviation(count, m2, eps, DOUBLE)
+            if saved is not None:
+                store(saved, channel, mean, owned)
+                store(saved + channels, channel, invstd, owned)
+                if RANKS:
+                    store(saved + 2 * channels, channel, count, owned)
+            if out is None:
+                store(saved + 2 * channels, channel, scale, owned)
+                store(saved + 3 * channels, channel, beta, owned)
+            if TRAINING:
+                moves = owned & (count > 1)  # The host does not know the count over all ranks.
+                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, moves, DOUBLE)
+                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, moves, DOUBLE)
+            if counter is not None:
+                if tl.program_id(0) == 0:
+                    tl.atomic_add(counter, 1, sem="relaxed")
+    if out is not None:
+        leak = scalar(slope, DOUBLE)
+        if shortcut is not None:
+            residual_mean = load(shortcut, channel, live, DOUBLE)
+            residual_scale = load(shortcut + 2 * channels, channel, live, DOUBLE)
+            beta += load(shortcut + 3 * channels, channel, live, DOUBLE)
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+            z = tl.fma(load(x, offsets, mask, DOUBLE) - mean, scale, beta)
+            if shortcut is not None:
+                z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
+            elif residual is not None:
+                z += load(residual, offsets, mask, DOUBLE)
+            store(out, offsets, activate(z, leak, ACTIVATION), mask)
+            if mask_bits is not None:
+                bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
+                tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
+
+
+@triton.jit
+def _load_mask_bits(mask_bits: tl.tensor, starts: tl.tuple, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
+    offsets, mask = spread_bits(starts[0], starts[1], room, VECTORS)
+    return tl.load(mask_bits + offsets, mask)
+
+
+@triton.jit
+def _load_gradient(
+    grad: tl.tensor,
+    fork_grad: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    packed: tl.tensor,
+    place: tl.tuple,
+    numbers: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tuple:
+    """For one tile: the gradient before the activation, `x - mean`, and the offsets and mask."""
+    start, exists, room = place
+    mean, scale, beta, leak = numbers
+    offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
+    dz = load(grad, offsets, mask, DOUBLE)
+    if fork_grad is not None:
+        dz += load(fork_grad, offsets, mask, DOUBLE)
+    centred = load(x, offsets, mask, DOUBLE) - mean
+    if packed is not None:
+        dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
+    else:
+        z = tl.fma(centred, scale, beta)  # The same bits as in forward, so that both see a kink alike.
+        if residual is not None:
+            z += load(residual, offsets, mask, DOUBLE)
+        dz = gradient(dz, z, leak, ACTIVATION)
+    return dz, centred, offsets, mask
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_kernel(
+    grad: tl.tensor,
+    fork_grad: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    mask_bits: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    saved: tl.tensor,
+    partials: tl.tensor,
+    merged: tl.tensor,
+    dresidual: tl.tensor,
+    dx: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    slope: tl.tensor,
+    share: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    copies: tl.tensor,
+    magic: tl.tensor,
+    shift: tl.tensor,
+    blocks: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,
+    reach: tl.tensor,
+    step: tl.tensor,
+    sample: tl.tensor,
+    TRAINING: tl.constexpr,
+    RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """`share` is one over the number of values in a channel."""
+    split, first, room, channel, copy, live = locate(
+        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+    )
+    geometry = (first, rows, width, channels, magic, shift)
+    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    begin = split * span
+    end = tl.minimum(begin + reach, tiles)
+    await_predecessor(DEPENDENT)
+
+    VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
+    invstd = load(saved + channels, channel, live, DOUBLE)
+    scale, beta = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
+    numbers = (load(saved, channel, live, DOUBLE), scale, beta, scalar(slope, DOUBLE))
+
+    if partials is not None:
+        sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
+    else:
+        sum_dz = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        sum_product = sum_dz
+        if mask_bits is not None:
+            ahead = _load_mask_bits(mask_bits, row_starts(begin, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS)
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            if mask_bits is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
+                packed = ahead
+                ahead = _load_mask_bits(
+                    mask_bits, row_starts(tile + step, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS
+                )
+            dz, centred, offsets, mask = _load_gradient(
+                grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+            )  # fmt: skip
+            if dresidual is not None:
+                store(dresidual, offsets, dz, mask)
+            if not TRAINING and dx is not None:
+                store(dx, offsets, dz * scale, mask)
+            sum_dz += dz
+            sum_product += dz * centred
+        sum_dz, sum_product = total(sum_dz, LAYOUT == "planes"), total(sum_product, LAYOUT == "planes")
+
+    if merged is not None:
+        slot = (split * copies + copy) * 2 * channels + channel
+        store(merged, slot, sum_dz, live)
+        store(merged + channels, slot, sum_product, live)
+    if split == 0:
+        if dweight is not None:
+            store(dweight, channel, sum_product * invstd, live & (copy == 0))
+        if dbias is not None:
+            store(dbias, channel, sum_dz, live & (copy == 0))
+    if TRAINING and dx is not None:
+        part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
+        mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
+        for tile in tl.range(begin, end, step, num_stages=STAGES):
+            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            if mask_bits is not None:
+                packed = _load_mask_bits(mask_bits, (start, exists), room, VECTORS)
+            dz, centred, offsets, mask = _load_gradient(
+                grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
+                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+            )  # fmt: skip
+            store(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask)

@@ -1,0 +1,156 @@
+"""Normalize, activate and max-pool channels-last images, and the input's gradient.
+
+A tile's rows are pixels. `choices` has a byte for each output, the place of its maximum in the window, and `winners`
+has the input there. Batch norm's own kernels take the statistics, and sum the gradient over the winners.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.activations.kernels import activate
+from normfuse.ops.routes.batch_norm.kernels_layout import locate, spread
+from normfuse.ops.shared.kernels import await_predecessor, load, scalar, store, zeros
+
+_SIZES = ["pixels", "width", "blocks", "height_in", "width_in", "height_out", "width_out"]
+_DIVISIONS = ["column_magic", "column_shift", "line_magic", "line_shift"]
+
+
+@triton.jit
+def _coordinates(pixel: tl.tensor, height: tl.tensor, width: tl.tensor, divisions: tl.tuple) -> tl.tuple:
+    """The image, line and column of each pixel."""
+    line = ((pixel.to(tl.int64) * divisions[0]) >> divisions[1]).to(tl.int32)
+    image = ((line.to(tl.int64) * divisions[2]) >> divisions[3]).to(tl.int32)
+    return image, line - image * height, pixel - line * width
+
+
+@triton.jit
+def _bytes(offsets: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Keeps each byte with the thread that holds its value."""
+    return tl.max_contiguous(offsets, (1, VECTOR))
+
+
+@triton.jit(do_not_specialize=_SIZES + _DIVISIONS)
+def pool_kernel(
+    x: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    winners: tl.tensor,
+    choices: tl.tensor,
+    slope: tl.tensor,
+    pixels: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    blocks: tl.tensor,
+    height_in: tl.tensor,
+    width_in: tl.tensor,
+    height_out: tl.tensor,
+    width_out: tl.tensor,
+    column_magic: tl.tensor,
+    column_shift: tl.tensor,
+    line_magic: tl.tensor,
+    line_shift: tl.tensor,
+    WINDOW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """WINDOW is the size, stride and padding, each down and across. As in PyTorch, the first maximum wins, or a NaN."""
+    split, first, room, channel, _, live = locate(blocks, width, channels, 1, "rows", VECTOR, BLOCK_COLUMNS, False)
+    # These keep the order of values, and where they make a tie, no gradient passes.
+    RISING: tl.constexpr = ACTIVATION == "relu" or ACTIVATION == "relu6"
+    await_predecessor(DEPENDENT)
+    mean, scale = load(table, channel, live, DOUBLE), load(table + 2 * channels, channel, live, DOUBLE)
+    beta, leak = load(table + 3 * channels, channel, live, DOUBLE), scalar(slope, DOUBLE)
+    for turn in range(RUN):  # Backwards, because the end of the input is still in L2.
+        pixel = ((tl.num_programs(0) // blocks - split) * RUN - 1 - turn) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[
+            :, None
+        ]
+        image, top, left = _coordinates(
+            pixel, height_out, width_out, (column_magic, column_shift, line_magic, line_shift)
+        )
+        top, left = top * WINDOW[2] - WINDOW[4], left * WINDOW[3] - WINDOW[5]
+        best = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        winner, choice, unseen = best, tl.zeros(best.shape, tl.int32), pixel >= 0
+        for place in tl.static_range(tl.constexpr(WINDOW[0] * WINDOW[1])):
+            line, column = top + place // WINDOW[1], left + place % WINDOW[1]
+            inside = (pixel < pixels) & (line >= 0) & (line < height_in) & (column >= 0) & (column < width_in)
+            start = ((image * height_in + line) * width_in + column) * width + first
+            offsets, mask = spread(start, inside, room, VECTOR, BLOCK_COLUMNS)
+            value = load(x, offsets, mask, DOUBLE)
+            activated = activate(tl.fma(value - mean, scale, beta), leak, None if RISING else ACTIVATION)
+            takes = inside & (unseen | (activated > best) | (activated != activated))
+            best, winner = tl.where(takes, activated, best), tl.where(takes, value, winner)
+            choice, unseen = tl.where(takes, place, choice), unseen & ~inside
+        offsets, mask = spread(pixel * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
+        store(out, offsets, activate(best, leak, ACTIVATION if RISING else None), mask)
+        if winners is not None:
+            store(winners, offsets, winner, mask)
+            tl.store(choices + _bytes(offsets, VECTOR), choice.to(tl.uint8), mask)
+
+
+@triton.jit(do_not_specialize=_SIZES + _DIVISIONS)
+def unpool_kernel(
+    dz: tl.tensor,
+    choices: tl.tensor,
+    x: tl.tensor,
+    table: tl.tensor,
+    sums: tl.tensor,
+    dx: tl.tensor,
+    share: tl.tensor,
+    pixels: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    blocks: tl.tensor,
+    height_in: tl.tensor,
+    width_in: tl.tensor,
+    height_out: tl.tensor,
+    width_out: tl.tensor,
+    column_magic: tl.tensor,
+    column_shift: tl.tensor,
+    line_magic: tl.tensor,
+    line_shift: tl.tensor,
+    WINDOW: tl.constexpr,
+    TRAINING: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Each input pixel gathers `dz`, the pooled gradient before the activation, from the windows that chose it."""
+    split, first, room, channel, _, live = locate(blocks, width, channels, 1, "rows", VECTOR, BLOCK_COLUMNS, False)
+    DOWN: tl.constexpr = (WINDOW[0] + WINDOW[2] - 1) // WINDOW[2]
+    ACROSS: tl.constexpr = (WINDOW[1] + WINDOW[3] - 1) // WINDOW[3]
+    await_predecessor(DEPENDENT)
+    scale = load(table + 2 * channels, channel, live, DOUBLE)
+    if TRAINING:
+        mean, invstd = load(table, channel, live, DOUBLE), load(table + channels, channel, live, DOUBLE)
+        mean_dz = load(sums, channel, live, DOUBLE) * scalar(share, DOUBLE)
+        projection = load(sums + channels, channel, live, DOUBLE) * scalar(share, DOUBLE) * invstd * invstd
+    for turn in range(RUN):
+        pixel = ((tl.num_programs(0) // blocks - split) * RUN - 1 - turn) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[
+            :, None
+        ]
+        image, line, column = _coordinates(
+            pixel, height_in, width_in, (column_magic, column_shift, line_magic, line_shift)
+        )
+        line, column = line + WINDOW[4], column + WINDOW[5]
+        own, exists = spread(pixel * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
+        total = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        if TRAINING:
+            total = -mean_dz - (load(x, own, exists, DOUBLE) - mean) * projection
+        for window in tl.static_range(DOWN * ACROSS):
+            top, left = line // WINDOW[2] - window // ACROSS, column // WINDOW[3] - window % ACROSS
+            down, across = line - top * WINDOW[2], column - left * WINDOW[3]
+            covers = (pixel < pixels) & (down < WINDOW[0]) & (across < WINDOW[1])
+            covers &= (top >= 0) & (top < height_out) & (left >= 0) & (left < width_out)
+            start = ((image * height_out + top) * width_out + left) * width + first
+            offsets, mask = spread(start, covers, room, VECTOR, BLOCK_COLUMNS)
+            chosen = tl.load(choices + _bytes(offsets, VECTOR), mask, other=0) == down * WINDOW[1] + across
+            total += tl.where(chosen, load(dz, offsets, mask, DOUBLE), 0)
+        store(dx, own, total * scale, exists)

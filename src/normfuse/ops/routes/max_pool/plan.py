@@ -1,0 +1,154 @@
+"""Tiles and launches for batch norm with a max-pool."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
+from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.routes.batch_norm.layout import division
+from normfuse.ops.routes.batch_norm.plan import BatchNormPlan, Steps
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, same_places
+from normfuse.ops.shared.registered import like_needed
+from normfuse.runtime.launch import Launch
+
+LARGEST_WINDOW = 25
+"""The kernels unroll a window."""
+
+
+class Tiles(NamedTuple):
+    vectors: int
+    """For each thread, in one tile."""
+    warps: int
+    run: int
+    """Consecutive tiles that a program takes."""
+
+
+def choose_tiles(backward: bool) -> Tiles:
+    return Tiles(1, 4, 4 if backward else 2)
+
+
+def _channels_last(shape: Any) -> tuple[int, ...]:
+    return dense_strides(shape, (3, 0, 2, 1))
+
+
+def _pair(value: Any) -> tuple[int, ...]:
+    values = value if isinstance(value, tuple) else (value,)
+    return tuple(map(int, values * (2 // len(values))))
+
+
+def _pooled(length: int, size: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    """With `ceil_mode` the last window may hang over the end, but must start before the padding."""
+    reach = length + 2 * padding - size
+    return (min(reach + stride - 1, length + padding - 1) if ceil_mode else reach) // stride + 1
+
+
+class MaxPoolPlan(Plan):
+    stages = ("pool",)
+    description = "pooled"
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        x, pool = request.operands.x, request.spec.pool
+        assert pool is not None
+        size, stride, padding = map(_pair, (pool.kernel_size, pool.stride or pool.kernel_size, pool.padding))
+        self.window, self.dilation = (*size, *stride, *padding), _pair(pool.dilation)
+        self.input_shape, self.input_strides = x.shape, _channels_last(x.shape)
+        self.shape = (*x.shape[:2], *map(_pooled, x.shape[2:], size, stride, padding, [pool.ceil_mode] * 2))
+        self.strides = _channels_last(self.shape)
+
+        def part(spec: ChainSpec, x: Tensor, strides: tuple[int, ...]) -> BatchNormPlan:
+            return BatchNormPlan(Request(spec, Operands(x), self.profile, False), strides)
+
+        self._statistics = part(ChainSpec(self.spec.norm, role="deferred"), x, self.input_strides)
+        self._winners = part(ChainSpec(self.spec.norm, activation=self.activation), self.placeholder(), self.strides)
+
+    @classmethod
+    def choose(cls, request: Request) -> Plan | Declined:
+        x = request.operands.x
+        # With one channel or one pixel, the strides do not tell the format.
+        if not same_places(x.shape, x.stride(), _channels_last(x.shape)) or x.is_contiguous():
+            return Declined("the max-pool's input is not channels-last")
+        plan = cls(request)
+        if plan.dilation != (1, 1) or plan.window[0] * plan.window[1] > LARGEST_WINDOW:
+            return Declined(f"the max-pool's window is dilated, or has more than {LARGEST_WINDOW} pixels")
+        if plan.profile.needs_int64(x.numel()) or plan.profile.needs_int64(math.prod(plan.shape)):
+            return Declined("the max-pool's kernels use 32-bit offsets")
+        return plan
+
+    def build(self) -> None:
+        self._statistics.build()
+        self._winners.build()
+        self._pool, self._unpool = self._launch(backward=False), self._launch(backward=True)
+        self._sums: dict[tuple[Gradients, bool], Steps] = {}
+
+    def _launch(self, backward: bool) -> Launch:
+        from normfuse.ops.routes.max_pool import kernels
+
+        images, channels, height, width = self.input_shape if backward else self.shape
+        tiles, vector = choose_tiles(backward), math.gcd(channels, 16 // self.dtype.itemsize)
+        columns = min(ceil_power_of_2(channels), 16 * vector)
+        rows, blocks = tiles.vectors * vector * 32 * tiles.warps // columns, cdiv(channels, columns)
+        run = tiles.run if images * height * width > rows else 1
+        sizes = ("height_in", "width_in", "height_out", "width_out")
+        fixed: dict[str, Any] = dict(zip(sizes, (*self.input_shape[2:], *self.shape[2:]), strict=True))
+        fixed["column_magic"], fixed["column_shift"] = division(width)
+        fixed["line_magic"], fixed["line_shift"] = division(height)
+        fixed |= {"TRAINING": self.training} if backward else {"ACTIVATION": self.activation}
+        return Launch(
+            kernels.unpool_kernel if backward else kernels.pool_kernel, self.profile, self.device,
+            programs=blocks * cdiv(images * height * width, rows * run), warps=tiles.warps, tile=rows * columns,
+            double=self.dtype == torch.float64,
+            pixels=images * height * width, width=channels // vector, channels=channels, blocks=blocks, **fixed,
+            WINDOW=self.window, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, RUN=run,
+            DOUBLE=self.dtype == torch.float64, DEPENDENT=self.profile.dependent_launch,
+        )  # fmt: skip
+
+    def _new_outputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, and for backward each window's winning input and its place."""
+        out = self.new_output()
+        if not self.differentiable:
+            return out, None, None
+        return out, torch.empty_like(out), torch.empty_like(out, dtype=torch.uint8)
+
+    def allocate(self) -> tuple[Any, Saved]:
+        out, *others = self._new_outputs()
+        return out, (self._statistics.scratch(4), *others)
+
+    def forward(self, t: Operands) -> tuple[Any, Saved]:
+        out, *others = self._new_outputs()
+        table = self._statistics.forward(t)[1][0]
+        self._pool((t.x, table, out, *others), (t.slope,))
+        return out, (table, *others)
+
+    def backward(
+        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+    ) -> Gradients:
+        (table, winners, choices), key, norm = saved, (needs, fork_grad is not None), self._winners
+        if key not in self._sums:
+            self._sums[key] = norm.steps(
+                backward=True, activation=self.activation, reduces=True, applies=False, merges=True
+            )
+        reduce, merge, _, depth = self._sums[key]
+        assert reduce and merge
+        dz = torch.empty_like(grad) if needs.x and (fork_grad is not None or self.activation) else None
+        partials, sums, scalars = norm.scratch(2 * depth), norm.scratch(2), (t.slope, 1.0)
+        d = Gradients(*like_needed(t.inputs, needs))
+        sources = (grad, fork_grad, winners, None, None, t.weight, t.bias, table)
+        reduce((*sources, None, partials, dz, None, None, None), scalars)
+        merge((None, None, None, None, None, None, None, table, partials, sums, None, None, d.weight, d.bias), scalars)
+        if needs.x:
+            self._unpool((grad if dz is None else dz, choices, t.x, table, sums, d.x), (1 / self._statistics.count,))
+        return d
+
+    def before_pool(self, grad: Tensor, saved: Saved) -> Tensor:
+        choices, (_, size, step_down, step_across, top, left) = saved[2], self.window
+        lines, columns = (torch.arange(count, device=self.device) for count in self.shape[2:])
+        line = lines[:, None] * step_down - top + choices // size
+        column = columns * step_across - left + choices % size
+        images, channels, height, width = self.input_shape
+        places = (line * width + column).reshape(images, channels, -1)
+        spread = grad.new_zeros(images, channels, height * width).scatter_add(2, places, grad.reshape(places.shape))
+        return spread.view(self.input_shape)

@@ -1,0 +1,1 @@
+"""The route for small batches: one launch forward, and two backward."""

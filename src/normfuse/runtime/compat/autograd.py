@@ -1,0 +1,68 @@
+"""The backward pass under way, and autograd's nodes and hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from normfuse.runtime.compat import find
+from normfuse.runtime.compat.modes import transformed
+
+_is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+_is_zeros = find("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
+_saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
+backward_pass = find("_C._current_graph_task_id", lambda: 0)
+_will_execute = find("_C._will_engine_execute_node", lambda node: True)
+_is_whole_backward = find("autograd._is_checkpoint_valid", lambda: False)
+keeps_graph = find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def in_backward() -> bool:
+    return backward_pass() != -1
+
+
+def is_partial_backward() -> bool:
+    """Whether the backward pass under way was asked for the gradients of certain tensors only."""
+    return not _is_whole_backward()
+
+
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """The dict in which `register_hook` will put this tensor's hooks."""
+    tensor.register_hook(id).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def backward_of(node: Any) -> Callable[..., Any] | None:
+    """The `backward` of this one node of an autograd graph, if it is an `autograd.Function`'s."""
+    return node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass under way needs the gradient that goes to this autograd node."""
+    try:
+        return node is not None and _will_execute(node)
+    except RuntimeError:  # It is a leaf that `autograd.grad` asked for.
+        return True
+
+
+def needs_reference_backward(plan: Any, *grads: torch.Tensor | None) -> bool:
+    """Whether this backward pass is itself differentiated, batched or traced, or has a gradient with no memory."""
+    if hasattr(plan, "registered"):  # Such a plan exists to be traced.
+        return False
+    for grad in grads:
+        if grad is not None and (type(grad) is not torch.Tensor or _is_batched(grad) or _is_zeros(grad)):
+            return True
+    return torch.is_grad_enabled() or transformed()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which serves torch.func alone."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)

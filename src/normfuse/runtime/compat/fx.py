@@ -1,0 +1,67 @@
+"""What Dynamo leaves in the graphs that it captures."""
+
+import re
+from typing import Any
+
+import torch
+
+from normfuse.runtime.compat import find
+
+MODE_SWITCHES = [
+    find(name, None)
+    for name in ("amp.autocast_mode._enter_autocast", "amp.autocast_mode._exit_autocast", "_C._set_grad_enabled")
+]
+"""What Dynamo puts in a graph for `with autocast()` and `with no_grad()`."""
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake tensor, or other value, that Dynamo saw at this node."""
+    return node.meta.get("example_value")
+
+
+def set_example_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def is_plain(example: torch.Tensor) -> bool:
+    """Whether an example value stands for a dense tensor of no subclass."""
+    return type(example) is torch._subclasses.FakeTensor and example.layout == torch.strided
+
+
+def module_path(node: torch.fx.Node) -> str:
+    """The dotted name of the submodule whose `forward` made this node, from a source like `L['model'].layer[0]`."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    words = re.findall(r"\w+", stack[-1][0].partition("]")[2]) if stack else []
+    return ".".join(word for word in words if word != "_modules")
+
+
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    """Whether a graph input is a module's buffer. Dynamo names inputs after the path that it read them from."""
+    return "_buffers_" in str(placeholder.target)
+
+
+def is_wrapped_number(node: torch.fx.Node) -> bool:
+    """Whether a graph input is a Python float that has changed between calls, which Dynamo passes in a CPU tensor."""
+    argument: Any = node.meta.get("grapharg")
+    return getattr(argument, "pass_arg_as_tensor", False) and not argument.is_tensor
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def is_usage_log(target: Any) -> bool:
+    """torchvision's operators report their first use, which tracing has done already."""
+    return target is torch._C._log_api_usage_once
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_checkpoint(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+
+
+def has_checkpoint_context(body: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in body.meta

@@ -1,0 +1,49 @@
+"""Inductor's settings, and its entry point."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def shorten_inductors_messages() -> None:
+    """For a log line, Inductor 2.11 prints all that precedes an operator which is new to it, along every path.
+
+    Its own kernels end that recursion, but with registered operators from end to end it takes hours. 2.14 is mended.
+    """
+    if torch.__version__ < "2.14":
+        from torch._inductor.exc import OperatorIssue
+
+        OperatorIssue.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")  # type: ignore[method-assign]
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """What torch.compile's `mode` and `options` ask of Inductor."""
+    from torch import _inductor
+
+    settings = dict(_inductor.list_mode_options(mode)) if mode else {}
+    if mode and mode.endswith("no-cudagraphs"):
+        settings["triton.cudagraphs"] = False
+    return settings | {name.replace("-", "_"): value for name, value in (options or {}).items()}
+
+
+def has_say_on_cuda_graphs(settings: dict[str, Any]) -> bool:
+    """Whether the user has asked for Inductor's CUDA graphs, or for none."""
+    from torch._inductor import config
+
+    return "triton.cudagraphs" in settings or config.triton.cudagraphs
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, settings)
+
+
+def keeping_saved_tensors() -> contextlib.AbstractContextManager:
+    """A backward pass compiled inside may not overwrite its saved tensors, and so can run with `retain_graph`."""
+    from unittest import mock
+
+    return mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])

@@ -1,0 +1,74 @@
+"""Who is watching a call: tracers, transforms and dispatch modes."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from normfuse.runtime.compat import find
+
+capturing = False
+"""Whether the frame that Dynamo traces is one of `fuse`. Dynamo traces one at a time."""
+_transforms_active = find("_C._are_functorch_transforms_active", lambda: False)
+_dispatch_depth = find("_C._len_torch_dispatch_stack", lambda: 0)
+_dispatch_mode = find("_C._get_dispatch_mode", lambda key: None)
+_TRACING_MODES = [find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+_jit_tracing = find("_C._is_tracing", torch.jit.is_tracing)
+_fx_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
+_compiling_context = find("_guards.TracingContext.try_get", lambda: None)
+find("autograd.forward_ad._current_level", None)
+
+
+def observed() -> bool:
+    """Whether a dispatch mode or torch.fx watches the calls. Dynamo cannot run under either."""
+    return _dispatch_depth() > 0 or _fx_tracing()
+
+
+def transformed() -> bool:
+    """Whether PyTorch must see every operator: under torch.func, forward AD, or any kind of tracing."""
+    return (
+        _transforms_active()
+        or getattr(forward_ad, "_current_level", -1) >= 0
+        or _jit_tracing()
+        or (_dispatch_depth() > 0 and any(_dispatch_mode(key) is not None for key in _TRACING_MODES))
+    )
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or transformed()
+
+
+def recording_for_compiler() -> bool:
+    """Whether torch.compile runs this call on stand-ins for its tensors, with no transform that needs more."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and not capturing
+        and _compiling_context() is not None
+        and _dispatch_depth() > 0
+        and any(_dispatch_mode(key) is not None for key in _TRACING_MODES)
+        and not (
+            torch.compiler.is_exporting() or _transforms_active() or getattr(forward_ad, "_current_level", -1) >= 0
+        )
+    )
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether this is what a tracer puts in the place of a tensor of no subclass."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def depends_on_data(tensor: Any) -> bool:
+    """Whether a stand-in has a size that is known only when the graph runs."""
+    return isinstance(tensor, torch.Tensor) and any(
+        isinstance(size, torch.SymInt) and size.node.hint is None for size in tensor.shape
+    )
+
+
+def size_hint(size: Any) -> int:
+    """The value that a symbolic size had when it was traced, or 0 if it depends on data. This adds no guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def is_mutating(operator: Any) -> bool:
+    return operator._schema.is_mutable

@@ -1,0 +1,43 @@
+"""How `nn.Module` is called, and what it holds."""
+
+from typing import Any
+
+import torch
+
+from normfuse.runtime.compat import find
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute that `Module.__call__` calls if it is set. Copies and pickles leave it out."""
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which DataParallel makes a shallow copy of a module."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
+find(f"nn.Module.{CALL_OVERRIDE}", None)
+find(f"nn.Module.{REPLICATE}", None)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own) or any(_GLOBAL_HOOKS)
+
+
+def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks around its `forward`, as calling a stock module does."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or type(module).__name__ == "OptimizedModule"
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def check_dimensions(batch_norm: Any, input: torch.Tensor) -> None:
+    batch_norm._check_input_dim(input)
+
+
+def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its own buffers."""
+    return module._buffers

@@ -1,0 +1,45 @@
+"""Tensors' version counters, memory and formats."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from normfuse.runtime.compat import find
+
+_suggested_format = find("_prims_common.suggest_memory_format", lambda tensor: torch.contiguous_format)
+leaky_relu = find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
+_TensorGuards = find("_C._dynamo.guards.TensorGuards", None)
+_storage_at = find("_C._construct_storage_from_data_pointer", None)
+multiply_each = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been written to in place."""
+    return tensor._version
+
+
+def borrow(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory that does not keep it allocated, and has a version counter of its own."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    storage = _storage_at(tensor.data_ptr(), tensor.device, reach * tensor.element_size() if tensor.numel() else 0)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """One C++ call that says whether other tensors have these types, dtypes, devices, shapes, strides and flags."""
+    plain = all(
+        type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors
+    )
+    if _TensorGuards is None or not plain or len(set(map(id, tensors))) < len(tensors):  # It refuses repeats.
+        return None
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_base", tensor) is not None
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether a convolution takes `tensor` for channels-last. Dimensions of size 1 have a say in that."""
+    return _suggested_format(tensor) != torch.contiguous_format
