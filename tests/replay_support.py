@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normfuse.graph.replay import call, policy
+from normfuse.graph.replay import call, clock, policy
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
 
@@ -126,17 +126,17 @@ class StandIn:
 
 
 def recordings(model):
-    return model._compiled_call_impl.runner.replays.recordings()
+    return model._compiled_call_impl.region.runner.replays.recordings()
 
 
 def reasons(model):
-    return " ".join(model._compiled_call_impl.runner.replays.latest)
+    return " ".join(model._compiled_call_impl.region.runner.replays.latest)
 
 
 def turn_on(monkeypatch):
     """The second call of a kind is recorded. Returns a list with one entry for each forward pass that is replayed."""
     monkeypatch.setenv("NORMFUSE_REPLAY", "1")
-    monkeypatch.setattr(policy, "CPU_SHARE", 0)  # Other tests share the device.
+    monkeypatch.setattr(clock, "CPU_SHARE", 0)  # Other tests share the device.
     monkeypatch.setattr(policy, "ORDINARY_CALLS", 1)
     monkeypatch.setattr(policy, "MOST_ORDINARY_CALLS", 1)
     main = threading.current_thread()

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 import torch
+from batch_norm_support import forked
 from support import run_python
 
 import normfuse
-from normfuse.ops.batch_norm import chain
 from normfuse.ops.neighbours import broadcast
 
 
@@ -28,7 +28,7 @@ def batch_norm(x, activation="relu", residual=False, training=True):
 def forked(*shape):
     """Its backward pipelines four inputs. Where the channels fill the cores, it has the largest tiles too."""
     x, residual = empty(*shape), empty(*shape)
-    outputs = chain(x, None, None, None, None, True, 0.1, 1e-5, residual, "silu", 0.0, fork=True)
+    outputs = forked(x, None, None, None, None, True, 0.1, 1e-5, "silu", residual)
     return outputs[0] + outputs[1]
 
 

@@ -174,13 +174,13 @@ def test_an_error_after_a_graph_break_updates_no_buffer_twice():
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-def test_endless_recompiling_warns_and_runs_unfused(traces):
+def test_endless_recompiling_warns_and_leaves_the_parts_to_be_regions(traces):
     fused, stock = pair(Model(lambda m, x: m.bn(x) * len(m.label)))
-    with pytest.warns(RuntimeWarning, match="runs unfused"):
+    with pytest.warns(RuntimeWarning, match="Model is no longer traced"):
         for count in range(14):
             fused.label = stock.label = "x" * count
             assert_same_step(fused, stock, batch())
-    assert len(traces) == 11
+    assert len(traces) == 11 + 1
 
 
 def test_dynamos_settings_are_left_alone(models):
@@ -200,7 +200,7 @@ def flop_counted(model, x):
         lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
         lambda model, x: torch.export.export(model, (x,)).module()(x),
         lambda model, x: torch.jit.trace(model, x, check_trace=False)(x),
-        lambda model, x: torch.fx.symbolic_trace(nn.Sequential(model))(x),
+        lambda model, x: normfuse.unfuse(torch.fx.symbolic_trace(nn.Sequential(model)))(x),
         lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
         lambda model, x: torch.func.jvp(model, (x,), (x,))[1],
         flop_counted,

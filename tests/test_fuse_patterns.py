@@ -201,9 +201,10 @@ def test_momentum_none_in_a_forward_of_its_own_is_right_and_explained():
     fused, stock = pair(model)
     for _ in range(2):
         assert_same_step(fused, stock, batch())
-    assert all(
-        "momentum=None" in entry.reason for entry in normfuse.explain(fused, batch()).skipped if entry.name == "bn"
-    )
+    report = normfuse.explain(fused, batch())
+    assert [entry.name for entry in report.fused] == ["bn2"]
+    [skipped] = report.skipped
+    assert skipped.name == "bn" and "does not trace in one piece" in skipped.reason and "norm_act.py" in skipped.reason
 
 
 def test_our_own_modules_are_fused_inside_a_fused_model():
@@ -244,7 +245,9 @@ def test_second_derivatives_are_eagers(wiring):
     for model in pair(Model(wiring)):
         [dx] = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
         found.append(torch.autograd.grad(dx.square().sum(), [x, *model.parameters()]))
-    torch.testing.assert_close(*found)
+    # As one vector, since the gradient of a bias before a norm is all rounding noise.
+    ours, eagers = (torch.cat([gradient.flatten() for gradient in gradients]) for gradients in found)
+    assert (ours - eagers).norm() <= 1e-12 * eagers.norm()
 
 
 def test_autocast_gives_eagers_dtypes(launches):

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph.replay import policy
+from normfuse.graph.replay import clock, policy
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
 
@@ -363,7 +363,7 @@ def test_it_does_not_replay_where_that_is_off_or_would_not_pay_until_that_change
         elif limit == "room":
             limited.setattr(type(cuda_graphs.recorder(batch().device)), "room", lambda self: -(1 << 40))
         else:
-            limited.setattr(policy, limit, 1e9 if limit == "CPU_SHARE" else 0)
+            limited.setattr(*((clock, limit, 1e9) if limit == "CPU_SHARE" else (policy, limit, 0)))
         for _ in range(2):
             assert_same_step(*models, batch())
     assert not replays and reason in reasons(models[0])
@@ -453,9 +453,9 @@ def test_a_capture_that_fails_warns_and_leaves_all_working(monkeypatch, replays)
 
 RUNS_OUT = """
 import copy, torch, normfuse
-from normfuse.graph.replay import policy
+from normfuse.graph.replay import clock, policy
 from normfuse.runtime import cuda_graphs
-policy.CPU_SHARE, policy.RETRY_CALLS = 0, 0
+clock.CPU_SHARE, policy.RETRY_CALLS = 0, 0
 total, failed = torch.cuda.mem_get_info()[1], []
 
 def capped(function):

@@ -12,6 +12,7 @@ from normfuse.functional import (
 from normfuse.graph.capture.install import fuse, unfuse
 from normfuse.graph.explain import explain
 from normfuse.graph.report import Report
+from normfuse.graph.status import status
 from normfuse.ops.finalize import batch_norm_finalize
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import gate_blend_normalize, normalize
@@ -35,5 +36,6 @@ __all__ = [
     "normalize",
     "residual_unit",
     "soft_margin_loss",
+    "status",
     "unfuse",
 ]

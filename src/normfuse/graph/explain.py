@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,13 +13,14 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.capture import install
+from normfuse.graph.capture.region import Region
 from normfuse.graph.fusion import Fusion, fusion_at
 from normfuse.graph.report import Entry, Report
 from normfuse.ops import normalize, soft_margin
-from normfuse.ops.chain import dispatch, modules, stages
+from normfuse.ops.chain import dispatch, reference, stages
 from normfuse.ops.chain.plan import Declined
 from normfuse.ops.chain.spec import ChainSpec, Operands
-from normfuse.runtime import cuda_graphs
+from normfuse.runtime import backend, cuda_graphs, profiles
 from normfuse.runtime.compat.fx import module_path
 from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm
 
@@ -28,6 +30,8 @@ _OTHER_NORMS: dict[Any, str] = {
     **dict.fromkeys((nn.LayerNorm, F.layer_norm), "layer_norm"),
     **dict.fromkeys((nn.RMSNorm, F.rms_norm, torch.rms_norm), "rms_norm"),
 }
+_UNSEEN = "it did not run, or ran outside the captured graphs; TORCH_LOGS=graph_breaks shows where those end"
+_ON_A_GPU = "No kernel runs on the CPU. This is what fuse would do with the same call on a Hopper GPU."
 _NO_KERNEL = "normfuse has no kernel for this kind of norm"
 
 Step = tuple[ChainSpec, dispatch.Decision, bool]
@@ -39,7 +43,6 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     The model need not be fused. It runs once; its buffers and the random number generators are then put back.
     """
-    from normfuse.graph.capture.runner import Runner
     from normfuse.graph.passes import rewrite
     from normfuse.graph.replay.eligibility import traits
     from normfuse.graph.replay.policy import why_not_now
@@ -48,7 +51,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     notes = _Notes()
     replays: list[str] = []
 
-    def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compiler(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graphs = rewrite(module, make=notes.new_op)
         if any(isinstance(value, torch.Tensor) and cuda_graphs.recorder(value.device) for value in inputs):
             reason = why_not_now() or traits(module.graph).obstacle
@@ -58,15 +61,19 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             notes.instrument(graph)
         return module.forward
 
-    runner = Runner(backend)
-    with _state_restored(model):
+    with _state_restored(model), install.fused_meanwhile(model, lambda: Region(compiler)):
         notes.read_names(model)
-        runner.call(model, args, kwargs)
+        model(*args, **kwargs)
+        regions = install.regions(model)
     for name, module in model.named_modules():
         if name not in notes.entries and (kind := _kind_of_norm(module)):
-            reason = _why_unseen(module, runner.failures) if kind == "batch_norm" else _NO_KERNEL
+            reason = _why_unseen(name, regions) if kind == "batch_norm" else _NO_KERNEL
             notes.entries[name] = Entry(name, (kind,), None, reason)
-    return Report(tuple(notes.entries.values()), tuple(replays))
+    return Report(tuple(notes.entries.values()), tuple(replays), _ON_A_GPU * notes.imagines)
+
+
+def _has_no_gpu(x: Any) -> bool:
+    return x.device.type == "cpu" and backend.backend() == "auto"
 
 
 class _NotingOp(dispatch.ChainOp):
@@ -80,9 +87,16 @@ class _NotingOp(dispatch.ChainOp):
             self._steps.append((self.spec, decision, False))
         return decision
 
+    def plan(self, t: Operands, traced: bool) -> dispatch.Decision:
+        imagined = _has_no_gpu(t.x) and t.x.numel() > 0
+        return self.choose(t, profiles.PROFILES["nvidia"]) if imagined else super().plan(t, traced)
+
     def execute(self, decision: dispatch.Decision, t: Operands) -> Any:
         self._steps.append((self.spec, decision, True))
-        return super().execute(decision, t)
+        if isinstance(decision, Declined) or not _has_no_gpu(t.x):
+            return super().execute(decision, t)
+        out = reference.forward(self.spec, t)
+        return (out, None) if self.spec.role == "deferred" else out
 
 
 class _Notes:
@@ -90,6 +104,7 @@ class _Notes:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        self.imagines = False
         self._steps: list[Step] = []
         self._owners: dict[int, str] = {}
         self._norms: set[str] = set()
@@ -119,6 +134,7 @@ class _Notes:
         side_path, side_remarks = (side.path, side.remarks) if side else (path, [])
 
         def chain(t: Operands, *shortcut: Operands) -> Any:
+            self.imagines |= _has_no_gpu(t.x)
             try:
                 result = op(t, *shortcut)
                 for operands in shortcut:
@@ -156,6 +172,8 @@ class _Notes:
                 plan: Any = soft_margin.find_plan(*arguments)
             else:
                 plan = normalize.find_plan(*normalize.operands(*arguments[:3]), *arguments[3:])
+            if _has_no_gpu(arguments[0]):
+                self.imagines, plan = True, types.SimpleNamespace(description="one pass")
             name = self._name(path, ops[-1])
             self.entries[name] = Entry(
                 name, ops, *((None, plan) if isinstance(plan, str) else (plan.description, None))
@@ -180,12 +198,15 @@ def _kind_of_norm(module: nn.Module) -> str | None:
     return next(kinds, "frozen_batch_norm" if frozen else None)
 
 
-def _why_unseen(module: Any, failures: list[Exception]) -> str:
-    if modules.is_cumulative(module) and not failures:
-        return "with momentum=None, a forward of its own that reads the batch counter on the host cannot be captured"
-    if failures:
-        return str(failures[0]).strip().partition("\n")[0]
-    return "it did not run, or ran outside the captured graphs; TORCH_LOGS=graph_breaks shows where those end"
+def _why_unseen(name: str, regions: dict[str, Region]) -> str:
+    """From the innermost region around the norm that was called."""
+    for _ in range(name.count(".") + 2):
+        if (region := regions.get(name)) and region.calls:
+            if region.runner is None:
+                return region.latest.partition(": ")[2]
+            return next(iter(region.runner.closed.values()), _UNSEEN)
+        name = name.rpartition(".")[0]
+    return _UNSEEN
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -8,7 +9,7 @@ class Entry:
     """One chain of a model. Routes and reasons are for people, and their wording may change."""
 
     name: str
-    """The batch norm's name in the model."""
+    """The norm's name in the model."""
     ops: tuple[str, ...]
     """The operators of the chain, in order."""
     route: str | None
@@ -24,6 +25,8 @@ class Report:
     entries: tuple[Entry, ...]
     replay: tuple[str, ...] = ()
     """On a GPU, for each captured graph: whether it may be replayed as a CUDA graph, or why not."""
+    note: str = ""
+    """Where no kernel can run: that the entries say what would happen on a GPU."""
 
     @property
     def fused(self) -> list[Entry]:
@@ -36,6 +39,10 @@ class Report:
     def __repr__(self) -> str:
         rows = [("name", "ops", "route", "reason")]
         rows += [(e.name, " + ".join(e.ops), e.route or "not fused", e.reason or "") for e in self.entries]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self.replay, f"{len(self.fused)} of {len(self.entries)} chains fused"])
+        total = f"{len(self.fused)} of {len(self.entries)} chains fused"
+        return "\n".join([*table(rows), *self.replay, *filter(None, [self.note]), total])
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -131,6 +131,10 @@ class Recorder:
         spare = free + torch.cuda.memory_reserved(self.device) - self.allocated() - self.held()
         return min(int(total * MEMORY_SHARE) - self.held(), spare // 2)
 
+    def has_memory_to_spare(self) -> bool:
+        """Whether a step that needed twice the memory would still fit."""
+        return torch.cuda.max_memory_allocated(self.device) < torch.cuda.mem_get_info(self.device)[0]
+
     @contextlib.contextmanager
     def on_capture_stream(self) -> Iterator[None]:
         """Work inside follows, and is followed by, that of the current stream."""

@@ -14,6 +14,8 @@ from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+count = [0]
+"""Of launches so far, by which a caller can tell that a kernel ran."""
 _launched: set[Any] = set()
 """Triton unloads a kernel when it is freed, and its cache drops one of two that threads compiled at once. Direct
 launches and CUDA graphs hold only a kernel's address, so every kernel that has run stays here."""
@@ -75,6 +77,7 @@ class Launch:
         self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
+        count[0] += 1
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # The kept kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
         aligned = gcd(16, *pointers) == 16

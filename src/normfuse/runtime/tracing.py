@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from normfuse.runtime import backend
 from normfuse.runtime.compat import modes
@@ -20,7 +19,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls an operator from code that Dynamo traces, as one node. Use it after `keeps_whole` or `prepare`."""
-    return OPERATORS[name](*map_aggregate(arguments, specialized))
+    return OPERATORS[name](*map(specialized, arguments))
 
 
 def specialized(value: Any) -> Any:

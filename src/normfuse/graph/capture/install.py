@@ -1,38 +1,49 @@
-"""`fuse` and `unfuse`: what they put on a model, and how that follows its copies."""
+"""`fuse` and `unfuse`: the entries that they put on a model's modules, and how those follow its copies."""
 
-import itertools
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from normfuse.runtime import backend
-from normfuse.runtime.compat.modes import is_traced, observed
-from normfuse.runtime.compat.modules import CALL_OVERRIDE, REPLICATE, call_unfused, is_compiled
-from normfuse.runtime.profiles import Unsupported
+from normfuse.graph.capture.idle import IdleWarning
+from normfuse.graph.capture.norms import has_forward, holders
+from normfuse.graph.capture.region import Region
+from normfuse.runtime.compat.modules import CALL_OVERRIDE, REPLICATE, call_unfused, is_compiled, is_initialized
 
 M = TypeVar("M", bound=nn.Module)
 
+_ENTRY = "_fused_call"
+"""Copies and pickles leave `CALL_OVERRIDE` out, so the entry is kept under this name too."""
+
 
 def fuse(model: M) -> M:
-    """Makes calls of `model` use the fused operators. Works in place, and returns `model`.
+    """Makes `model` and its parts use the fused operators. Works in place, and returns `model`.
 
-    The model keeps its class, parameters, buffers and hooks. Its `forward` is captured on the first call.
+    The model keeps its class, parameters, buffers and hooks. Each `forward` is captured on its first call.
     """
     check_model(model)
     if not is_fused(model):
-        _install(model, _Entry(model))
+        entry = _Entry(model, Region())
+        if is_initialized(model):  # A copy is fused while it is still empty. Its parts then fuse themselves.
+            entry.warning = IdleWarning(model, regions)
+    if is_initialized(model):
+        _cover(model, Region)
     return model
 
 
 def unfuse(model: M) -> M:
     """Undoes `fuse`, in place, and returns `model`."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    _check_type(model)
     for module in model.modules():
-        for name in (CALL_OVERRIDE, REPLICATE):
-            if isinstance(vars(module).get(name), _Attached):
-                del vars(module)[name]
+        entry = vars(module).pop(_ENTRY, None)
+        if entry is not None and entry.warning is not None and entry.module is module:
+            entry.warning.remove()
+        if is_fused(module):
+            del vars(module)[CALL_OVERRIDE]
     return model
 
 
@@ -44,87 +55,88 @@ def is_fused(model: nn.Module) -> bool:
     return isinstance(vars(model).get(CALL_OVERRIDE), _Entry)
 
 
+def regions(model: nn.Module) -> dict[str, Region]:
+    """The regions of a model and its parts, by their modules' names."""
+    _check_type(model)
+    return {name: vars(module)[CALL_OVERRIDE].region for name, module in model.named_modules() if is_fused(module)}
+
+
 def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    if is_compiled(model) or (vars(model).get(CALL_OVERRIDE) and not is_fused(model)):
+    _check_type(model)
+    if is_compiled(model):
         raise ValueError("model is already compiled or scripted, but must be a plain torch.nn.Module")
 
 
-def why_idle(model: nn.Module, args: tuple, kwargs: dict[str, Any], first: bool) -> str | None:
-    """Why no kernel would run in this call, judging by the devices of its tensors and of the model's first."""
-    reason = None
-    state = itertools.islice(itertools.chain(model.parameters(), model.buffers()), 1)
-    for value in itertools.chain(args, kwargs.values(), state):
-        if isinstance(value, torch.Tensor):
-            reason = backend.why_not(value.device, wait=not first)
-            if reason is None:
-                return None
-    return reason
+def _check_type(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def _install(model: nn.Module, entry: "_Entry") -> None:
-    vars(model)[CALL_OVERRIDE] = entry
-    vars(model)[REPLICATE] = _Replicator(model)
+@contextlib.contextmanager
+def fused_meanwhile(model: nn.Module, new_region: Callable[[], Region]) -> Iterator[None]:
+    """Inside, the model has regions of the caller's own, whether or not it is fused."""
+    names = (CALL_OVERRIDE, _ENTRY)
+    plain = [module for module in model.modules() if not is_compiled(module)]
+    before = [{name: vars(module).pop(name) for name in names if name in vars(module)} for module in plain]
+    try:
+        _Entry(model, new_region())
+        _cover(model, new_region)
+        yield
+    finally:
+        for module, attributes in zip(plain, before, strict=True):
+            for name in names:
+                vars(module).pop(name, None)
+            vars(module).update(attributes)
 
 
-class _Attached:
-    """An attribute of a fused model. A copy or a pickle of it is "that attribute of `fuse(the model's copy)`"."""
+def _cover(model: nn.Module, new_region: Callable[[], Region]) -> None:
+    """Gives an entry to each part that holds a norm, and that can be called."""
+    for module in holders(model):
+        if has_forward(module) and not is_fused(module):
+            _Entry(module, new_region())
 
-    attribute: str
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+class _Entry:
+    """What a call of a fused module runs."""
+
+    is_entry = True
+
+    def __init__(self, module: nn.Module, region: Region) -> None:
+        self.module, self.region = module, region
+        self.warning: IdleWarning | None = None
+        vars(module)[CALL_OVERRIDE] = vars(module)[_ENTRY] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if torch.compiler.is_dynamo_compiling():
+            return call_unfused(module, args, kwargs)
+        # DataParallel and meta-learning libraries clone a module by copying its attributes, this entry among them.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not module and isinstance(caller, nn.Module) and vars(caller).get(CALL_OVERRIDE) is self:
+            module = caller
+            for part in filter(is_fused, caller.modules()):
+                if vars(part)[CALL_OVERRIDE].module is not part:
+                    _Entry(part, vars(part)[CALL_OVERRIDE].region)
+        return self.region.call(module, args, kwargs, _refresh)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (_FusedAgain(self.model), self.attribute)
+        """A copy or a pickle of an entry is "that attribute of `fuse(the module's copy)`"."""
+        return getattr, (_FusedAgain(self.module), CALL_OVERRIDE)
+
+
+def _refresh(module: nn.Module, region: Region) -> None:
+    """Before a region is traced: parts may have been replaced since `fuse`."""
+    _cover(module, region.new_like)
+    # Earlier releases' pickles put this method among the attributes, where a shallow copy would keep it bound.
+    if isinstance(vars(module).get(REPLICATE), types.MethodType):
+        del vars(module)[REPLICATE]
 
 
 class _FusedAgain:
-    """Becomes `fuse(model)` when copied or unpickled. The model's copy exists by then, though it is still empty."""
+    """Becomes `fuse(module)` when copied or unpickled. The module's copy exists by then, though it is still empty."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return fuse, (self.model,)
-
-
-class _Entry(_Attached):
-    """What a call of a fused model runs."""
-
-    attribute = CALL_OVERRIDE
-
-    def __init__(self, model: nn.Module, runner: Any = None) -> None:
-        super().__init__(model)
-        self._runner = runner
-
-    @property
-    def runner(self) -> Any:
-        if self._runner is None:
-            from normfuse.graph.capture.runner import Runner
-
-            self._runner = Runner()
-        return self._runner
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        if not (is_traced() or observed()):
-            reason = why_idle(model, args, kwargs, first=self._runner is None)
-            if reason is None and not self.runner.gave_up:
-                return self.runner.call(model, args, kwargs)
-            if reason is not None and backend.backend() == "triton":
-                raise Unsupported(f"NORMFUSE_BACKEND is triton, but {reason}")
-        return call_unfused(model, args, kwargs)
-
-
-class _Replicator(_Attached):
-    """Binds DataParallel's replicas to themselves. They share the model's attributes, and would run the model."""
-
-    attribute = REPLICATE
-
-    def __call__(self) -> nn.Module:
-        replica = getattr(type(self.model), REPLICATE)(self.model)
-        if is_fused(self.model):
-            _install(replica, _Entry(replica, vars(self.model)[CALL_OVERRIDE].runner))
-        return replica
+        return fuse, (self.module,)

@@ -1,24 +1,28 @@
-"""Runs a model's `forward` through TorchDynamo and a backend."""
+"""Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
 import itertools
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from normfuse.graph import passes
+from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.capture.precompile import precompiler
+from normfuse.graph.fusion import is_fused
 from normfuse.graph.passes.checkpoints import LeaveAlone
 from normfuse.graph.replay import eligibility
-from normfuse.graph.replay.policy import Replays
+from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
 from normfuse.ops.chain.modules import capturable_forward
-from normfuse.runtime.compat.dynamo import capture
-from normfuse.runtime.compat.modules import call_unfused, has_hooks
+from normfuse.runtime import cuda_graphs, launch
+from normfuse.runtime.compat import dynamo
+from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 
 RECOMPILES_IN_A_ROW = 10
 _serial_numbers = itertools.count()
@@ -29,111 +33,140 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
 
 
-def _fusing(replays: "weakref.ref[Replays]") -> Callable[..., Any]:
-    def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        precompile, owner = precompiler(passes.rewrite(module)), replays()
-        run = owner.wrap(module.forward, eligibility.traits(module.graph)) if owner else module.forward
+class _Call:
+    """What one call of a region came across."""
 
-        def call(*arguments: Any) -> Any:
-            precompile()
-            return run(*arguments)
+    def __init__(self, training: bool, refresh: Callable[[], None] | None = None) -> None:
+        self.training, self.refresh = training, refresh
+        self.traced = False
+        self.failure: Exception | None = None
+        self.graphs: list[_Graph] = []
 
-        return call
 
-    return backend
+class _Graph:
+    """What Dynamo calls. Its caches outlive the model, so this refers to the runner only weakly."""
+
+    def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule) -> None:
+        graphs = passes.rewrite(module)
+        self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
+        self.launches = False
+        """Whether any of those has been seen to run a kernel."""
+        self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
+        self.device, owner = traits.device, runner()
+        self._run = owner.replays.wrap(module.forward, traits) if owner else module.forward
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._precompile()
+        before, result = launch.count[0], self._run(*arguments)
+        self.launches |= launch.count[0] != before
+        if runner := self._runner():
+            runner.latest.graphs.append(self)
+        return result
 
 
 class Runner:
-    """One model's captured graphs. It holds no reference to the model, so replicas share it."""
+    """One region's graphs. Once it is closed it traces nothing new, but still uses the graphs that it has."""
 
-    def __init__(self, backend: Callable[..., Any] | None = None) -> None:
+    def __init__(self, compiler: Callable[..., Any] | None) -> None:
         self.replays = Replays()
-        self.failures: list[Exception] = []
-        """Why frames ran unfused, in the last call that traced any."""
-        self.gave_up = False
-        self._backend = backend or _fusing(weakref.ref(self.replays))
+        self.closed: dict[bool, str] = {}
+        """In training mode and in eval mode: why nothing more is traced."""
+        self.has_fused = False
+        self.latest = _Call(True)
+        self._compiler = compiler
         self._captured: Callable[..., Any] | None = None
-        self._traced = False
+        self._shapes: dict[Any, torch.Size] = {}
         self._streak = 0
+        self._has_graphs = False
 
-    def call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """`model(*args, **kwargs)`. The model's own hooks stay outside Dynamo."""
-        if not has_hooks(model):
-            return self._run(model, args, kwargs)
-        # The hook machinery looks `forward` up first of all, so a stand-in need not outlast that look-up.
-        stand_in = _StandIn(self, model)
-        vars(model)["forward"] = stand_in
-        try:
-            return call_unfused(model, args, kwargs)
-        finally:
-            stand_in.leave()
-
-    def _run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        captured = self._captured or self._capture()
-        self._traced = False
+    def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
+        call = self.latest = _Call(model.training, refresh)
         self.replays.count_call()
+        if call.training in self.closed and not self._has_graphs:
+            call.refresh = None
+            return model.forward(*args, **kwargs)
+        if has_saved_tensor_hooks():
+            dynamo.keep_cache_order()
         try:
-            result = captured(model, args, kwargs)
-        except Exception:
-            if self._traced and not self.failures:
-                self._captured = None  # Dynamo may have given the frame up for good over one bad input.
-            raise
-        self._streak = self._streak + 1 if self._traced else 0
-        if self._traced:
-            self._review(model)
+            result = (self._captured or self._capture())(model, args, kwargs)
+        finally:
+            call.refresh, failure, call.failure = None, call.failure, None
+        # The input was good, so any failure was the trace's own.
+        self._streak = self._streak + 1 if call.traced else 0
+        if failure is not None:
+            self._close(model, dynamo.summary(failure), warn=not dynamo.is_graph_break(failure, LeaveAlone))
+        elif self._streak > RECOMPILES_IN_A_ROW:
+            self._close(model, f"it was traced anew on {self._streak} calls in a row; TORCH_LOGS=recompiles shows why")
+        elif call.traced and not (self._compiler or is_holder(model) or any(graph.operators for graph in call.graphs)):
+            self._close(model, "it has nothing to fuse", warn=False)
+            self._has_graphs = self.has_fused
+        self.has_fused = self.has_fused or any(graph.launches for graph in call.graphs)
         return result
+
+    def describe(self) -> str:
+        """What the latest call did."""
+        graphs = [graph for graph in self.latest.graphs if graph.operators]
+        if not graphs:
+            return f"plain Python: {self.closed.get(self.latest.training, 'none of its norms ran in a graph')}"
+        if not any(graph.launches for graph in graphs):
+            return "captured, but PyTorch ran every operator; normfuse.explain says why"
+        outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in self.replays.latest)
+        where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
+        return f"{sum(graph.operators for graph in graphs)} fused{where}, {'; '.join(outcomes)}"
+
+    def unreplayed_on(self) -> cuda_graphs.Recorder | None:
+        """The recorder of the latest call's device, if that call ran old graphs that replay did not help."""
+        call = self.latest
+        if (
+            call.traced
+            or not call.graphs
+            or call.graphs[0].device is None
+            or {REPLAYED, GPU_BOUND} & {*self.replays.latest}
+        ):
+            return None
+        return cuda_graphs.recorder(call.graphs[0].device)
+
+    def _close(self, model: nn.Module, reason: str, warn: bool = True) -> None:
+        self.closed[model.training] = reason
+        if warn:
+            message = f"normfuse: {type(model).__name__} is no longer traced, only its parts are: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _capture(self) -> Callable[..., Any]:
         # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
-        name = f"fused_forward_{next(_serial_numbers)}"
+        name, runner, compiler = f"fused_forward_{next(_serial_numbers)}", weakref.ref(self), self._compiler
         clone = types.FunctionType(
             _forward.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": __builtins__}, name
         )
+
+        def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            return compiler(module, inputs) if compiler else _Graph(runner, module).__call__
+
         with _lock:
-            captured = self._captured = self._captured or capture(
-                clone, self._backend, self._observe, capturable_forward
-            )
-        return captured
+            self._captured = self._captured or dynamo.capture(clone, backend, self, capturable_forward)
+        return self._captured
 
-    def _observe(self, error: Exception | None) -> bool:
-        if not self._traced:
-            self._traced, self.failures = True, []
-        if error is not None:
-            self.failures.append(error.with_traceback(None))
-        return isinstance(error, LeaveAlone)
+    def how_to_trace(self, variables: Mapping[str, Any], is_first: bool) -> dynamo.Trace | None:
+        """For a frame that has no graph for its arguments. Later frames are those after, and inside, a graph break."""
+        call = self.latest
+        if call.training in self.closed:
+            return None
+        if not is_first:  # Losses, matchers and post-processing have no norm in sight.
+            return dynamo.Trace(in_pieces=True) if any(map(is_holder, variables.values())) else dynamo.NEVER
+        if call.refresh is not None:
+            call.refresh()
+        # Around a norm's own neighbours, pieces keep whole chains. Anywhere else the children are the better regions.
+        return dynamo.Trace(calls_norms_itself(variables["model"]), self._resized(variables))
 
-    def _review(self, model: nn.Module) -> None:
-        for failure in self.failures:
-            if not isinstance(failure, LeaveAlone):  # The input was good, so the fault is in the capture.
-                message = f"normfuse: part of {type(model).__name__} could not be captured and runs unfused: {failure}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if self._streak > RECOMPILES_IN_A_ROW:
-            self.gave_up = True
-            self.replays.drop()
-            warnings.warn(
-                f"normfuse: {type(model).__name__} was traced anew on {self._streak} calls in a row, and runs unfused "
-                "from now on. TORCH_LOGS=recompiles shows what keeps changing.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    def _resized(self, variables: Mapping[str, Any]) -> tuple[str, ...]:
+        """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""
+        named = {f"L['args'][{place}]": value for place, value in enumerate(variables["args"])}
+        named |= {f"L['kwargs'][{name!r}]": value for name, value in variables["kwargs"].items()}
+        sizes = {source: value.shape[2:] for source, value in named.items() if isinstance(value, torch.Tensor)}
+        return tuple(source for source, size in sizes.items() if self._shapes.setdefault(source, size) != size)
 
-
-class _StandIn:
-    """Takes the place of `model.forward` until it is called."""
-
-    def __init__(self, runner: Runner, model: nn.Module) -> None:
-        self.runner, self.model = runner, model
-        own = vars(model).get("forward")
-        self.own: Any = own.own if isinstance(own, _StandIn) else own  # Another thread's.
-
-    def leave(self) -> None:
-        attributes = vars(self.model)
-        if isinstance(attributes.get("forward"), _StandIn):
-            if self.own is None:
-                attributes.pop("forward", None)
-            else:
-                attributes["forward"] = self.own
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.leave()
-        return self.runner._run(self.model, args, kwargs)
+    def was_traced(self, failure: Exception | None) -> None:
+        """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
+        call = self.latest
+        call.traced, self._has_graphs = True, self._has_graphs or failure is None
+        call.failure = call.failure or failure

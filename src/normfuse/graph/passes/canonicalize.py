@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph import effects
 from normfuse.graph.fusion import Fusion
@@ -28,8 +28,8 @@ def find_norms(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target is tracing.call:
             _read_own_call(node, *node.args)
-        elif node.target in NORMS:
-            norm, operands = NORMS[node.target](node, *node.args, **node.kwargs)
+        elif node.target in NORMS and (found := NORMS[node.target](node, *node.args, **node.kwargs)):
+            norm, operands = found
             Fusion.put(node, ChainSpec(norm, torch_errors=True), module_path(node), operands)
 
 
@@ -43,7 +43,9 @@ def _batch_norm(
     training: Any = False,
     momentum: Any = 0.1,
     eps: Any = 1e-5,
-) -> tuple[Norm, Operands]:
+) -> tuple[Norm, Operands] | None:
+    if isinstance(training, Node):
+        return None
     return Norm("batch", bool(training)), Operands(
         input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var,
         counter=_take_counter(node), momentum=momentum, eps=eps,
@@ -70,8 +72,10 @@ def _take_counter(norm: Node) -> Node | None:
 
 def _read_own_call(node: Node, name: Any, *arguments: Any) -> None:
     """A call of one of normfuse's functions, which Dynamo kept whole."""
-    if name == "chain":
-        spec, *operands = arguments
+    spec, *operands = arguments
+    varying: list[Node] = []
+    map_arg(spec, varying.append)
+    if name == "chain" and not varying:
         Fusion.put(node, from_literal(spec), module_path(node), *map(Operands._make, operands))
     else:
         node.target, node.args = tracing.OPERATORS[name], arguments

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from normfuse.graph.replay import call
+from normfuse.graph.replay.clock import is_cpu_bound, may_use_clock
 from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.recording import Declined, Recording, is_distributed, modes
 from normfuse.runtime import backend, cuda_graphs
@@ -30,8 +31,6 @@ RETRY_CALLS = 16
 """Calls after which a kind that was not recorded is considered again."""
 MOST_RECORDINGS = 8
 """For one graph."""
-CPU_SHARE = 0.6
-"""If the CPU issues a forward pass in less of its time than this, the step is GPU-bound and a replay gains nothing."""
 COPIED_BYTES_PER_SECOND = 2.5e11
 """A replay may copy this much for each second that the CPU needs for forward. That costs a tenth of what it saves."""
 NOMINAL_SECONDS = 4e-5
@@ -84,10 +83,6 @@ class Replays:
         if self.calls % 8 == 0:
             for replayer in self._replayers:
                 replayer.drop_idle(self.calls)
-
-    def drop(self) -> None:
-        for replayer in self._replayers:
-            replayer.kinds.clear()
 
     def recordings(self) -> list[Recording]:
         return [recording for replayer in self._replayers for recording in replayer.recordings()]
@@ -257,16 +252,11 @@ class _Replayer:
         seconds = min(sample.stopwatch.cpu_seconds for sample in samples)
         if not may_use_clock():  # A replay may add gradients up in another order.
             seconds = self._traits.size * NOMINAL_SECONDS
-        elif seconds < CPU_SHARE * min(sample.stopwatch.gpu_seconds() for sample in samples):
+        elif not is_cpu_bound([sample.stopwatch for sample in samples]):
             return GPU_BOUND
         if samples[-1].copied_bytes > COPIED_BYTES_PER_SECOND * seconds:
             return "copying its inputs and results would take too long"
         return None
-
-
-def may_use_clock() -> bool:
-    """False where the user wants the same bits in every run."""
-    return not (torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
 
 
 def _forget(reference: "weakref.ref[_Replayer]", key: tuple) -> None:

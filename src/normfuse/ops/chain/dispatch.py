@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from normfuse.ops.chain import checks, function, reference, stages
 from normfuse.ops.chain.plan import Declined, Plan, Request
@@ -138,7 +139,7 @@ def run(spec: ChainSpec, t: Operands, *shortcut: Operands) -> Any:
 
 
 def _run_node(spec: tuple, *operands: tuple) -> Any:
-    return chain_op(from_literal(spec))(*(Operands(*values) for values in operands))
+    return chain_op(from_literal(map_aggregate(spec, tracing.specialized)))(*(Operands(*values) for values in operands))
 
 
 tracing.OPERATORS["chain"] = _run_node

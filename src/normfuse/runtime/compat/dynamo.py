@@ -1,14 +1,26 @@
-"""Runs a function under TorchDynamo, with settings of our own."""
+"""Runs a function under TorchDynamo, with settings of our own. Importing this loads Dynamo."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import threading
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
+from torch._dynamo import config, exc, optimize, trace_rules, utils
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import UserFunctionVariable
+from torch.fx.experimental import _config as shapes_config
+from torch.fx.node import map_aggregate
 
+from normfuse.runtime import tracing
 from normfuse.runtime.compat import modes
 
 _DYNAMO_SETTINGS = {
@@ -22,16 +34,53 @@ _DYNAMO_SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A step counter must not recompile every step.
     "suppress_errors": False,
 }
+_ANY_NUMBER = {F.batch_norm, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, "bernoulli_", tracing.call}
+"""Operators that would make a graph depend on a float's value, though their results' shapes and strides do not."""
+_PLAIN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
 Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
 """For a method and its module: the function to trace in the method's place, if any."""
 
 
-@contextlib.contextmanager
-def _capturing(substitute: Substitute) -> Iterator[None]:
-    """Needs Dynamo's lock."""
-    from torch._dynamo.variables import UserFunctionVariable
+class Trace(NamedTuple):
+    in_pieces: bool
+    """Whether graph breaks are allowed."""
+    dynamic: tuple[str, ...] = ()
+    """Dynamo's names for the tensors all of whose sizes may vary."""
 
-    inline = UserFunctionVariable.call_function
+
+NEVER = Trace(False, ("never",))
+"""Leaves a frame's code alone for good, though not the frames that it calls."""
+
+
+class Policy(Protocol):
+    def how_to_trace(self, variables: Mapping[str, Any], is_first: bool) -> Trace | None:
+        """With None, the frame and all that it calls run as plain Python this time."""
+
+    def was_traced(self, failure: Exception | None) -> None: ...
+
+
+def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
+    """Whether the model does something that Dynamo is known not to trace."""
+    return isinstance(error, (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, *others))
+
+
+def summary(error: Exception) -> str:
+    stack = getattr(error, "real_stack", None)
+    place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    return "it does not trace in one piece (" + str(error).strip().partition("\n")[0] + place + ")"
+
+
+@functools.cache
+def keep_cache_order() -> None:
+    """Dynamo tries its latest graph first, so a checkpoint could recompute with another graph than forward ran."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
+    """All of this is process-wide, so it needs Dynamo's lock."""
+    inline, run_node = UserFunctionVariable.call_function, utils.run_node
 
     def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         given = [*self.self_args(), *args]
@@ -41,61 +90,83 @@ def _capturing(substitute: Substitute) -> Iterator[None]:
                 return inline(UserFunctionVariable(other), translator, given, kwargs)
         return inline(self, translator, args, kwargs)
 
-    before, modes.capturing = modes.capturing, True
-    UserFunctionVariable.call_function = call_function  # type: ignore[assignment,method-assign]
-    try:
+    def run_on_examples(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        if node.target in _ANY_NUMBER:
+            args = map_aggregate(args, _example)
+            kwargs = {name: _example(value) for name, value in kwargs.items()}
+        return run_node(tracer, node, args, kwargs, module)
+
+    sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, *how.dynamic)))
+    with (
+        config.patch({name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}),
+        torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        mock.patch.object(UserFunctionVariable, "call_function", call_function),
+        mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
+        mock.patch.object(modes, "capturing", True),
+    ):
         yield
+
+
+def _example(value: Any) -> Any:
+    hint: Any = value.node.hint if isinstance(value, torch.SymFloat) else None
+    return value if hint is None else float(hint)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A graph break is no fault here, and bad input is about to raise its own exception. TORCH_LOGS still works."""
+    thread, names = (
+        threading.get_ident(),
+        [name for name in logging.root.manager.loggerDict if name.startswith("torch")],
+    )
+    handlers = {handler for name in names for handler in logging.getLogger(name).handlers}
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno < logging.WARNING
+
+    for handler in handlers:
+        handler.addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+            yield
     finally:
-        modes.capturing = before
-        UserFunctionVariable.call_function = inline  # type: ignore[method-assign]
+        for handler in handlers:
+            handler.removeFilter(is_wanted)
 
 
-def capture(
-    function: Callable[..., Any],
-    backend: Callable[..., Any],
-    observe: Callable[[Exception | None], bool],
-    substitute: Substitute,
-) -> Callable[..., Any]:
-    """`function` under TorchDynamo, with our settings in force only while it traces.
-
-    `observe` hears of each frame traced, with the error if that failed. Such a frame runs as plain Python, so that
-    bad input raises what it would have raised, and nothing runs twice. If `observe` returns True, it always will.
-    """
-    from torch._dynamo import config, optimize, trace_rules
-    from torch._dynamo.convert_frame import compile_lock
-    from torch._dynamo.exc import TorchDynamoException
-    from torch._dynamo.types import ConvertFrameReturn
-
+def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitute: Substitute) -> Callable[..., Any]:
+    """`function` under TorchDynamo, with our settings in force only while it traces."""
     context: Any = optimize(backend, dynamic=None)
     convert = getattr(context, "callback", None)
     if convert is None:  # TORCHDYNAMO_DISABLE
         return function
-    settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
+    # Dynamo would mark the code itself, and so skip it for every other model and for torch.compile.
     skipped: dict[types.CodeType, Any] = {}
 
     def callback(frame: Any, *args: Any) -> Any:
-        code = frame.f_code
+        code, is_first = frame.f_code, frame.f_code is function.__code__
         if code in skipped:
             return skipped[code]
-        # Bad input is about to raise its own exception, so the trace's log of it is only noise.
-        logger, quiet = logging.getLogger("torch._subclasses.fake_tensor"), lambda record: not record.exc_info
-        logger.addFilter(quiet)
+        if not is_first and trace_rules.check(code):
+            return convert(frame, *args)
+        if getattr(type(frame.f_locals.get("self")), "is_entry", False):  # A region inside decides for itself.
+            return _PLAIN
+        how = policy.how_to_trace(frame.f_locals, is_first)
+        if how is None or how is NEVER:
+            return skipped.setdefault(code, ConvertFrameReturn(apply_to_code=False)) if how else _PLAIN
         try:
-            # In torch 2.11 the settings are process-wide.
-            with compile_lock, config.patch(settings), _capturing(substitute):
+            with compile_lock, _tracing(how, substitute), _quietly():
                 result = convert(frame, *args)
-        except TorchDynamoException as error:
-            result = ConvertFrameReturn(apply_to_code=False)
-            if observe(getattr(error, "inner_exception", error)):
+        except exc.TorchDynamoException as error:
+            policy.was_traced(getattr(error, "inner_exception", error))
+            return _PLAIN
+        policy.was_traced(None)
+        if result.guarded_code is None:
+            result = dataclasses.replace(result, apply_to_code=False)
+            if not is_first:
                 skipped[code] = result
-            return result
-        finally:
-            logger.removeFilter(quiet)
-        if result.guarded_code is not None or code is function.__code__:
-            observe(None)
-        if result.guarded_code is None and result.apply_to_code and not trace_rules.check(code):
-            # Dynamo would mark the code itself, and so skip it for every other model and for torch.compile.
-            result = skipped[code] = dataclasses.replace(result, apply_to_code=False)
         return result
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]

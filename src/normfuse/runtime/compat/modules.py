@@ -18,7 +18,15 @@ find(f"nn.Module.{REPLICATE}", None)
 
 def has_hooks(module: torch.nn.Module) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own) or any(_GLOBAL_HOOKS)
+    return bool(own) or has_global_hooks()
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def is_initialized(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)
 
 
 def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -27,7 +35,9 @@ def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or type(module).__name__ == "OptimizedModule"
+    override = vars(module).get(CALL_OVERRIDE)
+    in_place = override is not None and not hasattr(override, "is_entry")
+    return in_place or isinstance(module, torch.jit.ScriptModule) or type(module).__name__ == "OptimizedModule"
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
