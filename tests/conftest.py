@@ -70,6 +70,16 @@ def either_backend(request, monkeypatch, launches):
 
 
 @pytest.fixture
+def traces(monkeypatch):
+    """One entry for each graph captured."""
+    from normfuse.graph import passes
+
+    seen, original = [], passes.rewrite
+    monkeypatch.setattr(passes, "rewrite", lambda graph, **rest: seen.append(graph) or original(graph, **rest))
+    return seen
+
+
+@pytest.fixture
 def replays(monkeypatch):
     """Turns replay on. One entry for each forward pass that was replayed."""
     return replay_support.turn_on(monkeypatch)

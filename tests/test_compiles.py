@@ -5,9 +5,9 @@ For sm_90 they also spill nothing and load 16 bytes at a time.
 
 import sys
 
+import batch_norm_support
 import pytest
 import torch
-from batch_norm_support import forked
 from support import run_python
 
 import normfuse
@@ -28,7 +28,7 @@ def batch_norm(x, activation="relu", residual=False, training=True):
 def forked(*shape):
     """Its backward pipelines four inputs. Where the channels fill the cores, it has the largest tiles too."""
     x, residual = empty(*shape), empty(*shape)
-    outputs = forked(x, None, None, None, None, True, 0.1, 1e-5, "silu", residual)
+    outputs = batch_norm_support.forked(x, None, None, None, None, True, 0.1, 1e-5, "silu", residual)
     return outputs[0] + outputs[1]
 
 

@@ -16,20 +16,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
-from normfuse.graph import passes
 
 
 @pytest.fixture
 def models():
     return pair(Model(two_blocks))
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """One entry for each graph captured."""
-    seen, original = [], passes.rewrite
-    monkeypatch.setattr(passes, "rewrite", lambda graph, *rest: seen.append(graph) or original(graph, *rest))
-    return seen
 
 
 def test_the_class_parameters_and_keys_stay():
@@ -129,6 +120,56 @@ def test_a_replica_runs_itself(models, launches):
     replica.bn = copy.deepcopy(fused.bn)
     replica(batch())
     assert launches and (fused.bn.num_batches_tracked, replica.bn.num_batches_tracked) == (0, 1)
+
+
+def replicated(model):
+    replica = copy.copy(model)._replicate_for_data_parallel()
+    vars(replica).update(model._parameters)  # As DataParallel does.
+    return replica
+
+
+def attributes_copied(model):
+    clone = model.__new__(type(model))
+    clone.__dict__ = vars(model) | {"_modules": dict(model._modules)}
+    return clone
+
+
+@pytest.mark.parametrize("clone", [replicated, attributes_copied])
+def test_any_clone_of_the_attributes_runs_itself(models, launches, clone):
+    fused, _ = models
+    fused(batch())
+    other = clone(fused)
+    other.bn = clone(fused.bn)
+    other.bn._buffers = copy.deepcopy(fused.bn._buffers)
+    other.bn.register_forward_pre_hook(lambda module, args: None)
+    launches.clear()
+    other(batch())
+    assert launches and (fused.bn.num_batches_tracked, other.bn.num_batches_tracked) == (1, 2)
+
+
+@pytest.mark.parametrize("kind", ["forward_pre_hook", "forward_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_a_global_hook_added_later_sees_every_module(models, launches, kind):
+    assert_same_step(*models, batch())
+    seen = []
+    with getattr(nn.modules.module, f"register_module_{kind}")(lambda module, *_: seen.append(type(module))):
+        assert_same_step(*models, batch())
+    assert len(seen) == 10 and seen[:5] == seen[5:]
+    launches.clear()
+    assert_same_step(*models, batch())
+    assert launches
+
+
+def test_numbers_that_change_at_every_step_are_traced_twice(traces, launches):
+    model = Model(lambda m, x: m.dropout(two_blocks(m, x)))
+    model.dropout = nn.Dropout()
+    models = pair(model)
+    for count in range(1, 14):
+        for model in models:
+            model.bn.momentum, model.bn2.eps, model.dropout.p = count / 20, count / 1000, count / 30
+        launches.clear()
+        assert_same_step(*models, batch())
+        assert len(launches) == 4
+    assert len(traces) == 2
 
 
 def test_many_models_of_one_class_are_all_fused(launches):
@@ -247,6 +288,15 @@ def test_explain_changes_nothing():
     assert all(a is b for a, b in zip(buffers, model.buffers(), strict=True))
     assert torch.equal(generator, torch.get_rng_state())
     assert "1.bn2  batch_norm + add + relu" in str(report) and str(report).endswith("2 of 2 chains fused")
+
+
+def test_explain_keeps_no_model_alive():
+    fused, _ = pair(Model(two_blocks))
+    assert normfuse.explain(fused, batch()).fused
+    references = [weakref.ref(value) for value in (fused, fused.bn, fused.conv.weight)]
+    del fused
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
 
 
 def test_explain_says_why_not(monkeypatch):

@@ -261,6 +261,35 @@ def test_a_second_derivative_uses_the_attention_that_forward_chose(replays):
     assert len(replays) == 2
 
 
+@pytest.mark.parametrize(
+    ("reentrant", "dropout", "replayed"), [(False, 0, True), (True, 0, False), (False, 0.25, False)]
+)
+def test_a_checkpoint_inside_is_right_and_replayed_where_it_can_be(replays, reentrant, dropout, replayed):
+    class Checkpointed(Net):
+        def block(self, x):
+            return Net.forward(self, x)
+
+        def forward(self, x):
+            return checkpoint(self.block, x.sin(), use_reentrant=reentrant).cos()
+
+    models = pair(Checkpointed(dropout=dropout))
+    for use in [accumulates] + [accumulates, goes_backward_twice, trains] * (not reentrant):
+        alike(models, use)
+    assert (reasons(models[0]) == "replayed") == replayed == bool(replays)
+
+
+def test_a_number_that_changes_once_does_not_end_replay(warm, replays):
+    for model in warm:
+        model.bn.momentum, model.bn2.eps, model.dropout.p = 0.3, 0.01, 0.5
+    for _ in range(2):
+        assert_same_step(*warm, batch())
+    for model in warm:
+        model.bn.momentum, model.dropout.p = 0.4, 0.1
+    for _ in range(2):
+        assert_same_step(*warm, batch())
+    assert len(replays) == 2
+
+
 def test_third_derivatives(replays):
     def use(model, x, order=1):
         value = model.eval()(x).sin().sum()

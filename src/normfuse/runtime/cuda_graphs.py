@@ -30,6 +30,7 @@ class Capture:
 
     def __init__(self, begin: Callable[[], Graph]) -> None:
         self.nbytes = 0
+        self.before_insert: Step | None = None
         self._begin = begin
         self._graphs: list[Graph] = []
         self._steps: list[Step] = []
@@ -44,6 +45,8 @@ class Capture:
 
     def insert(self, step: Step) -> None:
         """Makes each replay call `step` at this point, between two graphs."""
+        if self.before_insert is not None:
+            self.before_insert()
         self._steps = [*self.cut(), step]
 
     def _end(self) -> None:
@@ -73,10 +76,16 @@ class Capture:
             _parked.append(self._graphs)
 
 
+def current_capture() -> Capture | None:
+    """The capture that the work issued here would become part of."""
+    active = _active
+    return active[1] if active is not None and active[0].is_capturing() else None
+
+
 def outside_graphs(step: Step) -> None:
     """Calls `step`, which writes to tensors that exist already. A capture leaves that call to each replay."""
-    if (active := _active) is not None and active[0].is_capturing():
-        active[1].insert(step)
+    if capture := current_capture():
+        capture.insert(step)
     else:
         step()
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from normfuse.graph import passes
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.capture.precompile import precompiler
-from normfuse.graph.fusion import is_fused
+from normfuse.graph.fusion import fusions, is_fused
 from normfuse.graph.passes.checkpoints import LeaveAlone
 from normfuse.graph.replay import eligibility
 from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
@@ -49,6 +49,7 @@ class _Graph:
     def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule) -> None:
         graphs = passes.rewrite(module)
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
+        self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
         self.launches = False
         """Whether any of those has been seen to run a kernel."""
         self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
@@ -115,16 +116,12 @@ class Runner:
         return f"{sum(graph.operators for graph in graphs)} fused{where}, {'; '.join(outcomes)}"
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
-        """The recorder of the latest call's device, if that call ran old graphs that replay did not help."""
-        call = self.latest
-        if (
-            call.traced
-            or not call.graphs
-            or call.graphs[0].device is None
-            or {REPLAYED, GPU_BOUND} & {*self.replays.latest}
-        ):
+        """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
+        graphs, outcomes = self.latest.graphs, set(self.replays.latest)
+        if self.latest.traced or not graphs or graphs[0].device is None or outcomes & {REPLAYED, GPU_BOUND}:
             return None
-        return cuda_graphs.recorder(call.graphs[0].device)
+        # Ranks that chose differently would run their collectives in different orders.
+        return None if any(graph.communicates for graph in graphs) else cuda_graphs.recorder(graphs[0].device)
 
     def _close(self, model: nn.Module, reason: str, warn: bool = True) -> None:
         self.closed[model.training] = reason

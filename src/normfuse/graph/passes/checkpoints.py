@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.fx import example_value, has_checkpoint_context, is_buffer, is_checkpoint, is_higher_order
 
 
@@ -24,6 +25,7 @@ def bodies(module: GraphModule, compiled: bool) -> list[Any]:
                 if has_checkpoint_context(found[-1]):
                     raise LeaveAlone("its caller uses checkpoint with a context_fn")
                 node.target, node.args = checkpointed, (attribute, tuple(map(_is_state, values)), *values)
+                node.meta["recomputes"] = found[-1].graph
                 node.meta.pop("example_value", None)  # With no value it is a barrier, as the operator was.
         elif not compiled and is_higher_order(node.target):
             raise LeaveAlone(f"its caller uses {node.target}, whose captured form may differ from the original")
@@ -39,6 +41,9 @@ def _is_state(value: Any) -> bool:
 def checkpointed(body: GraphModule, closed: tuple[bool, ...], *values: Any, **options: Any) -> Any:
     """`checkpoint`, with parameters and buffers passed by closure as they are in a module, and so not saved."""
     state = [value if is_state else None for value, is_state in zip(values, closed, strict=True)]
+
+    if cuda_graphs.current_capture():  # Only a part that draws no numbers is recorded.
+        options["preserve_rng_state"] = False
 
     def run(*inputs: Any) -> Any:
         rest = iter(inputs)

@@ -1,6 +1,7 @@
 """Whether a rewritten graph would do the same if its kernels were recorded once and replayed."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
-from normfuse.graph.fusion import fusions, is_fused
+from normfuse.graph.fusion import fusion_at, is_fused
 from normfuse.runtime.compat.fx import MODE_SWITCHES, example_value, is_buffer, is_plain, is_wrapped_number
 from normfuse.runtime.compat.modes import depends_on_data
 
@@ -45,20 +46,31 @@ class Traits(NamedTuple):
     """Those of the numbers, whose values select the recording."""
     size: int
     draws: bool
+    recomputes: bool
+    """Whether it has a checkpoint, so that backward reads parameters which forward did not save."""
     device: Any
 
 
 def traits(graph: Graph) -> Traits:
     roles = [_role(node) for node in graph.nodes if node.op == "placeholder"]
-    calls = [node for node in graph.nodes if effects.is_call(node)]
     state, buffers, inputs, numbers = (
         [index for index, role in enumerate(roles) if role in kinds]
         for kinds in (["parameter", "buffer"], ["buffer"], ["input"], ["number"])
     )
-    tensors = [example_value(n) for n in graph.nodes if effects.is_tensor(n) and not is_wrapped_number(n)]
-    obstacle = _obstacle(graph, calls, tensors)
-    draws = any(map(_draws, calls))
-    return Traits(obstacle, state, buffers, inputs, numbers, len(calls), draws, tensors[0].device if tensors else None)
+    nodes = list(_with_checkpointed(graph))
+    calls = list(filter(effects.is_call, nodes))
+    tensors = [example_value(node) for node in nodes if effects.is_tensor(node) and not is_wrapped_number(node)]
+    return Traits(
+        _obstacle(graph, calls, tensors), state, buffers, inputs, numbers, len(calls), any(map(_draws, calls)),
+        any("recomputes" in node.meta for node in calls), tensors[0].device if tensors else None,
+    )  # fmt: skip
+
+
+def _with_checkpointed(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        if "recomputes" in node.meta:
+            yield from _with_checkpointed(node.meta["recomputes"])
 
 
 def _draws(node: Node) -> bool:
@@ -79,10 +91,19 @@ def _role(placeholder: Node) -> str:
 def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> str | None:
     if len(calls) < FEWEST_CALLS or not any(map(is_fused, calls)):
         return "it is too small, or nothing in it is fused"
-    for node in graph.nodes:
-        if node.op != "placeholder" and node.op != "output" and not _is_safe(node):
+    for node in calls:
+        if "recomputes" in node.meta:
+            inside = _with_checkpointed(node.meta["recomputes"])
+            if node.kwargs.get("use_reentrant", True) or any(map(_draws, inside)):
+                return "it has a checkpoint that is reentrant, or that draws random numbers"
+        elif not _is_safe(node):
             return f"{effects.name(node)} is not known to be safe in a CUDA graph"
-    written = [*map(effects.overwritten, calls), *(value for fusion in fusions(graph) for value in fusion.writes())]
+    if any(
+        node.op in ("get_attr", "call_module") and not all("recomputes" in u.meta for u in node.users)
+        for node in graph.nodes
+    ):
+        return "it holds a constant or a module that was not traced"
+    written = [*map(effects.overwritten, calls), *(t for node in calls if (f := fusion_at(node)) for t in f.writes())]
     if any(owner.op == "placeholder" and _role(owner) != "buffer" for owner in effects.owners(written)):
         return "it writes to an input or a parameter"
     if len({tensor.device for tensor in tensors}) > 1 or not all(map(_is_plain, tensors)):
@@ -105,7 +126,7 @@ def _is_plain(example: torch.Tensor) -> bool:
 
 
 def _is_safe(node: Node) -> bool:
-    if not effects.is_call(node) or {"out", "generator"} & node.kwargs.keys():
+    if {"out", "generator"} & node.kwargs.keys():
         return False
     if node.target is F.embedding:  # `max_norm` writes to the table, and `sparse` makes gradients of varying size.
         options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), node.args[2:], strict=False))

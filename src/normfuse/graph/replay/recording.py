@@ -57,6 +57,7 @@ class Recording:
             self.aliases = self._aliases(arguments)
             versions = {index: version(self.aliases[index]) for index in traits.inputs + traits.state}
             self.saved = SavedTensors({index: self.aliases[index] for index in traits.state})
+            self.saved.arguments.update(traits.state if traits.recomputes else ())
             with recorder.capture() as self.capture:
                 self.outputs = self._capture_forward(run)
                 self.forward = self.capture.cut()
@@ -132,6 +133,9 @@ class Recording:
                     cut()
 
         with contextlib.ExitStack() as hooks, torch.autocast(self.recorder.device.type, enabled=False):
+            # DDP's buckets must take the same places among the norms' collectives as on a rank that does not replay.
+            capture.before_insert = lambda: cut() if complete else None
+            hooks.callback(setattr, capture, "before_insert", None)
             for index in leaves:
                 hooks.enter_context(self.aliases[index].register_hook(functools.partial(note, index)))
             roots, variables = [self.outputs[i] for i in self.grads], [self.aliases[i] for i in leaves]

@@ -1,0 +1,200 @@
+"""Norms are fused however a script reaches them, and `status` says what became of each region."""
+
+import copy
+import io
+import logging
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from support import DEVICE, randn
+from torch import nn
+
+import normfuse
+from normfuse.graph.capture import idle, install, trial
+from normfuse.graph.capture.runner import Runner
+from normfuse.runtime.launch import Launch
+
+
+def matcher(y):
+    return y[y > y.mean().item()].square().sum()
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(Model(two_blocks), Model(two_blocks))
+        self.head = nn.Conv2d(4, 2, 1)
+
+    def features(self, x):
+        return self.backbone(x)
+
+    def forward(self, x):
+        return matcher(self.head(self.backbone(x)))
+
+
+def called(model):
+    return {name: region.latest for name, region in install.regions(model).items() if region.calls}
+
+
+@pytest.mark.parametrize(
+    ("reach", "regions"),
+    [
+        (lambda m: m, ["", "backbone"]),
+        (lambda m: m.forward, ["backbone"]),
+        (lambda m: m.features, ["backbone"]),
+        (lambda m: m.backbone[1], ["backbone.1"]),
+        (lambda m: m.backbone[1].bn, ["backbone.1.bn"]),
+    ],
+    ids=["call", "forward", "method", "child", "norm"],
+)
+def test_the_outermost_part_that_traces_whole_is_the_region(launches, traces, capfd, reach, regions):
+    models, found = pair(Detector()), []
+    for x in (batch(), batch()):
+        for model in models:
+            reach(model)(x).sin().sum().backward()
+            found.append(([parameter.grad for parameter in model.parameters()], model.state_dict()))
+        torch.testing.assert_close(*found[-2:])
+    assert launches and list(called(models[0])) == regions
+    [graph] = traces
+    assert "square" not in graph.code and not capfd.readouterr().err
+
+
+def test_around_its_own_norms_a_forward_is_traced_in_pieces_but_its_loss_is_not(traces):
+    def wiring(m, x):
+        y = torch.relu(m.bn(x))
+        return torch.relu(m.bn2(y * matcher(y)) + y)
+
+    fused, stock = pair(Model(wiring))
+    assert_same_step(fused, stock, batch())
+    assert len(traces) == 2 and not any("square" in graph.code for graph in traces)
+    assert called(fused)[""].startswith("2 fused in 2 graphs")
+
+
+def test_a_part_that_was_replaced_after_fuse_gets_a_region():
+    fused = normfuse.fuse(Detector().to(DEVICE, torch.float64))
+    fused.backbone = Model(two_blocks).to(DEVICE, torch.float64)
+    fused(batch())
+    assert called(fused)["backbone"].startswith("2 fused")
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_copies_and_unfuse_cover_every_region(launches, duplicate):
+    fused, stock = pair(Detector())
+    other = duplicate(fused)
+    assert install.regions(other).keys() == install.regions(fused).keys()
+    other.features(batch())
+    assert launches and list(called(other)) == ["backbone"] and not called(fused)
+    normfuse.unfuse(other)
+    assert [vars(part).keys() for part in other.modules()] == [vars(part).keys() for part in stock.modules()]
+
+
+def test_images_of_changing_height_and_then_width_are_traced_twice(traces):
+    fused, stock = pair(Model(two_blocks))
+    for size in [(4, 4), (5, 4), (5, 6), (7, 7), (3, 8)]:
+        assert_same_step(fused, stock, randn(2, 4, *size, dtype=torch.float64))
+    assert len(traces) == 2
+
+
+def test_a_detector_with_changing_sizes_settles_silently(monkeypatch, traces, caplog):
+    from torchvision.models import detection, resnet
+
+    monkeypatch.setattr(
+        Launch, "__call__", lambda self, tensors, *_: [t.zero_() for t in tensors[5:6] if t is not None]
+    )
+    trunk = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
+    trunk.layer3 = trunk.layer4 = nn.Identity()
+    backbone = detection.backbone_utils.BackboneWithFPN(trunk, {"layer1": "0", "layer2": "1"}, [64, 128], 8)
+    anchors = detection.rpn.AnchorGenerator(((8,), (16,), (32,)), ((1.0,),) * 3)
+    model = detection.FasterRCNN(backbone, 3, 64, 160, rpn_anchor_generator=anchors, box_batch_size_per_image=4)
+    normfuse.fuse(model.to(DEVICE))
+    with warnings.catch_warnings(record=True) as warned:
+        for count, size in enumerate([(64, 64), (64, 96), (128, 64), (64, 160)], 1):
+            boxes = torch.tensor([[4.0, 4, 30, 40]] * count, device=DEVICE)
+            with torch.no_grad():
+                model([randn(3, *size)] * 2, [{"boxes": boxes, "labels": boxes.new_ones(count).long()}] * 2)
+    assert len(traces) == 2 and list(called(model)) == ["", "backbone"]
+    assert not warned and not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_status_says_what_the_latest_calls_did(monkeypatch, replays, capsys):
+    fused, stock = pair(Detector())
+    assert "not fused" in normfuse.status(stock) and "has been called" in normfuse.status(fused)
+    for expected in ("4 fused, not replayed: it has not been called often enough", "4 fused, replayed"):
+        fused(batch()).backward()
+        capsys.readouterr()
+        text = normfuse.status(fused)
+        _, root, backbone = text.splitlines()
+        assert capsys.readouterr().out == text + "\n" and expected in backbone
+        assert "plain Python: it does not trace in one piece" in root and "test_fuse_regions.py" in root
+    monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
+    fused(batch())
+    assert "eager: NORMFUSE_BACKEND is torch" in normfuse.status(fused)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_it_warns_once_if_nothing_is_fused_after_some_steps(monkeypatch, fuses):
+    monkeypatch.setattr(idle, "STEPS", 3)
+    fused, _ = pair(Detector())
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for step in range(6):
+            fused.head(fused.backbone(batch()) if fuses else batch()).sum().backward()
+            ours = [str(warning.message) for warning in warned if "normfuse" in str(warning.message)]
+            assert len(ours) == (step >= 2 and not fuses)
+    assert fuses or "nothing in Detector has been fused" in ours[0]
+
+
+def test_a_model_with_nothing_to_fuse_is_traced_only_once(traces):
+    fused, stock = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)))
+    for size in (2, 3, 4):
+        assert_same_step(fused, stock, batch(size))
+    assert len(traces) == 1 and called(fused) == {"": "plain Python: it has nothing to fuse"}
+
+
+@pytest.mark.parametrize(
+    ("eager_cost", "gpu_share", "deterministic", "steps_aside"),
+    [(0.7, 1, False, True), (1.3, 1, False, False), (0.7, 9, False, False), (0.7, 1, True, False)],
+    ids=["eager is faster", "eager is slower", "GPU-bound", "deterministic"],
+)
+def test_a_region_steps_aside_where_eager_is_faster(
+    monkeypatch, launches, eager_cost, gpu_share, deterministic, steps_aside
+):
+    now = [0.0]
+
+    class Watch:
+        def __init__(self):
+            self.start = now[0]
+
+        def stop(self):
+            self.cpu_seconds = now[0] - self.start
+
+        def gpu_seconds(self):
+            return self.cpu_seconds * gpu_share
+
+    recorder = types.SimpleNamespace(stopwatch=Watch, is_current=lambda: True, has_memory_to_spare=lambda: True)
+    monkeypatch.setattr(Runner, "unreplayed_on", lambda self: recorder)
+    monkeypatch.setattr(trial, "backend", types.SimpleNamespace(backend=lambda: "auto"))
+    monkeypatch.setattr(trial, "BLOCK", 2)
+    monkeypatch.setattr(trial, "FIRST_PAUSE", 6)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
+    fused, stock = pair(Model(two_blocks))
+    fused.register_forward_hook(lambda *_: now.__setitem__(0, now[0] + (1 if launches else eager_cost)))
+    history, statuses = "", []
+    for _ in range(trial.PATIENCE + 2 + 8 + 7):
+        launches.clear()
+        assert_same_step(fused, stock, batch())
+        history += "f" if launches else "e"
+        statuses.append(called(fused)[""])
+    tried = gpu_share == 1 and not deterministic
+    assert history[trial.PATIENCE + 2 :] == ("eeffeeff" if tried else "f" * 8) + "fe"[steps_aside] * 6 + "f"
+    assert ("eager took 70% of the fused time" in statuses[-2]) == steps_aside
