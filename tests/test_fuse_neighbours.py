@@ -21,7 +21,7 @@ def excited(x, factor):
 
 
 def fused_excited(x, factor):
-    x, mean = broadcast.average(x, "kept")
+    x, mean = broadcast.average(x, "keepdim")
     return broadcast.scale(broadcast.scale(x, factor, False), mean.sigmoid(), True)
 
 

@@ -16,7 +16,7 @@ from normfuse.bench import accuracy, cudnn_peer, timing
 from normfuse.bench.cases import OPERATORS, Case
 
 _WALL_TIME_BYTES = 1 << 20
-"""Below this size the host sets the pace, so wall time is reported too."""
+"""Below this size a call is CPU-bound, so wall time is reported too."""
 
 
 @functools.cache

@@ -73,7 +73,7 @@ def _stock_linear(x: Tensor, matrix: Tensor, offset: Tensor, *others: Any) -> Te
 
 
 def _excited(x: Tensor) -> Tensor:
-    x, mean = broadcast.average(x, "kept")
+    x, mean = broadcast.average(x, "keepdim")
     return broadcast.scale(x, mean, False)
 
 

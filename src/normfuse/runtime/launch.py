@@ -79,7 +79,7 @@ class Launch:
     def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
         count[0] += 1
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # The kept kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
+        # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
         aligned = gcd(16, *pointers) == 16
         if self._direct and aligned and _current_device() == self._index:
             run, head = self._direct

@@ -1,6 +1,6 @@
 """How the operators meet torch.compile.
 
-Dynamo keeps a call of an operator whole. The compiler then runs it on stand-ins for its tensors, and its plan calls
+Dynamo keeps a call of an operator whole. The compiler then runs it on fake tensors, and its plan calls
 registered operators where it would launch kernels.
 """
 

@@ -89,7 +89,7 @@ def _match_average(node: Node, images: Node) -> str | None:
 
     def mean(input: Any, dim: Any = None, keepdim: Any = False, **others: Any) -> str | None:
         over_pixels = isinstance(dim, tuple | list) and sorted(one % 4 for one in dim) == [2, 3]
-        return None if others or not over_pixels else "kept" if keepdim else "flat"
+        return None if others or not over_pixels else "keepdim" if keepdim else "flat"
 
     if node.all_input_nodes != [images] or not effects.is_call(node):
         return None

@@ -34,7 +34,7 @@ class ChainOp:
     def __init__(self, spec: ChainSpec, make: Callable[[ChainSpec], Any]) -> None:
         """`make` gives the operator for a part of this chain."""
         self.spec, self.stage = spec, stages.outermost(spec)
-        self._routes = [route for route in ROUTES if self.stage.name in route.stages]
+        self._routes = _routes_for(spec, self.stage.name)
         self._rest = functools.cache(lambda: make(stages.outermost(spec).without(spec)))
 
     def __call__(self, t: Operands) -> Any:
@@ -101,10 +101,14 @@ class ChainOp:
         return next((choice for choice in choices if isinstance(choice, Plan)), choices[0])
 
 
+def _routes_for(spec: ChainSpec, stage: str) -> list[type[Plan]]:
+    return [route for route in ROUTES if stage in route.stages and spec.norm.kind in route.norms]
+
+
 def why_conv_is_left_out(spec: ChainSpec, x: Any, weight: Any, y: Any, differentiable: bool) -> str | None:
     """Why no route would take a convolution with these example values, whatever else a call brings."""
-    reasons = [route.why_never(spec, x, weight, y, differentiable) for route in ROUTES if "conv" in route.stages]
-    return reasons[0] if all(reasons) else None
+    reasons = [route.why_never(spec, x, weight, y, differentiable) for route in _routes_for(spec, "conv")]
+    return next(iter(reasons), "no route takes a convolution before this norm") if all(reasons) else None
 
 
 def new_op(spec: ChainSpec, make: Callable[[ChainSpec], Any], kind: Callable[..., ChainOp] = ChainOp) -> Any:

@@ -29,7 +29,7 @@ def read_norm(bn: Any, input: Tensor) -> tuple[Norm, Operands]:
 
 
 def is_cumulative(bn: Any) -> bool:
-    """Whether this call moves running statistics that are plain averages."""
+    """Whether this call updates running statistics that are plain averages."""
     tracks = bn.momentum is None and bool(bn.training and bn.track_running_stats)
     return tracks and bn.num_batches_tracked is not None and bn.running_mean is not None and bn.running_var is not None
 

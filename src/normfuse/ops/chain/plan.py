@@ -45,7 +45,8 @@ class Plan:
     """A route is a subclass. An instance runs calls of one signature: it keeps no tensor, and threads may share it."""
 
     stages: ClassVar[tuple[str, ...]]
-    """The route is tried for chains whose outermost stage is one of these."""
+    norms: ClassVar[tuple[str, ...]] = ("batch",)
+    """The route is tried for chains whose outermost stage, and whose kind of norm, are among these."""
     description: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -44,7 +44,7 @@ class _Branch:
 
 
 class UnitOp:
-    """Runs the residual units of one spec. Both branches are checked before either moves its statistics."""
+    """Runs the residual units of one spec. Both branches are checked before either updates its statistics."""
 
     __name__ = "residual_unit"
 

@@ -76,7 +76,7 @@ _with_zero_gradient = direct_apply(_ZeroGradient)
 
 
 def _input_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    """A training batch norm takes the bias away again, so it is never added. It only moves the running mean."""
+    """A training batch norm takes the bias away again, so it is never added. It only updates the running mean."""
     x, bias = t.x, t.conv_bias
     # A checkpoint's recomputation may stop before the mean has moved.
     if has_saved_tensor_hooks() or (transformed() and not recording_for_compiler()):

@@ -47,7 +47,7 @@ def batch_norm_finalize(
     unbiased: bool = True,
     dtype: torch.dtype | None = None,
 ) -> BatchNormStatistics:
-    """Turns per-channel sums into batch norm's statistics, and moves the running statistics. Not differentiable.
+    """Turns per-channel sums into batch norm's statistics, and updates the running statistics. Not differentiable.
 
     Args:
         sum, sum_of_squares: over `count` values of each channel. Per-channel tensors are (C,) or (1, 1, 1, C), and

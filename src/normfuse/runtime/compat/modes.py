@@ -40,7 +40,7 @@ def is_traced() -> bool:
 
 
 def recording_for_compiler() -> bool:
-    """Whether torch.compile runs this call on stand-ins for its tensors, with no transform that needs more."""
+    """Whether torch.compile runs this call on fake tensors, with no transform that needs more."""
     return (
         not torch.compiler.is_dynamo_compiling()
         and not capturing
@@ -59,7 +59,7 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def depends_on_data(tensor: Any) -> bool:
-    """Whether a stand-in has a size that is known only when the graph runs."""
+    """Whether a fake tensor has a size that is known only when the graph runs."""
     return isinstance(tensor, torch.Tensor) and any(
         isinstance(size, torch.SymInt) and size.node.hint is None for size in tensor.shape
     )

@@ -18,7 +18,7 @@ from normfuse.runtime.profiles import Unsupported
 
 _AVERAGES = {
     "pool": functools.partial(F.adaptive_avg_pool2d, output_size=1),
-    "kept": functools.partial(torch.mean, dim=(2, 3), keepdim=True),
+    "keepdim": functools.partial(torch.mean, dim=(2, 3), keepdim=True),
     "flat": functools.partial(torch.mean, dim=(2, 3)),
 }
 _plans: PlanCache[Plan | None] = PlanCache()

@@ -170,9 +170,9 @@ def forward_kernel(
                 store(saved + 2 * channels, channel, scale, owned)
                 store(saved + 3 * channels, channel, beta, owned)
             if TRAINING:
-                moves = owned & (count > 1)  # The host does not know the count over all ranks.
-                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, moves, DOUBLE)
-                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, moves, DOUBLE)
+                updates = owned & (count > 1)  # The host does not know the count over all ranks.
+                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, updates, DOUBLE)
+                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, updates, DOUBLE)
             if counter is not None:
                 if tl.program_id(0) == 0:
                     tl.atomic_add(counter, 1, sem="relaxed")
