@@ -33,8 +33,8 @@ SCRIPTS = {
     "ema": Script("loops", period=10),
     "float16": Script("loops", period=4),
     "yolo": Script("detectors", warm_up=14, memory_slot="a", profiled=True),
-    "yolo_loss": Script("detectors", first=2, warm_up=14, memory_slot="b"),
+    "yolo_loss": Script("detectors", first=2, warm_up=60, memory_slot="b"),
     "retinanet": Script("detectors", warm_up=14, memory_slot="a"),
-    "faster_rcnn": Script("detectors", first=10, warm_up=20, memory_slot="b"),
+    "faster_rcnn": Script("detectors", first=10, warm_up=60, memory_slot="b"),
 }
 TRAINING_SCRIPTS = [name for name, script in SCRIPTS.items() if script.module != "detectors"]

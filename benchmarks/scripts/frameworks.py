@@ -20,6 +20,7 @@ def loader(run):
 
 def _lightning(run, part_to_fuse):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Classifier(lightning.LightningModule):
         def __init__(self):
@@ -53,7 +54,7 @@ def _lightning(run, part_to_fuse):
         enable_checkpointing=False,
         callbacks=[Tick()],
         # Looking for a cluster would start MPI wherever mpi4py is installed.
-        plugins=[lightning.pytorch.plugins.environments.LightningEnvironment()],
+        plugins=[LightningEnvironment()],
     )
     trainer.fit(model, loader(run))
 

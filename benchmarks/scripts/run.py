@@ -43,10 +43,11 @@ class Process:
         arguments = [name, mode, "cpu" if tiny else "cuda", str(first), str(theirs.fileno())]
         # The scripts run in a temporary folder, where a relative path would find nothing.
         paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+        settings = tempfile.mkdtemp(dir=folder)  # Importing ultralytics writes a file.
         with theirs, self.stdout.open("w") as stdout, self.stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-X", "faulthandler", WORKER, *arguments],
-                env={**ENVIRONMENT, "YOLO_CONFIG_DIR": str(folder), **os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+                env={**ENVIRONMENT, "YOLO_CONFIG_DIR": settings, **os.environ, "PYTHONPATH": os.pathsep.join(paths)},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
