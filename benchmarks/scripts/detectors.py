@@ -86,10 +86,11 @@ def retinanet(run):
     for name, module in backbone.named_modules():
         if name.endswith("bn3"):  # Untrained weights would overflow otherwise.
             module.weight.fill_(0.2)
-    images = list(run.images(8, 800).sigmoid().contiguous())
+    side = run.size(800, 160)  # On a CPU, a bfloat16 convolution of a single pixel can give NaN gradients.
+    images = list(run.randn(run.size(8, 2), 3, side, side).sigmoid())
     corners = torch.tensor([[4.0, 6, 40, 50], [10, 20, 60, 62]], device=run.device) * run.size(10, 1)
     targets = [{"boxes": corners, "labels": torch.tensor([3, 7], device=run.device)} for _ in images]
-    _train(run, detection.RetinaNet(backbone, 91, min_size=images[0].shape[-1]), [(images, targets)])
+    _train(run, detection.RetinaNet(backbone, 91, min_size=side), [(images, targets)])
 
 
 def faster_rcnn(run):
