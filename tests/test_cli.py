@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
+import torchvision
+from support import DEVICE, run_python
 
 import normfuse
-from normfuse.bench import report
+from normfuse.bench import loading, report
 from normfuse.cli import main
 from normfuse.runtime.launch import Launch
 
@@ -61,6 +62,134 @@ def test_explain_prints_the_chains(model_file, capsys):
     assert "batch_norm + add + relu" in capsys.readouterr().out
 
 
+CLASS_FILE = """
+import argparse
+from torch import nn
+
+argparse.ArgumentParser().parse_args()
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+
+class Wide(nn.Linear):
+    pass
+
+def build():
+    return Net()
+
+def number():
+    return 3
+
+net = Net()
+"""
+
+
+@pytest.fixture
+def class_file(tmp_path):
+    (tmp_path / "nets.py").write_text(CLASS_FILE)
+    return str(tmp_path / "nets.py")
+
+
+@pytest.mark.parametrize("name", ["Net", "build"])
+def test_a_class_without_get_inputs_gets_images(class_file, tmp_path, launches, name):
+    options = ["--batch", "3", "--size", "6", "--no-compile", "--json", str(tmp_path / "out.json")]
+    assert main(["bench", "model", f"{class_file}:{name}", *options]) == 0
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert launches and (result["model"], result["input_shapes"]) == (f"nets.py:{name}", [[3, 3, 6, 6]])
+
+
+def test_a_class_uses_the_files_inputs(tmp_path, capsys):
+    (tmp_path / "model.py").write_text(MODEL_FILE.replace("Model", "Net"))
+    assert main(["explain", f"{tmp_path}/model.py:Net"]) == 0
+    assert "model.py:Net on 16x8, float32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("suffix", "message"),
+    [
+        ("", "try nets.py:Net, nets.py:Wide"),
+        (":", "does not define a class or function ''"),
+        (":net", "does not define a class or function 'net'"),
+        (":Wide", "has no get_init_inputs, raised TypeError"),
+        (":number", "must be a torch.nn.Module"),
+    ],
+)
+def test_a_wrong_class_gets_one_line(class_file, capsys, suffix, message):
+    assert main(["explain", class_file + suffix]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_explain_shows_a_gpus_routes_in_the_dtype(tmp_path, monkeypatch, capsys, dtype, inference):
+    monkeypatch.delenv("NORMFUSE_BACKEND")
+    probe = f"assert (self.linear(x).dtype, torch.is_grad_enabled()) == (torch.{dtype}, {not inference})"
+    (tmp_path / "model.py").write_text(MODEL_FILE.replace("return torch.relu", f"{probe}; return torch.relu"))
+    assert main(["explain", str(tmp_path / "model.py"), "--dtype", dtype, *["--eval"] * inference]) == 0
+    out = capsys.readouterr().out
+    assert out.endswith("1 of 1 chains fused\n") and ("on a Hopper GPU" in out) == (DEVICE == "cpu")
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: pytest.fail("a download"))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "shape", "output"),
+    [
+        ("maskrcnn_resnet50_fpn", 32, (2, 3, 32, 32), "loss_mask"),
+        ("keypointrcnn_resnet50_fpn", 32, (2, 3, 32, 32), "loss_keypoint"),
+        ("ssdlite320_mobilenet_v3_large", None, (2, 3, 320, 320), "bbox_regression"),
+        ("lraspp_mobilenet_v3_large", 32, (2, 3, 32, 32), "out"),
+        ("mc3_18", 16, (2, 3, 16, 16, 16), 0),
+    ],
+)
+def test_torchvisions_other_models_take_their_inputs(no_downloads, name, size, shape, output):
+    workload = loading.load(f"torchvision:{name}", size)
+    workload.place(DEVICE, channels_last=True)
+    if heads := getattr(workload.model, "roi_heads", None):
+        heads.fg_bg_sampler.batch_size_per_image = 4
+    inputs = workload.inputs(2)
+    assert inputs[0].shape == shape and inputs[0].stride(1) == 1
+    with torch.no_grad():
+        result = workload.model(*inputs)[output]
+    assert result.isfinite().all() and result.any()
+
+
+@pytest.fixture
+def tiny_detector(monkeypatch):
+    detection, nn = torchvision.models.detection, torch.nn
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 3, 8), nn.BatchNorm2d(8), nn.SiLU())
+    backbone.out_channels = 8
+    model = detection.FasterRCNN(
+        backbone,
+        rpn_anchor_generator=detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),)),
+        box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0"], 1, 1),
+        box_head=detection.faster_rcnn.TwoMLPHead(8, 8),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(8, 2),
+    )
+    monkeypatch.setattr(torchvision.models, "get_model", lambda *_, **__: model)
+    return ["torchvision:fasterrcnn_resnet50_fpn", "--size", "32", "--batch", "2"]
+
+
+@pytest.mark.parametrize("mode", [[], ["--eval"]], ids=["training", "inference"])
+def test_a_detector_is_explained_timed_and_drawn(tiny_detector, tmp_path, capsys, mode):
+    assert main(["explain", *tiny_detector, *mode]) == 0
+    assert "1 of 1 chains fused" in capsys.readouterr().out
+    assert main(["bench", "model", *tiny_detector, *mode, "--no-compile", "--json", str(tmp_path / "out.json")]) == 0
+    assert "on 2x3x32x32" in (out := capsys.readouterr().out) and "The errors are the backbone's" in out
+    assert main(["bench", "chart", str(tmp_path / "out.json"), "--output", str(tmp_path / "chart.svg")]) == 0
+
+
+def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
+    monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+    assert main(["bench", "model", *tiny_detector, "--no-compile"]) == 1
+    assert "backbone, outputs: the error against float64 is nan" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -68,7 +197,11 @@ def test_explain_prints_the_chains(model_file, capsys):
         (["explain", "torchvision:resnet5"], "try resnet50"),
         (["explain", "timm:nothing"], "timm has no model 'nothing'"),
         (["bench", "model", "missing.py"], "missing.py does not exist"),
-        (["bench", "model", str(ROOT / "tests/support.py")], "does not define Model, get_inputs, get_init_inputs"),
+        (["bench", "model", str(ROOT / "tests/support.py")], "does not define a class or function 'Model'"),
+        (["explain", "missing.py:Net"], "missing.py does not exist"),
+        (["explain", "torchvision:retinanet_resnet50"], "try retinanet_resnet50_fpn"),
+        (["explain", "torchvision:resnet18.a1"], "Unknown model resnet18.a1"),
+        (["explain", "torchvision:ssdlite320_mobilenet_v3_large", "--size", "64"], "resizes every image to 320"),
         (["bench", "model", str(ROOT / "Makefile")], "is not a Python file"),
         (["bench", "model", "timm:resnet18", "--json", str(ROOT / "missing/out.json")], "cannot write"),
         (["bench", "ops", "softmax"], "no case has softmax"),
@@ -87,7 +220,7 @@ def test_a_wrong_name_gets_one_line(capsys, arguments, message):
     assert message in line
 
 
-@pytest.mark.parametrize("source", ["def broken(:", MODEL_FILE.replace("16, 8", "16, 9")])
+@pytest.mark.parametrize("source", ["def broken(:", "raise SystemExit", MODEL_FILE.replace("16, 8", "16, 9")])
 def test_a_broken_file_gets_one_line(tmp_path, capsys, source):
     (tmp_path / "model.py").write_text(source)
     assert main(["explain", str(tmp_path / "model.py")]) == 1
@@ -169,6 +302,17 @@ def test_check_passes_through_the_kernels(capsys):
     assert main(["check"]) == 0
     out = capsys.readouterr().out
     assert f"torch {torch.__version__}" in out and "PyTorch  " not in out and out.endswith("all passed\n")
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"), [("auto", "TRITON_INTERPRET=1"), ("torch", "NORMFUSE_BACKEND is torch")]
+)
+def test_check_says_that_no_kernel_ran(monkeypatch, capsys, backend, reason):
+    monkeypatch.setenv("NORMFUSE_BACKEND", backend)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert main(["check", "--device", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert "all passed" not in out and "no kernel ran" in out.splitlines()[-1] and reason in out.splitlines()[-1]
 
 
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys):

@@ -16,8 +16,13 @@ from normfuse.bench import BenchError, chart, loading, models, operators, report
 from normfuse.bench.cases import CASES
 from normfuse.runtime import backend, profiles
 
+_DTYPES = ("bfloat16", "float16", "float32")
 _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_NAME_HELP = "torchvision:NAME, timm:NAME, or a Python file that defines Model, get_inputs and get_init_inputs"
+_NAME_HELP = (
+    "torchvision:NAME (classification, detection, segmentation or video), timm:NAME, FILE.py:CLASS, or FILE.py for its "
+    "Model. A file may define get_init_inputs() for the class's arguments, and get_inputs() in the place of images"
+)
+_SIZE_HELP = "the images' height and width (224; for detection, segmentation and video, the model's usual size)"
 
 
 def _positive(text: str) -> int:
@@ -40,8 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.set_defaults(run=_bench_ops)
 
     model = targets.add_parser("model", help="a model's training step")
-    model.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="autocast's (bfloat16 on a GPU)")
-    model.add_argument("--contiguous", action="store_true", help="not channels-last")
+    model.add_argument("--dtype", choices=_DTYPES, help="autocast's (bfloat16 on a GPU)")
     model.add_argument("--eval", action="store_true", help="time inference instead")
     model.add_argument("--backend", action="store_true", help='also time torch.compile(backend="normfuse")')
     model.add_argument("--mode", choices=_MODES, help="torch.compile's mode")
@@ -56,12 +60,15 @@ def _parser() -> argparse.ArgumentParser:
         target.add_argument("--json", type=Path, metavar="PATH", help="also write the results, device and versions")
 
     explain = commands.add_parser("explain", help="what fuse does with each batch norm of a model")
-    explain.add_argument("--eval", action="store_true", help="in evaluation mode")
+    explain.add_argument("--eval", action="store_true", help="for inference: in evaluation mode, without gradients")
+    explain.add_argument("--dtype", choices=_DTYPES, default="float32", help="autocast's (float32: no autocast)")
     explain.set_defaults(run=_explain)
-    for command, default in ((model, "256 on a GPU, else 4"), (explain, "2")):
+    batches = "256 on a GPU, else 4; for detection, segmentation and video 8, else 2"
+    for command, default in ((model, batches), (explain, "2")):
         command.add_argument("name", metavar="NAME", help=_NAME_HELP)
-        command.add_argument("--batch", type=_positive, help=f"for a library's model ({default})")
-        command.add_argument("--size", type=_positive, default=224, help="image size for a library's model (224)")
+        command.add_argument("--batch", type=_positive, help=f"unless get_inputs sets the shapes ({default})")
+        command.add_argument("--size", type=_positive, help=_SIZE_HELP)
+        command.add_argument("--contiguous", action="store_true", help="not channels-last")
 
     check = commands.add_parser("check", help="test every operator against float64 on this device")
     check.add_argument("--device", help="a PyTorch device (the accelerator, if there is one)")
@@ -120,25 +127,28 @@ def _bench_ops(options: argparse.Namespace) -> None:
     _show(result, report.operator_tables(result), "cuda", options.json)
 
 
-def _load(options: argparse.Namespace, device: str, channels_last: bool) -> loading.Workload:
-    workload = loading.load(options.name, options.size)
+def _load(options: argparse.Namespace, device: str) -> loading.Workload:
+    workload = loading.load(options.name, options.size, not options.eval)
     if options.batch and not workload.batched:
-        raise BenchError("--batch does not apply to a file, whose get_inputs sets the shapes")
-    workload.place(device, channels_last)
+        raise BenchError("--batch does not apply to a file whose get_inputs sets the shapes")
+    workload.place(device, not options.contiguous)
     return workload
 
 
 def _bench_model(options: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    workload = _load(options, device, not options.contiguous)
+    workload = _load(options, device)
     dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    batch = options.batch or (256 if device == "cuda" else 4)
+    on_a_gpu, on_a_cpu = (8, 2) if workload.task else (256, 4)
+    batch = options.batch or (on_a_gpu if device == "cuda" else on_a_cpu)
     peers = ("compile",) * (not options.no_compile) + ("backend",) * options.backend
     result = models.run(
         workload, models.Settings(batch, dtype, device, peers, options.mode, not options.eval), _progress
     )
     result["channels_last"] = not options.contiguous
     parts = report.model_tables(result)
+    if result["checked"] != result["model"]:
+        parts.append("The errors are the backbone's, because rounding changes which boxes a detector picks.")
     if device == "cpu":
         parts.append("There is no CUDA GPU here, so these times say nothing of the kernels' speed.")
     elif reason := backend.why_not(torch.device(device, torch.cuda.current_device())):
@@ -147,12 +157,19 @@ def _bench_model(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    workload = _load(options, _default_device(), channels_last=True)
+    device = _default_device()
+    if profiles.native_profile(device) is None:  # On the CPU, `explain` says what a GPU would do.
+        device = "cpu"
+    workload, dtype = _load(options, device), getattr(torch, options.dtype)
     model, inputs = workload.model, workload.inputs(options.batch or 2)
-    with users_code(workload.without_normfuse):
-        model.train(not options.eval)
-        model(*inputs)
-    print(normfuse.explain(model, *inputs))
+    with torch.autocast(device, dtype, enabled=dtype.itemsize == 2), torch.set_grad_enabled(not options.eval):
+        with users_code(workload.without_normfuse):
+            model.train(not options.eval)
+            model(*inputs)
+        explained = normfuse.explain(model, *inputs)
+    shapes = ["x".join(map(str, value.shape)) for value in inputs if isinstance(value, torch.Tensor)]
+    setting = ", ".join([*shapes, options.dtype, "contiguous" if options.contiguous else "channels-last"])
+    print(f"{'Inference' if options.eval else 'Training'} of {workload.name} on {setting}:\n{explained}")
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -170,10 +187,15 @@ def _check(options: argparse.Namespace) -> int:
         print(f"backend {chosen}: " + (f"PyTorch, because {reason}" if reason else "the kernels"))
         with selfcheck.kernels_where_possible(device) as profile:
             print(f"checking the kernels under the {profile} profile" if profile else "checking PyTorch's route")
-            failures = 0
+            failures, launched = 0, False
             for outcome in selfcheck.outcomes(str(device)):
                 failures += not outcome.passed
+                launched |= outcome.ran == "kernels"
                 verdict = "ok" if outcome.passed else "FAILED"
                 print(f"{verdict:7}{outcome.name:38}{outcome.ran:9}{outcome.detail}", flush=True)
-    print(f"{failures} failed" if failures else "all passed")
+        reason = None if profile else backend.why_not(device)
+    if failures or launched:
+        print(f"{failures} failed" if failures else "all passed")
+    else:
+        print(f"no kernel ran, so only PyTorch's route was checked, and passed: {reason or 'every case was declined'}")
     return int(failures > 0)

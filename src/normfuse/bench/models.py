@@ -20,7 +20,8 @@ from normfuse.bench.loading import Workload
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.modules import is_batch_norm
 
-_CHECK_BATCH = 8
+_CHECK_BATCH, _LARGE_CHECK_BATCH = 8, 4
+"""The second is for the large inputs of detection, segmentation and video."""
 _WARM_STEPS = 4
 """CUDA graphs are recorded in the first few steps."""
 
@@ -94,7 +95,7 @@ class Trainer:
 
 def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
     """The errors of one step's outputs, gradients and buffers against a float64 copy of the stock model."""
-    inputs = workload.inputs(_CHECK_BATCH)
+    inputs = workload.inputs(_LARGE_CHECK_BATCH if workload.task else _CHECK_BATCH)
 
     def run(fused: bool, dtype: torch.dtype) -> dict[str, list[Tensor]]:
         with users_code(f"copying {workload.name}"):
@@ -130,23 +131,30 @@ def _held_bytes(device: str) -> int:
 def run(workload: Workload, settings: Settings, progress: Callable[[str], None]) -> dict[str, Any]:
     batch, dtype, device = settings.batch, settings.dtype, settings.device
     progress("checking against float64")
-    errors = check(workload, dtype, device)
+    checked = workload.comparable()
+    errors = check(checked, dtype, device)
     peers: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "normfuse": normfuse.fuse}
     for name in settings.peers:
         backend = "normfuse" if name == "backend" else "inductor"
         peers[name] = functools.partial(torch.compile, backend=backend, mode=settings.mode)
+
+    def new_step(peer: str, of: Workload, inputs: list[Any]) -> Callable[[], list[Tensor]]:
+        model = peers[peer](copy.deepcopy(of.model).train(settings.training))
+        trainer = Trainer(model, inputs, dtype, device, of.without_normfuse if peer == "eager" else None)
+        return trainer.step if settings.training else trainer.infer
+
     inputs, steps, first, outputs = workload.inputs(batch), {}, {}, {}
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
-        for name, prepare in peers.items():
+        for name in peers:
             progress(f"first step: {name}")
-            model = prepare(copy.deepcopy(workload.model).train(settings.training))
-            trainer = Trainer(model, inputs, dtype, device, workload.without_normfuse if name == "eager" else None)
-            steps[name] = trainer.step if settings.training else trainer.infer
+            steps[name] = new_step(name, workload, inputs)
             torch.manual_seed(0)
             start = time.perf_counter()
             outputs[name] = [out.clone() for out in steps[name]()]
             timing.synchronize()
             first[name] = time.perf_counter() - start
+        if checked is not workload:
+            outputs = {name: new_step(name, checked, inputs[:1])() for name in peers if name != "compile"}
         # The timed batch may take other routes than the checked one. Two right results differ by both their errors.
         difference = max(
             accuracy.relative_error(outputs[name], outputs["eager"]) for name in {"normfuse", "backend"} & set(outputs)
@@ -172,6 +180,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
     return {
         "model": workload.name,
+        "checked": checked.name,
         "batch": batch if workload.batched else None,
         "input_shapes": [list(value.shape) for value in inputs if isinstance(value, Tensor)],
         "dtype": str(dtype).removeprefix("torch."),
