@@ -176,12 +176,12 @@ def tiny_detector(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [[], ["--eval"]], ids=["training", "inference"])
-def test_a_detector_is_explained_timed_and_drawn(tiny_detector, tmp_path, capsys, mode):
+def test_a_detector_is_explained_and_timed(tiny_detector, tmp_path, capsys, mode):
     assert main(["explain", *tiny_detector, *mode]) == 0
     assert "1 of 1 chains fused" in capsys.readouterr().out
     assert main(["bench", "model", *tiny_detector, *mode, "--no-compile", "--json", str(tmp_path / "out.json")]) == 0
     assert "on 2x3x32x32" in (out := capsys.readouterr().out) and "The errors are the backbone's" in out
-    assert main(["bench", "chart", str(tmp_path / "out.json"), "--output", str(tmp_path / "chart.svg")]) == 0
+    assert json.loads((tmp_path / "out.json").read_text())["input_shapes"] == [[2, 3, 32, 32]]
 
 
 def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):

@@ -43,10 +43,16 @@ def run(title, fused=True, precision=(), **names):
     if precision:
         assert precision[0] in text
         text = text.replace(*precision)
+    kernels, launch = [], Launch.__call__
+
+    def noting(self, *arguments):
+        kernels.append(self.kernel.__name__)
+        launch(self, *arguments)
+
     torch.manual_seed(0)
     with (
         mock.patch.object(normfuse, "fuse", normfuse.fuse if fused else lambda model: model),
-        mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch,
+        mock.patch.object(Launch, "__call__", noting),
         mock.patch("logging.StreamHandler.emit", autospec=True) as log,
         warnings.catch_warnings(record=True) as caught,
         contextlib.redirect_stdout(io.StringIO()) as printed,
@@ -55,14 +61,14 @@ def run(title, fused=True, precision=(), **names):
     messages = [f"{call.args[1].name}: {call.args[1].getMessage()}" for call in log.call_args_list]
     messages += [f"{warning.filename}: {warning.message}" for warning in caught]
     assert not [message for message in messages if re.search(r"normfuse:|torch[./]_dynamo|torch[./]fx", message)]
-    assert any("backward" in call.args[0].kernel.__name__ for call in launch.call_args_list) == fused
+    assert any("backward" in name for name in kernels) == fused
     return printed.getvalue()
 
 
 def assert_trains_as_stock(title, model, **names):
     stock, before = copy.deepcopy(model), copy.deepcopy(model)
-    status = run(title, model=model, **names)
     run(title, fused=False, model=stock, **names)
+    status = run(title, model=model, **names)
     torch.testing.assert_close(model.cpu().state_dict(), stock.cpu().state_dict(), rtol=1e-4, atol=1e-5)
     assert not torch.equal(next(model.parameters()), next(before.parameters()))
     return status
@@ -139,9 +145,10 @@ def test_trainer_is_replayed(replays, fresh_accelerate, mixed):
         "dataset": [{"pixel_values": image, "labels": label} for image, label in pictures()],
     }
     status = (run if mixed else assert_trains_as_stock)("Trainer", **names)
-    assert re.search(r"3 fused, replayed", status) and len(replays) >= STEPS - 2, status
-    saved = ResNetForImageClassification.from_pretrained(f"out/checkpoint-{STEPS}")
+    saved = ResNetForImageClassification.from_pretrained(f"out/checkpoint-{STEPS}", local_files_only=True)
     torch.testing.assert_close(saved.state_dict(), names["model"].cpu().state_dict(), rtol=0, atol=0)
+    # The model's first call sets `config.problem_type`, so its second is traced too.
+    assert re.search(rf"{STEPS} +3 fused, replayed", status) and len(replays) >= STEPS - 2, status
 
 
 def test_a_detector_trains_on_changing_sizes_and_boxes():
@@ -172,6 +179,7 @@ def test_a_detector_trains_on_changing_sizes_and_boxes():
 
 def in_a_process(function, *launcher, **environment):
     kernels = {"NORMFUSE_BACKEND": "triton"} | ({"TRITON_INTERPRET": "1"} if DEVICE == "cpu" else {})
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # A relative one would be lost in this directory.
     result = run_python(*launcher, __file__, function.__name__, OMP_NUM_THREADS="1", **kernels, **environment)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout
