@@ -74,6 +74,30 @@ def test_around_its_own_norms_a_forward_is_traced_in_pieces_but_its_loss_is_not(
     assert called(fused)[""].startswith("2 fused in 2 graphs")
 
 
+def test_a_method_that_traces_whole_is_captured_though_forward_does_not(traces):
+    class WithLoss(Detector):
+        def forward(self, x):
+            return self.loss(x) if isinstance(x, dict) else self.predict(x)
+
+        def predict(self, x):
+            for layer in self.backbone:
+                x = layer(x)
+            return x
+
+        def scaled(self, y):
+            return y * 2
+
+        def loss(self, batch):
+            return matcher(self.scaled(self.forward(batch["images"])))
+
+    models = pair(WithLoss())
+    for x in (batch(), batch(), batch()):
+        for model in models:
+            model({"images": x}).backward()
+    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+    assert list(called(models[0])) == [""] and called(models[0])[""].startswith("4 fused,") and len(traces) == 2
+
+
 def test_a_part_that_was_replaced_after_fuse_gets_a_region():
     fused = normfuse.fuse(Detector().to(DEVICE, torch.float64))
     fused.backbone = Model(two_blocks).to(DEVICE, torch.float64)
@@ -117,7 +141,7 @@ def test_a_detector_with_changing_sizes_settles_silently(monkeypatch, traces, ca
     model = detection.FasterRCNN(backbone, 3, 64, 160, rpn_anchor_generator=anchors, box_batch_size_per_image=4)
     normfuse.fuse(model.to(DEVICE))
     with warnings.catch_warnings(record=True) as warned:
-        for count, size in enumerate([(64, 64), (64, 96), (128, 64), (64, 160)], 1):
+        for count, size in enumerate([(64, 64), (64, 96), (128, 64), (64, 160), (96, 64)], 1):
             boxes = torch.tensor([[4.0, 4, 30, 40]] * count, device=DEVICE)
             with torch.no_grad():
                 model([randn(3, *size)] * 2, [{"boxes": boxes, "labels": boxes.new_ones(count).long()}] * 2)

@@ -360,6 +360,7 @@ def under_other_modes(m, x, y):
         (lambda m, x, y: y.max(1)[0] + y.argmax(1), None),
         (lambda m, x, y: y * torch.rand(5, device=y.device) + torch.randn_like(y).bernoulli_(0.5), None),
         (under_other_modes, None),
+        (lambda m, x, y: F.cross_entropy(y, y.argmax(1), label_smoothing=0.1) + F.mse_loss(y, y.sin()), None),
         (lambda m, x, y: y[:, [0, 2]], "getitem is not known"),
         (lambda m, x, y: y + x.detach().mul_(1).sum(), "writes to an input"),
         (lambda m, x, y: y * torch.ones(()), None if DEVICE == "cpu" else "one device"),

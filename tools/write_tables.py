@@ -40,7 +40,10 @@ COMPILED = {
 
 @functools.cache
 def load(name):
-    return json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
+    result = json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
+    if result.get("replay_bytes"):  # `reserved_bytes` is measured with replay off.
+        result["peers"]["normfuse"]["reserved_bytes"] = result["replay_bytes"]
+    return result
 
 
 def gib(peer, key):

@@ -49,15 +49,15 @@ class Region:
         if (_thread.is_eager and not checkpointed) or is_traced():
             return call_unfused(module, args, kwargs)
         self.calls += 1
-        reason, trial = self._why_eager(module, args, kwargs), None
+        trial = None
+        if not checkpointed and threading.current_thread() is threading.main_thread():
+            mode = module.training, torch.is_grad_enabled()
+            trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial())
+        reason = (trial and trial.begin_call()) or self._why_eager(module, args, kwargs)
         if checkpointed and not in_backward():
             self._reason_under_checkpoint = reason
         elif checkpointed and reason != _WATCHED:
             reason = self._reason_under_checkpoint
-        elif not checkpointed and reason is None and threading.current_thread() is threading.main_thread():
-            mode = module.training, torch.is_grad_enabled()
-            trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial())
-            reason = trial.begin_call()
         if reason is not None:
             self.latest = f"eager: {reason}"
             return _call_eagerly(module, args, kwargs)

@@ -34,12 +34,16 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 class _Call:
-    """What one call of a region came across."""
+    """What one call of a region came across. It refers to the model only while it runs."""
 
-    def __init__(self, training: bool, refresh: Callable[[], None] | None = None) -> None:
-        self.training, self.refresh = training, refresh
+    def __init__(self, model: nn.Module | None = None, refresh: Callable[[], None] | None = None) -> None:
+        self.training = model is not None and model.training
+        self.model, self.refresh = model, refresh
         self.traced = False
         self.failure: Exception | None = None
+        self.broken: set[dynamo.Place] = set()
+        self.operators = 0
+        """In the graphs of the frame that is being traced."""
         self.graphs: list[_Graph] = []
 
 
@@ -66,41 +70,49 @@ class _Graph:
 
 
 class Runner:
-    """One region's graphs. Once it is closed it traces nothing new, but still uses the graphs that it has."""
+    """One region's graphs. Whatever it stops tracing, it goes on using the graphs that it has."""
 
     def __init__(self, compiler: Callable[..., Any] | None) -> None:
         self.replays = Replays()
         self.closed: dict[bool, str] = {}
-        """In training mode and in eval mode: why nothing more is traced."""
+        """In training mode and in eval mode: why `forward` is no longer traced."""
         self.has_fused = False
-        self.latest = _Call(True)
+        self.latest = _Call()
         self._compiler = compiler
         self._captured: Callable[..., Any] | None = None
         self._shapes: dict[Any, torch.Size] = {}
         self._streak = 0
         self._has_graphs = False
+        self._broken: set[dynamo.Place] = set()
+        """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
+        self._useless: set[dynamo.Place] = set()
+        self._gave_up = False
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
-        call = self.latest = _Call(model.training, refresh)
-        self.replays.count_call()
-        if call.training in self.closed and not self._has_graphs:
-            call.refresh = None
+        if model.training in self.closed and not self._has_graphs:
+            self.latest.training, self.latest.traced = model.training, False
             return model.forward(*args, **kwargs)
+        call = self.latest = _Call(model, refresh)
+        self.replays.count_call()
         if has_saved_tensor_hooks():
             dynamo.keep_cache_order()
         try:
             result = (self._captured or self._capture())(model, args, kwargs)
         finally:
-            call.refresh, failure, call.failure = None, call.failure, None
+            failure, call.failure, call.model, call.refresh = call.failure, None, None, None
         # The input was good, so any failure was the trace's own.
+        self._broken |= call.broken
         self._streak = self._streak + 1 if call.traced else 0
-        if failure is not None:
-            self._close(model, dynamo.summary(failure), warn=not dynamo.is_graph_break(failure, LeaveAlone))
-        elif self._streak > RECOMPILES_IN_A_ROW:
-            self._close(model, f"it was traced anew on {self._streak} calls in a row; TORCH_LOGS=recompiles shows why")
-        elif call.traced and not (self._compiler or is_holder(model) or any(graph.operators for graph in call.graphs)):
-            self._close(model, "it has nothing to fuse", warn=False)
-            self._has_graphs = self.has_fused
+        if self._streak > RECOMPILES_IN_A_ROW:
+            self._give_up(
+                model, f"it was traced anew on {self._streak} calls in a row; TORCH_LOGS=recompiles shows why"
+            )
+        elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
+            self._give_up(model, dynamo.summary(failure))
+        elif failure is not None:
+            self.closed.setdefault(call.training, dynamo.summary(failure))
+        elif call.traced and not (self._has_graphs or is_holder(model)):
+            self.closed[call.training] = "it has nothing to fuse"
         self.has_fused = self.has_fused or any(graph.launches for graph in call.graphs)
         return result
 
@@ -123,11 +135,10 @@ class Runner:
         # Ranks that chose differently would run their collectives in different orders.
         return None if any(graph.communicates for graph in graphs) else cuda_graphs.recorder(graphs[0].device)
 
-    def _close(self, model: nn.Module, reason: str, warn: bool = True) -> None:
-        self.closed[model.training] = reason
-        if warn:
-            message = f"normfuse: {type(model).__name__} is no longer traced, only its parts are: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _give_up(self, model: nn.Module, reason: str) -> None:
+        self._gave_up, self.closed = True, dict.fromkeys((True, False), reason)
+        message = f"normfuse: {type(model).__name__} is no longer traced, only its parts are: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _capture(self) -> Callable[..., Any]:
         # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
@@ -137,33 +148,53 @@ class Runner:
         )
 
         def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            return compiler(module, inputs) if compiler else _Graph(runner, module).__call__
+            graph = None if compiler else _Graph(runner, module)
+            if owner := runner():
+                owner.latest.operators += graph.operators if graph else 1
+            return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
 
         with _lock:
             self._captured = self._captured or dynamo.capture(clone, backend, self, capturable_forward)
         return self._captured
 
-    def how_to_trace(self, variables: Mapping[str, Any], is_first: bool) -> dynamo.Trace | None:
-        """For a frame that has no graph for its arguments. Later frames are those after, and inside, a graph break."""
-        call = self.latest
-        if call.training in self.closed:
-            return None
-        if not is_first:  # Losses, matchers and post-processing have no norm in sight.
-            return dynamo.Trace(in_pieces=True) if any(map(is_holder, variables.values())) else dynamo.NEVER
-        if call.refresh is not None:
-            call.refresh()
+    def how_to_trace(self, place: dynamo.Place, variables: Mapping[str, Any], is_first: bool) -> Any:
+        call, owner = self.latest, variables.get("self")
+        model = variables["model"] if is_first else call.model
+        if model is None or getattr(type(owner), "is_entry", False):  # A region inside decides for itself.
+            return dynamo.PLAIN
+        by_methods = bool(call.broken) or call.training in self.closed
+        if by_methods and (is_first or place in self._broken or place in call.broken):
+            return dynamo.PASS
+        if self._gave_up or place in self._useless:
+            return dynamo.PLAIN
         # Around a norm's own neighbours, pieces keep whole chains. Anywhere else the children are the better regions.
-        return dynamo.Trace(calls_norms_itself(variables["model"]), self._resized(variables))
+        in_pieces = not by_methods and calls_norms_itself(model)
+        if is_first and call.refresh is not None:
+            call.refresh()
+        # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
+        if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
+            return dynamo.PASS if in_pieces else dynamo.PLAIN
+        call.operators = 0
+        return dynamo.Trace(in_pieces, self._resized(place, variables))
 
-    def _resized(self, variables: Mapping[str, Any]) -> tuple[str, ...]:
+    def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""
-        named = {f"L['args'][{place}]": value for place, value in enumerate(variables["args"])}
-        named |= {f"L['kwargs'][{name!r}]": value for name, value in variables["kwargs"].items()}
+        named = {}
+        for name, value in variables.items():
+            items = enumerate(value) if type(value) is tuple else value.items() if type(value) is dict else ()
+            named |= {f"L[{name!r}]": value} | {f"L[{name!r}][{key!r}]": item for key, item in items}
         sizes = {source: value.shape[2:] for source, value in named.items() if isinstance(value, torch.Tensor)}
-        return tuple(source for source, size in sizes.items() if self._shapes.setdefault(source, size) != size)
+        return tuple(source for source, size in sizes.items() if self._shapes.setdefault((place, source), size) != size)
 
-    def was_traced(self, failure: Exception | None) -> None:
+    def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:
         """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
         call = self.latest
-        call.traced, self._has_graphs = True, self._has_graphs or failure is None
-        call.failure = call.failure or failure
+        call.traced, call.failure = True, call.failure or failure
+        if failure is not None:
+            call.broken |= {place} | dynamo.places(failure)
+            return dynamo.PASS if dynamo.is_graph_break(failure, LeaveAlone) else dynamo.PLAIN
+        if not (is_first or call.operators) and (call.broken or call.training in self.closed):
+            self._useless.add(place)
+            return dynamo.PLAIN
+        self._has_graphs = self._has_graphs or bool(call.operators) or not is_first
+        return None

@@ -16,6 +16,7 @@ from normfuse.runtime.compat.modes import depends_on_data
 FEWEST_CALLS = 4
 """A replay costs the CPU about as much as this many calls."""
 
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _RANDOM = effects.targets(
     "dropout dropout1d dropout2d dropout3d alpha_dropout bernoulli bernoulli_ normal_ uniform_ rand rand_like randn "
     "randn_like"
@@ -28,7 +29,9 @@ _SAFE = {getattr, *_RANDOM, *MODE_SWITCHES} | effects.targets(
     "index_add_ index_select invert isub itruediv le linspace log log1p log_softmax logsigmoid logsumexp lt "
     "masked_fill max maximum meshgrid min minimum mish mod movedim narrow ne new_full norm numel or_ pixel_shuffle "
     "pixel_unshuffle prelu reciprocal repeat reshape_as roll scatter_add scatter_add_ selu sigmoid_ sign sin softplus "
-    "split squeeze std sub_ tanh_ type_as unbind unflatten unfold unsqueeze var view_as where"
+    "split squeeze std sub_ tanh_ type_as unbind unflatten unfold unsqueeze var view_as where "
+    "binary_cross_entropy binary_cross_entropy_with_logits cosine_similarity huber_loss kl_div l1_loss mse_loss "
+    "nll_loss smooth_l1_loss"
 )
 
 
@@ -117,22 +120,30 @@ def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> s
 
 
 def _is_number(node: Any) -> bool:
-    numbers = (int, float, torch.SymInt, torch.SymFloat)
-    return isinstance(node, Node) and (isinstance(example_value(node), numbers) or is_wrapped_number(node))
+    return isinstance(node, Node) and (isinstance(example_value(node), _NUMBERS) or is_wrapped_number(node))
 
 
 def _is_plain(example: torch.Tensor) -> bool:
     return is_plain(example) and not example.is_complex() and not depends_on_data(example)
 
 
+def _argument(node: Node, position: int, name: str) -> Any:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name)
+
+
 def _is_safe(node: Node) -> bool:
     if {"out", "generator"} & node.kwargs.keys():
         return False
+    if not any(map(effects.is_tensor, node.all_input_nodes)) and isinstance(
+        example_value(node), (*_NUMBERS, torch.Size)
+    ):
+        return True
+    if node.target is F.cross_entropy:  # With class weights, label smoothing selects by a mask.
+        return not (_argument(node, 2, "weight") and _argument(node, 7, "label_smoothing"))
     if node.target is F.embedding:  # `max_norm` writes to the table, and `sparse` makes gradients of varying size.
-        options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), node.args[2:], strict=False))
-        return not any({**options, **node.kwargs}.get(name) for name in ("max_norm", "sparse"))
+        return not (_argument(node, 3, "max_norm") or _argument(node, 6, "sparse"))
     if node.target is F.scaled_dot_product_attention:  # Its dropout passes a seed to backward through the host.
-        return not any(node.args[4:5]) and not node.kwargs.get("dropout_p")
+        return not _argument(node, 4, "dropout_p")
     if node.target is operator.getitem:  # An index that is a list comes from the host.
         indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in indices)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import operator
 import threading
 import types
 import warnings
@@ -36,7 +37,6 @@ _DYNAMO_SETTINGS = {
 }
 _ANY_NUMBER = {F.batch_norm, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, "bernoulli_", tracing.call}
 """Operators that would make a graph depend on a float's value, though their results' shapes and strides do not."""
-_PLAIN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
 """For a method and its module: the function to trace in the method's place, if any."""
@@ -49,15 +49,27 @@ class Trace(NamedTuple):
     """Dynamo's names for the tensors all of whose sizes may vary."""
 
 
-NEVER = Trace(False, ("never",))
-"""Leaves a frame's code alone for good, though not the frames that it calls."""
+Place = tuple[str, str]
+"""A function's file and name."""
+
+# Neither marks the code itself, which would skip it for every other model and for torch.compile.
+PLAIN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+"""A frame and all that it calls run as plain Python."""
+PASS = ConvertFrameReturn(apply_to_code=False)
+"""A frame runs as plain Python, and the frames that it calls are asked about."""
 
 
 class Policy(Protocol):
-    def how_to_trace(self, variables: Mapping[str, Any], is_first: bool) -> Trace | None:
-        """With None, the frame and all that it calls run as plain Python this time."""
+    def how_to_trace(self, place: Place, variables: Mapping[str, Any], is_first: bool) -> Any:
+        """For a frame that has no graph for its arguments: a `Trace`, `PLAIN` or `PASS`."""
 
-    def was_traced(self, failure: Exception | None) -> None: ...
+    def was_traced(self, place: Place, failure: Exception | None, is_first: bool) -> Any:
+        """`PLAIN` or `PASS`, or None to run what was traced."""
+
+
+def places(error: Exception) -> set[Place]:
+    """The functions that the model was in when its trace failed."""
+    return {(frame.filename, frame.name) for frame in getattr(error, "real_stack", None) or ()}
 
 
 def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
@@ -104,6 +116,8 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
         mock.patch.object(modes, "capturing", True),
+        # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
+        mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
     ):
         yield
 
@@ -142,32 +156,26 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
     convert = getattr(context, "callback", None)
     if convert is None:  # TORCHDYNAMO_DISABLE
         return function
-    # Dynamo would mark the code itself, and so skip it for every other model and for torch.compile.
-    skipped: dict[types.CodeType, Any] = {}
+    empty: set[types.CodeType] = set()
 
     def callback(frame: Any, *args: Any) -> Any:
         code, is_first = frame.f_code, frame.f_code is function.__code__
-        if code in skipped:
-            return skipped[code]
+        if code in empty:
+            return PASS
         if not is_first and trace_rules.check(code):
             return convert(frame, *args)
-        if getattr(type(frame.f_locals.get("self")), "is_entry", False):  # A region inside decides for itself.
-            return _PLAIN
-        how = policy.how_to_trace(frame.f_locals, is_first)
-        if how is None or how is NEVER:
-            return skipped.setdefault(code, ConvertFrameReturn(apply_to_code=False)) if how else _PLAIN
+        place = code.co_filename, code.co_name
+        if not isinstance(how := policy.how_to_trace(place, frame.f_locals, is_first), Trace):
+            return how
         try:
             with compile_lock, _tracing(how, substitute), _quietly():
                 result = convert(frame, *args)
         except exc.TorchDynamoException as error:
-            policy.was_traced(getattr(error, "inner_exception", error))
-            return _PLAIN
-        policy.was_traced(None)
+            return policy.was_traced(place, getattr(error, "inner_exception", error), is_first)
         if result.guarded_code is None:
             result = dataclasses.replace(result, apply_to_code=False)
-            if not is_first:
-                skipped[code] = result
-        return result
+            empty.update([] if is_first else [code])
+        return policy.was_traced(place, None, is_first) or result
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     context.callback = callback
