@@ -1,7 +1,7 @@
 """Changes a fused model and its eager twin between steps as scripts do, and compares them after every step.
 
 For a long run, MACHINE_SECONDS is the time after which no new change is made, and MACHINE_SEED chooses the examples.
-Nothing is shrunk. A failure prints its changes and steps, and the seed that begins with that example's round.
+Nothing is shrunk. A failure prints its changes and steps, after the MACHINE_SEED that repeats them soonest.
 """
 
 import collections
@@ -18,7 +18,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from support import DEVICE, randn
 from torch import nn
 from torch.nn.modules import module as global_hooks
@@ -43,7 +50,8 @@ class Block(nn.Module):
         self.conv, self.bn, self.act = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU()
 
     def forward(self, x):
-        return self.act(self.bn(self.conv(x)) + x).sin()
+        y = self.act(self.bn(self.conv(x)) + x)
+        return (y.sin() + y) * 0.5  # With fewer calls it would not be replayed on its own.
 
 
 class Net(nn.Module):
@@ -57,7 +65,7 @@ class Net(nn.Module):
 
     def features(self, x):
         y = self.dropout(F.silu(self.bn(x)))
-        if self.style == "graph break":
+        if self.style == "graph break in a method":
             torch._dynamo.graph_break()
         if self.style in ("checkpoint", "reentrant checkpoint"):
             return checkpoint(self.block, y, use_reentrant=self.style != "checkpoint")
@@ -65,11 +73,14 @@ class Net(nn.Module):
 
     def forward(self, x):
         features = self.features(x)
-        head = self.head(features.mean((2, 3)) * self.mask)
-        if self.style == "autocast":  # Autocast leaves float64 alone.
+        if self.style == "graph break":
+            torch._dynamo.graph_break()
+        head, apart = self.head(features.mean((2, 3)) * self.mask), self.apart(x[..., 0, 0]).sin()
+        if self.style == "autocast":
+            # It leaves float64 alone. No gradient is in bfloat16, where the order of a sum would show.
             with torch.autocast(DEVICE, torch.bfloat16):
-                return features, head, F.linear(x[..., 0, 0].float(), self.apart.weight.float()).to(x.dtype).sin()
-        return features, head, self.apart(x[..., 0, 0]).sin()
+                apart = apart * F.linear(x.detach()[..., 0, 0].float(), self.mask.float()[None])
+        return features, head, apart
 
 
 def replica(module):
@@ -281,7 +292,7 @@ HELPERS = ("forward", "loss", "leaves", "optimize", "run")
 STEPS = one_of([name for name, value in vars(Script).items() if callable(value) and name not in ("__init__", *HELPERS)])
 PARTS = one_of(["", "bn", "dropout", "block", "block.conv", "block.bn", "head", "apart"])
 NORMS = one_of(["bn", "block.bn"])
-STYLES = one_of(["plain", "autocast", "graph break", "checkpoint", "reentrant checkpoint"])
+STYLES = one_of(["plain", "autocast", "graph break", "graph break in a method", "checkpoint", "reentrant checkpoint"])
 
 
 class Machine(RuleBasedStateMachine):
@@ -378,7 +389,7 @@ class Machine(RuleBasedStateMachine):
     def change_the_forward(self, style, step):
         for model in self.parts("style", "", style):
             model.style = style
-        if "checkpoint" in style:
+        if style not in ("plain", "autocast", "graph break"):  # The others would end most replays.
             self.step("usual", "usual", step)
             self.change_the_forward("plain", "usual")
 
@@ -408,6 +419,7 @@ class Machine(RuleBasedStateMachine):
                     register = p.register_post_accumulate_grad_hook if accumulated else p.register_hook
                     script.handles.append(register(halve_grad if accumulated else doubled))
 
+    @precondition(lambda self: self.eager.handles)
     @rule()
     def remove_hooks(self):
         for script in self.both("remove hooks"):
@@ -500,8 +512,8 @@ def test_a_fused_model_trains_like_its_eager_twin(monkeypatch, replays):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's make tracing slow and loud.
     counts, deadline = collections.Counter(), time.monotonic() + (SECONDS or float("inf"))
     settings = hypothesis.settings(
-        max_examples=8 if SECONDS else 2,
-        stateful_step_count=15 if SECONDS else 10,
+        max_examples=10 if SECONDS else 4,
+        stateful_step_count=15 if SECONDS else 7,
         derandomize=False,
         phases=[hypothesis.Phase.generate],
         report_multiple_bugs=False,
