@@ -40,6 +40,8 @@ SEED = int(os.environ.get("MACHINE_SEED", "0"))
 SECONDS = float(os.environ.get("MACHINE_SECONDS", "0"))
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 REPLAYED_SHARE = 0.25
+POST_ACCUMULATE_HOOKS_RUN_FOR_UNUSED_OUTPUTS = True
+"""A replay calls them on parameters that only an unused output depends on. While it does, none is registered."""
 ZERO_BIAS_GRADIENT_HAS_NO_GRAPH = True
 """With `create_graph`, the gradient of a bias before a norm may be a constant zero. Eager's has a graph."""
 
@@ -241,7 +243,7 @@ class Script:
             self.model.zero_grad()
         try:
             seen = getattr(self, step)()
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             self.model.zero_grad()  # How far a backward pass that raises has got depends on the order of its nodes.
             return error, {"state": self.model.state_dict()}
         return None, {
@@ -411,7 +413,7 @@ class Machine(RuleBasedStateMachine):
         for script in self.both("hook", repr(part), kind):
             script.handles.append(getattr(script.model.get_submodule(part), f"register_{kind}")(HOOKS[kind]))
 
-    @rule(part=PARTS, accumulated=st.booleans())
+    @rule(part=PARTS, accumulated=st.just(False) if POST_ACCUMULATE_HOOKS_RUN_FOR_UNUSED_OUTPUTS else st.booleans())
     def hook_parameters(self, part, accumulated):
         for script in self.both("hook parameters", repr(part), accumulated):
             for p in script.model.get_submodule(part).parameters():
