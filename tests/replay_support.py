@@ -106,6 +106,9 @@ class StandIn:
     device, on_capture_stream = torch.device("cpu"), contextlib.nullcontext
     is_current, is_capturing, allocated, room = (lambda self, value=value: value for value in (True, True, 0, 1 << 30))
 
+    def has_memory_to_spare(self):
+        return True
+
     def stopwatch(self):
         return types.SimpleNamespace(stop=lambda: None, cpu_seconds=1.0, gpu_seconds=lambda: 1.0)
 

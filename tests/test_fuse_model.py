@@ -10,7 +10,9 @@ import weakref
 
 import pytest
 import torch
+import torchvision
 from fuse_support import Model, assert_same_step, batch, pair, two_blocks
+from replay_support import Net, recordings
 from support import DEVICE, run_python
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -179,13 +181,58 @@ def test_many_models_of_one_class_are_all_fused(launches):
         assert launches
 
 
-def test_a_dropped_model_is_freed():
-    fused, _ = pair(Model(two_blocks))
-    fused(batch())
-    references = [weakref.ref(fused), weakref.ref(fused.conv.weight)]
+def test_a_dropped_model_is_freed_at_once_with_its_recording(replays):
+    fused, _ = pair(Net())
+    fused(batch()).sum().backward()
+    gc.collect()  # Tracing leaves garbage.
+    fused(batch()).sum().backward()
+    references = [weakref.ref(value) for value in (fused, fused.conv.weight, *recordings(fused))]
     del fused
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    assert [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Model, "forward"), (nn.BatchNorm2d, "forward"), (nn.Conv2d, "_conv_forward")]
+)
+def test_a_method_that_is_patched_on_its_class_is_noticed(monkeypatch, models, launches, kind, name):
+    assert_same_step(*models, batch())
+    method = getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *arguments: method(*arguments).sin())
+    launches.clear()
+    assert_same_step(*models, batch())
+    assert launches
+
+
+def test_lazy_modules_draw_eagers_numbers(launches):
+    found = []
+    for prepare in (normfuse.fuse, lambda model: model):
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.LazyConv2d(4, 1), nn.LazyBatchNorm2d()).to(DEVICE, torch.float64))
+        found.append([model(batch()) for _ in range(2)])
+    torch.testing.assert_close(*found)
+    assert launches
+
+
+def test_a_copy_made_by_a_hook_runs_itself(models):
+    copies = []
+    with models[0].register_forward_pre_hook(lambda module, args: copies.append(copy.deepcopy(module))):
+        models[0](batch())
+    copies[0]._forward_pre_hooks.clear()
+    copies[0](batch())
+    assert [model.bn.num_batches_tracked for model in (models[0], copies[0])] == [1, 1]
+
+
+def test_a_fused_model_can_be_scripted():
+    fused, stock = pair(torchvision.models.resnet.BasicBlock(4, 4))
+    torch.testing.assert_close(torch.jit.script(fused)(x := batch()), stock(x))
+
+
+def test_a_scripted_part_runs_as_it_is(launches):
+    models = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)))
+    for model in models:
+        model[1] = torch.jit.script(model[1])
+    assert_same_step(*models, batch())
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,6 @@ SEED = int(os.environ.get("MACHINE_SEED", "0"))
 SECONDS = float(os.environ.get("MACHINE_SECONDS", "0"))
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 REPLAYED_SHARE = 0.25
-POST_ACCUMULATE_HOOKS_RUN_FOR_UNUSED_OUTPUTS = True
-"""A replay calls them on parameters that only an unused output depends on. While it does, none is registered."""
-ZERO_BIAS_GRADIENT_HAS_NO_GRAPH = True
-"""With `create_graph`, the gradient of a bias before a norm may be a constant zero. Eager's has a graph."""
 
 
 class Block(nn.Module):
@@ -202,7 +198,7 @@ class Script:
         loss = self.loss(self.forward())
         grads = torch.autograd.grad(loss, self.leaves(), create_graph=True, allow_unused=True)
         (loss + sum(grad.sin().mean() for grad in grads if grad is not None)).backward()
-        return tree_map_only(torch.Tensor, torch.detach, grads) if ZERO_BIAS_GRADIENT_HAS_NO_GRAPH else grads
+        return tree_map_only(torch.Tensor, torch.detach, grads)  # A bias before a norm gets a constant zero.
 
     def hooks_the_features(self):
         outputs = self.forward()
@@ -413,7 +409,7 @@ class Machine(RuleBasedStateMachine):
         for script in self.both("hook", repr(part), kind):
             script.handles.append(getattr(script.model.get_submodule(part), f"register_{kind}")(HOOKS[kind]))
 
-    @rule(part=PARTS, accumulated=st.just(False) if POST_ACCUMULATE_HOOKS_RUN_FOR_UNUSED_OUTPUTS else st.booleans())
+    @rule(part=PARTS, accumulated=st.booleans())
     def hook_parameters(self, part, accumulated):
         for script in self.both("hook parameters", repr(part), accumulated):
             for p in script.model.get_submodule(part).parameters():

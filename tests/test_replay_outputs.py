@@ -62,6 +62,13 @@ def goes_backward_from_each(model, x):
     loss(apart).backward()
 
 
+def differentiates_the_head_alone_first(model, x):
+    _, high, head, *_ = model(x.detach())
+    found = torch.autograd.grad(loss(head), model.head.weight)
+    loss(high).backward()
+    return found
+
+
 def goes_through_the_trunk_twice(model, x):
     low, _, head, *_ = model(x.detach())
     loss(head).backward()
@@ -81,6 +88,7 @@ def test_any_use_of_the_outputs_gives_eagers_gradients(replays, eager_passes, re
     models = pair(Pyramid())
     others = [uses(0), uses(3), uses(1, 2), uses(2, 3), watches_the_features, differentiates_by_a_feature]
     others += [penalizes_a_features_gradient, goes_backward_from_each, goes_through_the_trunk_twice]
+    others += [differentiates_the_head_alone_first]
     alike(models, uses(*recorded))
     for use in others:
         eager_passes.clear()
@@ -95,13 +103,24 @@ def test_what_an_unused_output_alone_depends_on_is_left_alone(replays):
         with model.apart.weight.register_hook(lambda grad: grad * 2):
             uses(2)(model, x)
 
+    def steps_the_unused_head_in_backward(model, x):
+        with model.apart.weight.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad) and None):
+            uses(2)(model, x)
+
     def feeds_a_gradient_back(model, x):
         _, _, head, apart, _ = model(x)
         loss(apart).backward()
         loss(head).backward()
 
     models = pair(Pyramid())
-    for use in [uses(2), uses(2), hooks_the_unused_head, feeds_a_gradient_back, feeds_a_gradient_back]:
+    for use in [
+        uses(2),
+        uses(2),
+        hooks_the_unused_head,
+        steps_the_unused_head_in_backward,
+        feeds_a_gradient_back,
+        feeds_a_gradient_back,
+    ]:
         alike(models, use)
     assert len(replays) == 1
 

@@ -31,6 +31,7 @@ class Capture:
     def __init__(self, begin: Callable[[], Graph]) -> None:
         self.nbytes = 0
         self.before_insert: Step | None = None
+        self.before_release: Step | None = None
         self._begin = begin
         self._graphs: list[Graph] = []
         self._steps: list[Step] = []
@@ -71,9 +72,12 @@ class Capture:
         self._end()
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Destroying a graph now would break the capture that the garbage collector interrupted.
-        if not exiting() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if exiting() or self.before_release is None:
+            return
+        if _active or torch.cuda.is_current_stream_capturing():  # Destroying a graph now would break that capture.
             _parked.append(self._graphs)
+        else:
+            self.before_release()
 
 
 def current_capture() -> Capture | None:
@@ -172,6 +176,8 @@ class Recorder:
             before = torch.cuda.memory_reserved(self.device)
             with capture.running(self):
                 yield capture
+        # The allocator waits only for the pool's own stream before it unmaps the pool's memory.
+        capture.before_release = lambda: self._stream.wait_stream(torch.cuda.default_stream(self.device))
         capture.nbytes = torch.cuda.memory_reserved(self.device) - before
         self._live.add(capture)
 

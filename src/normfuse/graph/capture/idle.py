@@ -36,3 +36,5 @@ class IdleWarning:
             name = type(model).__name__
             message = f"normfuse: nothing in {name} has been fused in {STEPS} steps; normfuse.status(model) says why"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    _count.only_counts = True  # type: ignore[attr-defined]

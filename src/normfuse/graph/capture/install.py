@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ M = TypeVar("M", bound=nn.Module)
 
 _ENTRY = "_fused_call"
 """Copies and pickles leave `CALL_OVERRIDE` out, so the entry is kept under this name too."""
+_NOT_SCRIPTED = "__jit_ignored_attributes__"
 
 
 def fuse(model: M) -> M:
@@ -40,10 +42,13 @@ def unfuse(model: M) -> M:
     _check_type(model)
     for module in model.modules():
         entry = vars(module).pop(_ENTRY, None)
-        if entry is not None and entry.warning is not None and entry.module is module:
+        if entry is not None and entry.warning is not None and entry.module() is module:
             entry.warning.remove()
         if is_fused(module):
             del vars(module)[CALL_OVERRIDE]
+        ignored = set(vars(module).pop(_NOT_SCRIPTED, ())) - {CALL_OVERRIDE, _ENTRY}
+        if ignored - set(getattr(module, _NOT_SCRIPTED, ())):
+            vars(module)[_NOT_SCRIPTED] = sorted(ignored)
     return model
 
 
@@ -75,7 +80,7 @@ def _check_type(model: Any) -> None:
 @contextlib.contextmanager
 def fused_meanwhile(model: nn.Module, new_region: Callable[[], Region]) -> Iterator[None]:
     """Inside, the model has regions of the caller's own, whether or not it is fused."""
-    names = (CALL_OVERRIDE, _ENTRY)
+    names = (CALL_OVERRIDE, _ENTRY, _NOT_SCRIPTED)
     plain = [module for module in model.modules() if not is_compiled(module)]
     before = [{name: vars(module).pop(name) for name in names if name in vars(module)} for module in plain]
     try:
@@ -102,26 +107,31 @@ class _Entry:
     is_entry = True
 
     def __init__(self, module: nn.Module, region: Region) -> None:
-        self.module, self.region = module, region
+        self.module, self.region = weakref.ref(module), region  # So that `del model` frees it at once.
         self.warning: IdleWarning | None = None
         vars(module)[CALL_OVERRIDE] = vars(module)[_ENTRY] = self
+        ignored = vars(module).get(_NOT_SCRIPTED, getattr(type(module), _NOT_SCRIPTED, ()))
+        vars(module)[_NOT_SCRIPTED] = sorted({*ignored, CALL_OVERRIDE, _ENTRY})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
+        module: Any = self.module()
         if torch.compiler.is_dynamo_compiling():
             return call_unfused(module, args, kwargs)
         # DataParallel and meta-learning libraries clone a module by copying its attributes, this entry among them.
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and isinstance(caller, nn.Module) and vars(caller).get(CALL_OVERRIDE) is self:
+            if is_compiled(caller):  # TorchScript copies the attributes that it ignores.
+                return call_unfused(caller, args, kwargs)
             module = caller
             for part in filter(is_fused, caller.modules()):
-                if vars(part)[CALL_OVERRIDE].module is not part:
+                if vars(part)[CALL_OVERRIDE].module() is not part:
                     _Entry(part, vars(part)[CALL_OVERRIDE].region)
         return self.region.call(module, args, kwargs, _refresh)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of an entry is "that attribute of `fuse(the module's copy)`"."""
-        return getattr, (_FusedAgain(self.module), CALL_OVERRIDE)
+        module = self.module()
+        return (type(None), ()) if module is None else (getattr, (_FusedAgain(module), CALL_OVERRIDE))
 
 
 def _refresh(module: nn.Module, region: Region) -> None:

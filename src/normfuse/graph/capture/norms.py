@@ -1,5 +1,6 @@
 """Where a model's norms are, which decides what is traced."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -27,7 +28,7 @@ def is_holder(value: Any) -> bool:
 
 
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return inspect.getattr_static(module, "forward") is not nn.Module.forward
 
 
 def calls_norms_itself(module: nn.Module) -> bool:

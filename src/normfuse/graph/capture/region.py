@@ -1,6 +1,7 @@
 """A region is a module whose call is captured. This decides, call by call, whether it runs fused or in eager."""
 
 import itertools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -72,6 +73,8 @@ class Region:
             return _WATCHED
         if has_global_hooks():  # Dynamo does not notice when they change.
             return "a global module hook must see every module's call"
+        if self.calls == 1 and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            return "its lazy modules are being initialized"  # A trace would take back the numbers that they draw.
         if self._compiler is not None:
             return None
         reason = None
@@ -86,7 +89,7 @@ class Region:
         return reason
 
     def _call_captured(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Any) -> Any:
-        if self.runner is None:
+        if self.runner is None or self.runner.is_outdated():
             from normfuse.graph.capture.runner import Runner
 
             self.runner = Runner(self._compiler)
@@ -116,7 +119,7 @@ class _ReplacedForward:
     """Takes the place of `module.forward` until it is called."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self._attributes, self._forward = vars(module), forward
+        self._module, self._attributes, self._forward = module, vars(module), forward
         own = self._attributes.get("forward")
         self.own: Any = own.own if isinstance(own, _ReplacedForward) else own  # Another thread's.
         self._attributes["forward"] = self
@@ -131,3 +134,7 @@ class _ReplacedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.restore()
         return self._forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy that a hook makes meanwhile gets its own `forward`."""
+        return (getattr, (self._module, "forward")) if self.own is None else (operator.getitem, ([self.own], 0))

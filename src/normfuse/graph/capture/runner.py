@@ -1,5 +1,6 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
+import inspect
 import itertools
 import threading
 import types
@@ -31,6 +32,12 @@ _lock = threading.Lock()
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
+
+
+def _methods(model: nn.Module) -> dict[tuple[type, str], Any]:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__} - {nn.Module, object}
+    names = {kind: [name for name, value in vars(kind).items() if inspect.isfunction(value)] for kind in kinds}
+    return {(kind, name): vars(kind).get(name) for kind in kinds for name in ("forward", *names[kind])}
 
 
 class _Call:
@@ -87,6 +94,11 @@ class Runner:
         """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
+        self._methods: dict[tuple[type, str], Any] = {}
+
+    def is_outdated(self) -> bool:
+        """Whether a traced module's class has been given another method. Dynamo does not guard against that."""
+        return any(kind.__dict__.get(name) is not method for (kind, name), method in self._methods.items())
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         if model.training in self.closed and not self._has_graphs:
@@ -154,7 +166,7 @@ class Runner:
             return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
 
         with _lock:
-            self._captured = self._captured or dynamo.capture(clone, backend, self, capturable_forward)
+            self._captured = self._captured or dynamo.capture(clone, backend, weakref.proxy(self), capturable_forward)
         return self._captured
 
     def how_to_trace(self, place: dynamo.Place, variables: Mapping[str, Any], is_first: bool) -> Any:
@@ -174,12 +186,12 @@ class Runner:
         # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
         if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
             return dynamo.PASS if in_pieces else dynamo.PLAIN
-        call.operators = 0
+        call.operators, self._methods = 0, _methods(model) | self._methods
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""
-        named = {}
+        named: dict[str, Any] = {}
         for name, value in variables.items():
             items = enumerate(value) if type(value) is tuple else value.items() if type(value) is dict else ()
             named |= {f"L[{name!r}]": value} | {f"L[{name!r}][{key!r}]": item for key, item in items}

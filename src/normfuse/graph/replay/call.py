@@ -61,7 +61,7 @@ def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
         link = _apply_segment(call, number, link, *[arguments[index] for index in segment.leaves])
     for index, ancestors in recording.ancestors.items():
         outputs[index] = _apply_output(call, index, outputs, link, *[outputs[other] for other in ancestors])
-    for index in {other for ancestors in recording.ancestors.values() for other in ancestors}:
+    for index in recording.intermediate:
         call.watched.append((weakref.ref(outputs[index]), hooks_of(outputs[index])))
     return tuple(outputs)
 
@@ -110,7 +110,8 @@ class _Call:
         """Takes an output's gradient, and returns those of the outputs that it was computed from."""
         if index not in self._pending:
             raise RuntimeError(_TWICE)
-        if not keeps_graph():
+        # A partial pass visits an output that others were computed from, even if it needs nothing behind that.
+        if not keeps_graph() and not (is_partial_backward() and index in self.recording.intermediate):
             self._pending.remove(index)
         current, ancestors = self._passes[backward_pass()], self.recording.ancestors[index]
         if grad is not None and ancestors and (is_partial_backward() or self._is_watched()):

@@ -66,6 +66,7 @@ class Recording:
                 self.ancestors, leaves = self._read_autograd_graph()
                 self.grads = {index: torch.empty_like(self.outputs[index]) for index in sorted(reached)}
                 self.segments = self._capture_backward(self.capture, leaves) if self.ancestors else []
+        self.intermediate = {other for ancestors in self.ancestors.values() for other in ancestors}
         self.copies = [self.aliases[index].data for index in traits.inputs]
         self.results = [out.data if isinstance(out, Tensor) else out for out in self.outputs]
 

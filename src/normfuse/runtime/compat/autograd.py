@@ -31,7 +31,9 @@ def is_partial_backward() -> bool:
 
 
 def has_tensor_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    """Hooks that are marked `only_counts` do not count."""
+    after = tensor._post_accumulate_grad_hooks or {}
+    return bool(tensor._backward_hooks) or not all(hasattr(hook, "only_counts") for hook in after.values())
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:

@@ -15,6 +15,7 @@ _SWITCHES = [
     find(f"_C._get_{name}", lambda: None)
     for name in (
         *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms", "sdp_priority_order"),
+        *("cublas_allow_fp16_accumulation", "blas_preferred_backend"),
         *(f"{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn")),
         *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
     )
