@@ -1,5 +1,7 @@
 """Each row of the table of activations agrees with its device code, and with every spelling that it claims."""
 
+import traceback
+
 import pytest
 import torch
 from batch_norm_support import SLOPE, compare
@@ -32,6 +34,7 @@ def test_every_spelling_is_matched(spelling):
 
 def test_a_row_with_no_device_code_does_not_compile(monkeypatch, fresh_plans, launches):
     monkeypatch.setitem(ACTIVATIONS, "tanh", activations.Activation(lambda z, slope: z.tanh(), {}))
-    with pytest.raises(Exception, match="no device code"):
+    with pytest.raises(Exception) as failure:
         normfuse.batch_norm(randn(4, 3), None, None, training=True, activation="tanh")
+    assert "no device code" in "".join(traceback.format_exception(failure.value))  # The compiler names it as a cause.
     compare(randn(4, 3), launches, activation="silu")

@@ -12,7 +12,7 @@ from torch import nn
 
 from normfuse.graph.capture.idle import IdleWarning
 from normfuse.graph.capture.norms import has_forward, holders
-from normfuse.graph.capture.region import Region
+from normfuse.graph.capture.region import Region, is_inside_eager
 from normfuse.runtime.compat.modules import CALL_OVERRIDE, REPLICATE, call_unfused, is_compiled, is_initialized
 
 M = TypeVar("M", bound=nn.Module)
@@ -126,6 +126,8 @@ class _Entry:
             for part in filter(is_fused, caller.modules()):
                 if vars(part)[CALL_OVERRIDE].module() is not part:
                     _Entry(part, vars(part)[CALL_OVERRIDE].region)
+        if is_inside_eager():
+            return call_unfused(module, args, kwargs)
         return self.region.call(module, args, kwargs, _refresh)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -27,6 +27,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def is_inside_eager() -> bool:
+    """A checkpoint recomputes a part on its own, and must then find it taking the same way. So its parts decide."""
+    return _thread.is_eager and not has_saved_tensor_hooks()
+
+
 class Region:
     """It holds no reference to its module, so replicas share it."""
 
@@ -45,12 +50,10 @@ class Region:
 
     def call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[..., None]) -> Any:
         """`module(*args, **kwargs)`. `refresh(module, self)` precedes each trace."""
-        # A checkpoint recomputes a part on its own, and must then find it taking the same way.
-        checkpointed = has_saved_tensor_hooks()
-        if (_thread.is_eager and not checkpointed) or is_traced():
+        if is_traced():
             return call_unfused(module, args, kwargs)
         self.calls += 1
-        trial = None
+        trial, checkpointed = None, has_saved_tensor_hooks()
         if not checkpointed and threading.current_thread() is threading.main_thread():
             mode = module.training, torch.is_grad_enabled()
             trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial())

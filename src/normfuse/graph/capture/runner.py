@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import threading
 import types
 import warnings
@@ -34,10 +35,23 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
 
 
-def _methods(model: nn.Module) -> dict[tuple[type, str], Any]:
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__} - {nn.Module, object}
-    names = {kind: [name for name, value in vars(kind).items() if inspect.isfunction(value)] for kind in kinds}
-    return {(kind, name): vars(kind).get(name) for kind in kinds for name in ("forward", *names[kind])}
+class _Methods:
+    """The methods of modules' classes, as they were when first seen. Every call compares them, so in one C loop."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[type, str], Any] = {}
+        self._columns: tuple[list[Any], ...] = [], [], []
+
+    def add(self, model: nn.Module) -> None:
+        kinds = {kind for module in model.modules() for kind in type(module).__mro__} - {nn.Module, object}
+        names = {kind: [name for name, value in vars(kind).items() if inspect.isfunction(value)] for kind in kinds}
+        found = {(kind, name): vars(kind).get(name) for kind in kinds for name in ("forward", *names[kind])}
+        seen = self._seen = found | self._seen
+        self._columns = [vars(kind) for kind, _ in seen], [name for _, name in seen], list(seen.values())
+
+    def have_changed(self) -> bool:
+        namespaces, names, methods = self._columns
+        return any(map(operator.is_not, map(types.MappingProxyType.get, namespaces, names), methods))
 
 
 class _Call:
@@ -94,11 +108,11 @@ class Runner:
         """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
-        self._methods: dict[tuple[type, str], Any] = {}
+        self._methods = _Methods()
 
     def is_outdated(self) -> bool:
         """Whether a traced module's class has been given another method. Dynamo does not guard against that."""
-        return any(kind.__dict__.get(name) is not method for (kind, name), method in self._methods.items())
+        return self._methods.have_changed()
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         if model.training in self.closed and not self._has_graphs:
@@ -186,7 +200,8 @@ class Runner:
         # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
         if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
             return dynamo.PASS if in_pieces else dynamo.PLAIN
-        call.operators, self._methods = 0, _methods(model) | self._methods
+        call.operators = 0
+        self._methods.add(model)
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:

@@ -96,7 +96,8 @@ class _Call:
 
     def save(self) -> None:
         """As autograd would, holds the parameters and buffers that backward reads, and notes their versions."""
-        self._saved = {index: self._arguments[index].detach() for index in self.recording.saved.arguments}
+        indices = self.recording.addresses
+        self._saved = dict(zip(indices, map(Tensor.detach, map(self._arguments.__getitem__, indices)), strict=True))
         self._versions = dict(zip(self._saved, map(version, self._saved.values()), strict=True))
 
     def finish(self) -> None:
@@ -137,7 +138,7 @@ class _Call:
         if current.found is None:
             for step in segment.steps:
                 step()
-            gradients = list(multiply_each(segment.gradients, 1)) if segment.gradients else []
+            gradients = [grad for group in segment.gradients for grad in multiply_each(group, 1)]
             gradients += [None] * (len(segment.leaves) - len(gradients))
         else:
             gradients = [current.found.pop(index, None) for index in segment.leaves]
@@ -148,15 +149,15 @@ class _Call:
         return gradients
 
     def _can_replay(self, given: dict[int, Tensor]) -> bool:
-        recording, arguments = self.recording, self._arguments
+        recording, saved = self.recording, map(self._arguments.__getitem__, self._saved)
         return (
             not (self._replayed or self._linked)
             and {other for index in given for other in (index, *recording.ancestors[index])} == recording.reached
             and is_plain_backward(list(given.values()), recording.settings)
             # It would run collectives that a rank which does not replay leaves out.
             and not (recording.distributed and is_partial_backward())
-            and all(version(self._saved[index]) == count for index, count in self._versions.items())
-            and all(arguments[index].data_ptr() == recording.aliases[index].data_ptr() for index in self._saved)
+            and list(map(version, self._saved.values())) == list(self._versions.values())
+            and list(map(Tensor.data_ptr, saved)) == list(recording.addresses.values())
         )
 
     def _run_eagerly(self, current: _Pass, given: dict[int, Tensor], node: Any, until: Sequence[int] = ()) -> Grads:

@@ -171,14 +171,15 @@ class _Replayer:
         if not self._recorder.is_current():
             return "it was not called on the current device's default stream"
         inputs = {id(arguments[index].untyped_storage()) for index in self._traits.inputs}
-        if any(id(arguments[index].untyped_storage()) in inputs for index in self._traits.buffers):
+        buffers = map(Tensor.untyped_storage, map(arguments.__getitem__, self._traits.buffers))
+        if not inputs.isdisjoint(map(id, buffers)):
             return "an input is part of a buffer, and a copy would not see the buffer change"
         return None
 
     def _kind(self, arguments: tuple) -> tuple[tuple, _Kind]:
         """Checks all that a recording bakes in. Dynamo's guards skip some of it."""
         traits = self._traits
-        state = [arguments[index] for index in traits.state]
+        state = list(map(arguments.__getitem__, traits.state))
         key = (
             tuple(map(Tensor.data_ptr, state)),
             *[float(arguments[index]) for index in traits.numbers],

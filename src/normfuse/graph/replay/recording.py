@@ -30,8 +30,11 @@ class Segment(NamedTuple):
 
     steps: list[Step]
     leaves: list[int]
-    gradients: list[Tensor]
-    """Of the first leaves. Any others get a gradient only from outputs that had none when this was recorded."""
+    gradients: list[list[Tensor]]
+    """Of the first leaves, in groups that one kernel can copy.
+
+    Any other leaves get a gradient only from outputs that had none when this was recorded.
+    """
 
 
 class Recording:
@@ -67,6 +70,8 @@ class Recording:
                 self.grads = {index: torch.empty_like(self.outputs[index]) for index in sorted(reached)}
                 self.segments = self._capture_backward(self.capture, leaves) if self.ancestors else []
         self.intermediate = {other for ancestors in self.ancestors.values() for other in ancestors}
+        self.addresses = {index: self.aliases[index].data_ptr() for index in self.saved.arguments}
+        """Of the parameters and buffers that backward reads."""
         self.copies = [self.aliases[index].data for index in traits.inputs]
         self.results = [out.data if isinstance(out, Tensor) else out for out in self.outputs]
 
@@ -123,7 +128,11 @@ class Recording:
         total, done = sum(self.aliases[index].nbytes for index in leaves), 0
 
         def cut(others: Sequence[int] = ()) -> None:
-            segments.append(Segment(capture.cut(), [*complete, *others], [grad.data for grad in complete.values()]))
+            groups: dict[Any, dict[int, Tensor]] = {}
+            for index, grad in complete.items():
+                groups.setdefault((grad.dtype, is_dense(grad)), {})[index] = grad.data
+            order = [index for group in groups.values() for index in group]
+            segments.append(Segment(capture.cut(), [*order, *others], [[*group.values()] for group in groups.values()]))
             complete.clear()
 
         def note(index: int, grad: Tensor | None) -> None:

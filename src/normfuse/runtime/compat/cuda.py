@@ -14,12 +14,13 @@ from normfuse.runtime.compat.autograd import in_backward
 _SWITCHES = [
     find(f"_C._get_{name}", lambda: None)
     for name in (
-        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms", "sdp_priority_order"),
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms"),
         *("cublas_allow_fp16_accumulation", "blas_preferred_backend"),
         *(f"{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn")),
         *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
     )
 ]
+_attention_order = find("_C._get_sdp_priority_order", tuple)
 # The public flags for TF32 raise once their two styles have been mixed.
 _precision = find("_C._get_fp32_precision_getter", lambda *_: None)
 _SWITCHES += [functools.partial(_precision, "cuda", kind) for kind in ("matmul", "conv")]
@@ -68,5 +69,4 @@ def holding_device_synchronization() -> Iterator[None]:
 
 def library_settings() -> tuple[Any, ...]:
     """The switches by which cuDNN, cuBLAS and attention choose their kernels."""
-    values = (get() for get in _SWITCHES)
-    return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+    return *[get() for get in _SWITCHES], *_attention_order()

@@ -1,5 +1,6 @@
 """Tensors' version counters, memory and formats."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,11 +12,8 @@ leaky_relu = find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
 _TensorGuards = find("_C._dynamo.guards.TensorGuards", None)
 _storage_at = find("_C._construct_storage_from_data_pointer", None)
 multiply_each = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
-
-
-def version(tensor: torch.Tensor) -> int:
-    """How often `tensor` has been written to in place."""
-    return tensor._version
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""How often a tensor has been written to in place."""
 
 
 def borrow(tensor: torch.Tensor) -> torch.Tensor:
