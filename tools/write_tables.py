@@ -36,6 +36,25 @@ COMPILED = {
     "resnet50_inference": "ResNet-50, inference",
     "mobilenet_v2_inference": "MobileNetV2, inference",
 }
+SCRIPTS = {
+    "lightning_module": "Lightning, `fuse` on the module",
+    "lightning_backbone": "Lightning, `fuse` on the backbone",
+    "accelerate": "accelerate",
+    "trainer": "transformers' Trainer",
+    "ddp": "DDP over NCCL, one rank, batch 32",
+    "gin": "A PyG GIN, changing graph sizes",
+    "dcgan": "DCGAN, both networks",
+    "simclr": "SimCLR, two forward passes",
+    "mlp": "A tabular MLP with dropout, batch 256",
+    "ema": "An averaged copy, with evaluation",
+    "float16": "float16, with gradient accumulation",
+}
+DETECTORS = {
+    "yolo": "YOLO11s, the network alone, batch 32",
+    "yolo_loss": "YOLO11s with its loss, batch 32",
+    "retinanet": "RetinaNet with frozen norms, batch 8",
+    "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
+}
 
 
 @functools.cache
@@ -86,6 +105,20 @@ def compiled():
     for name, label in COMPILED.items():
         peers = load(name)["peers"]
         yield label, *(f"{peers[p]['speedup']:.2f}" if p in peers else "" for p in ("compile", "normfuse", "backend"))
+
+
+def scripts():
+    result = load("scripts/results")
+
+    def rows(labels):
+        for name, label in labels.items():
+            row = result["scripts"][name]
+            yield label, f"{row['eager_ms']:.1f}", f"{row['fused_ms']:.1f}", f"{row['speedup']:.2f}"
+
+    yield "Script", "Eager ms", "Fused ms", "Speed-up"
+    yield from rows(SCRIPTS)
+    yield "Geometric mean of these", "", "", f"**{result['geometric_mean']:.2f}**"
+    yield from rows(DETECTORS)
 
 
 def ratio(times, peer):

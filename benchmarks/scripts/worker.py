@@ -173,7 +173,7 @@ class Worker:
         with contextlib.redirect_stdout(io.StringIO()):
             status = "\n".join(normfuse.status(model) for model in self.run.models)
         return {
-            "status": status,
+            "status": status.replace(f"{Path(torch.__file__).parents[1]}/", ""),
             "warnings": list(dict.fromkeys(self.warnings)),
             "traced_steps": sorted(self.traced_steps),
             "results": self.run.results,
