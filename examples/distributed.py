@@ -11,6 +11,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Loaded after init_process_group, it keeps gloo's threads alive, which can abort exit.
 import torch.nn.functional as F
 from torch import nn
 

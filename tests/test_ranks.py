@@ -11,6 +11,7 @@ import pytest
 import quick
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Loaded after init_process_group, it keeps gloo's threads alive, which can abort exit.
 import torch.nn.functional as F
 from fuse_support import Model, assert_same_step, batch, pair, step, two_blocks
 from support import DEVICE, assert_values, column, randn

@@ -187,6 +187,7 @@ def in_a_process(function, *launcher, **environment):
 
 def train_one_rank():
     import torch.distributed as dist
+    import torch.distributed.nn  # noqa: F401  Loaded later, it keeps gloo's threads alive, which can abort exit.
 
     destroy = dist.destroy_process_group
     with (  # The fused and the stock run share one process group.

@@ -12,6 +12,7 @@ import quick
 import replay_support
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Loaded after init_process_group, it keeps gloo's threads alive, which can abort exit.
 from fuse_support import batch
 from replay_support import Net, reasons
 from support import DEVICE
