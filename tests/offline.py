@@ -47,7 +47,7 @@ def compiling(name):
     def compile_only(launch, tensors, scalars=()):
         kernel, options = launch.kernel, dict(launch.options)
         bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
-        bound = bind(*tensors, *launch.as_arguments(scalars), *launch.fixed, **options)
+        bound = bind(*launch.grouped(tensors), *launch.as_arguments(scalars), *launch.fixed, **options)
         options, signature, constants, attributes = kernel._pack_args(compiler, options, *bound)
         source = ASTSource(kernel, signature, constants, attributes)
         compiled.append(triton.compile(source, target=target, options=options.__dict__))

@@ -170,7 +170,7 @@ def test_numbers_that_change_at_every_step_are_traced_twice(traces, launches):
             model.bn.momentum, model.bn2.eps, model.dropout.p = count / 20, count / 1000, count / 30
         launches.clear()
         assert_same_step(*models, batch())
-        assert len(launches) == 4
+        assert len(launches) == 8  # Two norms and two conversions, each way.
     assert len(traces) == 2
 
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.fusion import is_fused
 from normfuse.ops.activations import SPELLINGS
+from normfuse.ops.layout import convert, library, weights
 from normfuse.ops.neighbours import broadcast, stem
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
@@ -27,17 +28,23 @@ def targets(names: str) -> set[Any]:
 
 
 PRODUCTS = targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
+PRODUCTS |= {library.conv1d, library.conv_transpose1d}
 ARITHMETIC = targets("add sub mul")
-_IN_PLACE = targets("iadd imul add_ mul_ div_ bernoulli_ copy_")
+_IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
 _IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
 _FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS.keys() - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
+_FRESH |= {convert.convert, library.repeat_pixels}
 _FRESH |= targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "
     "sqrt rsqrt lerp normalize empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like "
-    "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d"
+    "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d abs amax amin celu "
+    "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate"
 )
-_READ_ONLY = targets("size getitem view reshape flatten permute t transpose contiguous to float dropout interpolate")
+_READ_ONLY = {getattr, weights.prepare, weights.attach} | targets(
+    "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "
+    "dropout1d dropout2d dropout3d chunk split narrow detach expand_as"
+)
 _INPLACE_POSITIONS: dict[Any, int] = {
     target: list(inspect.signature(target).parameters).index("inplace")
     for target in _FRESH | _READ_ONLY

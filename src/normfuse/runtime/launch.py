@@ -48,6 +48,7 @@ class Launch:
     A kernel's parameters are its tensors, then its floating-point scalars, then those fixed here by name. Each call
     must give tensors of the same dtypes, and None in the same places, because the compiled kernel is reused unchecked.
     A kernel that needs more shared memory than the device has is compiled again with fewer pipeline STAGES.
+    With `tuples`, the kernel gets its tensors in tuples of that length.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Launch:
         warps: int,
         tile: int,
         double: bool,
+        tuples: int = 0,
         **fixed: Any,
     ) -> None:
         if programs > profile.max_grid or tile > profile.max_tile:
@@ -74,6 +76,7 @@ class Launch:
         self._device = device
         self._index = device.index
         self._double = double
+        self._tuples = tuples
         self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
@@ -83,13 +86,18 @@ class Launch:
         aligned = gcd(16, *pointers) == 16
         if self._direct and aligned and _current_device() == self._index:
             run, head = self._direct
-            run(self.programs, 1, 1, _current_stream(self._index), *head, *pointers, *scalars, *self.fixed)
+            leading = self.grouped(pointers) if self._tuples else pointers
+            run(self.programs, 1, 1, _current_stream(self._index), *head, *leading, *scalars, *self.fixed)
             return
         compiled = self._launch_ordinarily(tensors, scalars)
         if compiled is not None and aligned and not self._double and self._device.type == "cuda":
             from normfuse.runtime.compat import triton as triton_compat
 
             self._direct = triton_compat.direct_launcher(compiled)
+
+    def grouped(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        length = self._tuples
+        return [tuple(tensors[at : at + length]) for at in range(0, len(tensors), length)] if length else tensors
 
     def as_arguments(self, scalars: Sequence[float]) -> Sequence[Any]:
         """Triton would round a Python float to float32, so a float64 kernel gets its scalars in memory."""
@@ -100,7 +108,7 @@ class Launch:
     def _launch_ordinarily(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float]) -> Any:
         device = self._device
         with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-            arguments = (*tensors, *self.as_arguments(scalars))
+            arguments = (*self.grouped(tensors), *self.as_arguments(scalars))
             if submit := _compiling.get():
                 return submit(device, self.kernel, (*arguments, *self.fixed), self.options)
             return self._launch_what_fits(arguments)

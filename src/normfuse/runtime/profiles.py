@@ -35,6 +35,8 @@ class Profile:
     """Whether inline PTX can prefetch a range of memory into L2."""
     fused_products: bool = False
     """Whether the product kernels' tiles fit and pay. They take up to 227 KB of shared memory."""
+    channels_last: bool = False
+    """Whether its library's convolutions prefer channels-last, so that `fuse` chooses layouts."""
     ordered_dispatch: bool = False
     """Whether programs start in order and run side by side, so that one may wait for its near neighbours."""
     tested: bool = False
@@ -59,7 +61,7 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("nvidia", inline_ptx=True, fused_products=True, ordered_dispatch=True, tested=True),
+        Profile("nvidia", inline_ptx=True, fused_products=True, channels_last=True, ordered_dispatch=True, tested=True),
         Profile("amd", warps=(1, 2, 4, 8, 16)),
         Profile("intel", float64=False),
         Profile("mlu", warps=(1, 4), max_tile=8192, grid_within_cores=True, float64=False, int64_indices=False),

@@ -12,11 +12,14 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from normfuse.graph.fusion import fusion_at
+from normfuse.ops.layout import convert, weights
 from normfuse.ops.neighbours import broadcast
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.modes import size_hint
+
+_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +55,7 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
 
 def _launches_kernels(node: Node) -> bool:
     fusion = fusion_at(node)
-    ours = not fusion.spec.norm.synchronized if fusion else node.target in (broadcast.average, broadcast.scale)
+    ours = not fusion.spec.norm.synchronized if fusion else node.target in _OTHERS_WITH_KERNELS
     return ours and launch.is_compiled(example_value(node))
 
 
@@ -66,7 +69,8 @@ def _described(node: Node) -> tuple[Any, ...]:
         return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
 
     used = tuple(bool(user.users) for user in node.users if user.target is operator.getitem)
-    return node.target, map_arg(node.args, like), example_value(node).requires_grad, used
+    target = weights.rehearse if node.target is weights.prepare else node.target
+    return target, map_arg(node.args, like), example_value(node).requires_grad, used
 
 
 def _run_blank(target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[bool, ...]) -> None:

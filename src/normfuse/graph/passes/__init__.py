@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from normfuse.graph.fusion import fusions
 from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, neighbours, small_ops
+from normfuse.graph.passes.layout import activations, padding, precision, weights
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec
 
@@ -14,15 +15,25 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     canonicalize.name_each_value,
     canonicalize.find_norms,
     small_ops.replace_small_ops,
+    precision.store_in_half,
+    activations.move_to_channels_last,
     chains.extend_chains,
     neighbours.rearrange_stems,
     conv.absorb_convs,
     conv.absorb_shortcuts,
     conv.absorb_biases,
     neighbours.fork_results,
+    neighbours.replace_broadcasts,
+    weights.prepare_weights,
+    padding.pad_channels,
 )
-UNCOMPILED_PASSES: tuple[Callable[[Graph], None], ...] = (neighbours.replace_broadcasts,)
-"""These do what a compiler would do better."""
+LEFT_TO_A_COMPILER = {
+    precision.store_in_half,
+    activations.move_to_channels_last,
+    neighbours.replace_broadcasts,
+    weights.prepare_weights,
+    padding.pad_channels,
+}
 
 
 def rewrite(module: GraphModule, compiled: bool = False, make: Callable[[ChainSpec], Any] = chain_op) -> list[Graph]:
@@ -34,8 +45,9 @@ def rewrite(module: GraphModule, compiled: bool = False, make: Callable[[ChainSp
     """
     modules = list(_with_parts(module, compiled))
     for part in modules:
-        for run in PASSES + (() if compiled else UNCOMPILED_PASSES):
-            run(part.graph)
+        for run in PASSES:
+            if not (compiled and run in LEFT_TO_A_COMPILER):
+                run(part.graph)
         lower(part.graph, make)
         part.recompile()
     return [part.graph for part in modules]

@@ -8,13 +8,15 @@ from torch.fx import Graph, Node
 from normfuse.graph import effects
 from normfuse.graph.fusion import Fusion, fusion_at, fusions
 from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.layout.rules import MOVED
 from normfuse.ops.chain.dispatch import why_conv_is_left_out
 from normfuse.ops.chain.spec import Conv, literal
+from normfuse.ops.layout import library
 from normfuse.ops.neighbours import stem
 from normfuse.runtime.compat.fx import example_value, is_plain, set_example_value
 
 _MATRIX_PRODUCTS, _ADDMM = effects.targets("matmul mm"), effects.targets("addmm")
-_BIASED = {stem.convolve} | effects.targets(
+_BIASED = {stem.convolve, library.conv1d, library.conv_transpose1d} | effects.targets(
     "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 
@@ -40,6 +42,8 @@ def read_conv(node: Node) -> ConvCall | None:
         return linear(*node.args, **node.kwargs)
     if node.target in (F.conv1d, F.conv2d, F.conv3d):
         return conv(*node.args, **node.kwargs)
+    if node.target is library.conv1d:
+        return conv(*node.args, **node.kwargs, channels_last=True)
     if node.target in _MATRIX_PRODUCTS and len(node.args) == 2 and not node.kwargs:
         return linear(*node.args)._replace(transposed=True)
     if node.target in _ADDMM and len(node.args) == 3 and not node.kwargs:
@@ -65,6 +69,8 @@ def absorb_convs(graph: Graph) -> None:
                 set_example_value(weight, example_value(call.weight).t())
                 hazards.same_memory(weight, call.weight)
             fusion.update(fusion.spec._replace(conv=call.conv), x=call.x, conv_weight=weight, conv_bias=call.bias)
+            if MOVED in source.meta:
+                fusion.node.meta[MOVED] = True
             graph.erase_node(source)
 
 

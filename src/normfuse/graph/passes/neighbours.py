@@ -11,10 +11,12 @@ from normfuse.graph import effects
 from normfuse.graph.effects import is_channels_last
 from normfuse.graph.fusion import fusion_at, fusions
 from normfuse.graph.passes.conv import read_conv
+from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast, stem
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _MEAN, _MUL = effects.targets("mean"), effects.targets("mul")
+_DENSE_GRADIENTS = {*effects.PRODUCTS, *effects.ARITHMETIC, convert}
 
 
 def rearrange_stems(graph: Graph) -> None:
@@ -23,12 +25,17 @@ def rearrange_stems(graph: Graph) -> None:
         call = read_conv(node) if node.target is F.conv2d and fusion.spec.conv is None else None
         if call is None or len(node.users) != 1 or not fusion.spec.norm.training:
             continue
-        stride, padding, dilation, groups = (set(v) if isinstance(v, tuple) else {v} for v in call.conv[1:])
+        stride, padding, dilation, groups = (set(v) if isinstance(v, tuple) else {v} for v in call.conv[1:5])
         x, padded = example_value(call.x), padding.pop()
         if (stride, dilation, groups, padding) != ({2}, {1}, {1}, set()) or type(padded) is not int or x.requires_grad:
             continue
         if x.dim() == 4 and statically_known_true(x.shape[1] <= 4) and example_value(node).element_size() == 2:
-            node.target, node.args, node.kwargs = stem.convolve, (call.x, call.weight, call.bias, padded), {}
+            # It reads any layout, and casts.
+            converted = call.x.target is convert and list(call.x.users) == [call.x.next]
+            images = call.x.args[0] if converted else call.x
+            node.target, node.args, node.kwargs = stem.convolve, (images, call.weight, call.bias, padded), {}
+            if images is not call.x:
+                graph.erase_node(call.x)
 
 
 def fork_results(graph: Graph) -> None:
@@ -39,7 +46,7 @@ def fork_results(graph: Graph) -> None:
     """
 
     def suits(user: Node) -> bool:
-        dense = user.target in effects.PRODUCTS or user.target in effects.ARITHMETIC or fusion_at(user) is not None
+        dense = user.target in _DENSE_GRADIENTS or fusion_at(user) is not None
         return dense and effects.is_fresh(user)
 
     for fusion in fusions(graph):

@@ -22,14 +22,12 @@ _RANDOM = effects.targets(
     "randn_like"
 )
 # With those that `effects` lists, these neither wait for the device nor read memory on the host, in either direction.
-_SAFE = {getattr, *_RANDOM, *MODE_SWITCHES} | effects.targets(
-    "abs adaptive_max_pool3d amax amin and_ arange argmax argmin baddbmm bfloat16 bmm broadcast_to celu "
-    "channel_shuffle chunk clamp clamp_ clamp_max clamp_min clip concat concatenate cos cumsum detach dim double "
-    "einsum elu eq erf exp expand expand_as flip floor floor_ floordiv full full_like gather ge glu gt half index_add "
-    "index_add_ index_select invert isub itruediv le linspace log log1p log_softmax logsigmoid logsumexp lt "
-    "masked_fill max maximum meshgrid min minimum mish mod movedim narrow ne new_full norm numel or_ pixel_shuffle "
-    "pixel_unshuffle prelu reciprocal repeat reshape_as roll scatter_add scatter_add_ selu sigmoid_ sign sin softplus "
-    "split squeeze std sub_ tanh_ type_as unbind unflatten unfold unsqueeze var view_as where "
+_SAFE = {*_RANDOM, *MODE_SWITCHES} | effects.targets(
+    "and_ arange argmax argmin baddbmm bmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
+    "eq erf expand flip floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select "
+    "invert le linspace log log1p log_softmax logsigmoid logsumexp lt masked_fill max maximum meshgrid min minimum "
+    "mod movedim ne new_full norm or_ pixel_shuffle pixel_unshuffle reciprocal repeat reshape_as roll scatter_add "
+    "scatter_add_ sign sin squeeze type_as unbind unflatten unfold unsqueeze view_as where "
     "binary_cross_entropy binary_cross_entropy_with_logits cosine_similarity huber_loss kl_div l1_loss mse_loss "
     "nll_loss smooth_l1_loss"
 )

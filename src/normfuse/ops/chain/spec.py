@@ -20,6 +20,8 @@ class Conv(NamedTuple):
     padding: Any = 0
     dilation: Any = 1
     groups: Any = 1
+    channels_last: bool = False
+    """For a 1-D convolution: whether its result may be channels-last. PyTorch's never is."""
 
 
 class Pool(NamedTuple):
@@ -50,6 +52,8 @@ class ChainSpec(NamedTuple):
     """Whether bad arguments are left to PyTorch, so that the caller gets PyTorch's own exception."""
     role: Literal["deferred", "adds deferred"] | None = None
     """A deferred chain takes its statistics and stops. The chain that adds it normalizes it in registers."""
+    keeps_order: bool = False
+    """Whether the output may order its dimensions as the norm's input does, where PyTorch's would not."""
 
 
 class Operands(NamedTuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 from normfuse.ops import activations
 from normfuse.ops.chain import ranks
 from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
+from normfuse.ops.layout import library
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
@@ -30,7 +31,7 @@ class Stage(NamedTuple):
 def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if conv.kind == "linear":
         return F.linear(x, weight, bias)
-    function: Any = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    function: Any = (library.conv1d if conv.channels_last else F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
     return function(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 

@@ -67,6 +67,10 @@ def holding_device_synchronization() -> Iterator[None]:
         done.set()
 
 
+def convolves_in_tf32() -> bool:
+    return _precision("cuda", "conv") == "tf32"
+
+
 def library_settings() -> tuple[Any, ...]:
     """The switches by which cuDNN, cuBLAS and attention choose their kernels."""
     return *[get() for get in _SWITCHES], *_attention_order()

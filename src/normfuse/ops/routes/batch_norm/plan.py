@@ -49,6 +49,8 @@ class BatchNormPlan(Plan):
         super().__init__(request)
         t = request.operands
         self.shape = t.x.shape
+        if strides is None and self.spec.keeps_order:
+            strides = dense_strides(self.shape, t.x.stride())
         self.strides = self.input_strides = strides or output_strides(t.x, t.weight, t.bias)
         self.world, self.deferred = t.group.size() if t.group else 1, self.spec.role == "deferred"
         self.accumulator, self.channels = accumulator(self.dtype), self.shape[1]

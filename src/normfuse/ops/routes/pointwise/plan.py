@@ -9,8 +9,9 @@ from torch import Tensor
 from normfuse.ops.chain import checks
 from normfuse.ops.chain.plan import Declined, Plan, Request
 from normfuse.ops.chain.spec import ChainSpec, Conv
+from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.pointwise import tuning
-from normfuse.ops.shared.memory import dense_strides, index_map, is_dense
+from normfuse.ops.shared.memory import index_map, is_dense
 from normfuse.runtime import backend
 from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.launch import Launch
@@ -26,7 +27,7 @@ def _why_not_pointwise(spec: ChainSpec, conv: Any, weight: Tensor) -> str | None
     unpadded = conv.padding in ("valid", 0) or (isinstance(conv.padding, tuple) and not any(conv.padding))
     if not (all(size == 1 for size in weight.shape[2:]) and unpadded and conv.groups == 1):
         return "the convolution is not 1x1, unpadded and ungrouped"
-    return None if weight.dim() in (4, 5) else "a 1-D convolution has no channels-last format"
+    return None if weight.dim() in (4, 5) or conv.channels_last else "the 1-D convolution's result must be contiguous"
 
 
 def _per_dimension(value: Any, count: int, least: int = 1) -> tuple[int, ...] | None:
@@ -74,9 +75,8 @@ class PointwisePlan(Plan):
         self.shape = (x.shape[0], self.n, *read.shape[2:])
         self.rows, self.input_rows = math.prod(self.shape) // self.n, x.numel() // self.k
         self.input_strides, self.weight_strides, self.weight_dtype = x.stride(), weight.stride(), weight.dtype
-        self.channels_last = not spatial or any(map(suggests_channels_last, (x, weight)))
-        order = (x.dim(), 0, *range(spatial, 0, -1)) if self.channels_last else range(x.dim(), 0, -1)
-        self.strides = dense_strides(self.shape, order)
+        self.channels_last = not spatial or conv.channels_last or any(map(suggests_channels_last, (x, weight)))
+        self.strides = strides_of(self.shape, self.channels_last)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:

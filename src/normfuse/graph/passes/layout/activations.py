@@ -1,0 +1,162 @@
+"""Makes activations channels-last from a convolution on, up to whatever could see that.
+
+A **moved** value is contiguous in eager, and may have any strides here. Only operators whose values and aliasing do not
+depend on strides get one. So a wrong guess about a moved value's strides costs time, and changes no result.
+"""
+
+import collections
+
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from normfuse.graph import effects
+from normfuse.graph.fusion import fusion_at
+from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.layout.roles import Kind, Role, is_elementwise, is_part, role
+from normfuse.graph.passes.layout.rules import MOVED
+from normfuse.ops.layout import library
+from normfuse.runtime.compat.fx import example_value
+
+_ALIASING = (Kind.WRITES, Kind.VIEWS)
+_AS_IMAGES = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
+_ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
+
+Roles = dict[Node, Role]
+
+
+def move_to_channels_last(graph: Graph) -> None:
+    roles = _roles(graph)
+    if any(kind is Kind.CONVOLVES for kind, _ in roles.values()):
+        hazards = Hazards(graph)
+        _stop_before_growth(roles)
+        restored = _restored_at_once(roles, hazards)
+        _rewrite(roles, _worth_moving(roles, _reach(roles, restored), restored), restored, hazards)
+
+
+def _roles(graph: Graph) -> Roles:
+    """Nothing moves after a tensor that is channels-last in eager. There the examples' strides can be wrong."""
+    roles: Roles = {}
+    doubtful: set[Node] = set()
+    for node in graph.nodes:
+        roles[node] = role(node, roles)
+        inherits = node.target not in _ALWAYS_CONTIGUOUS and roles[node].kind is not Kind.IGNORES
+        if examples.has_channels_inside(node) or (inherits and not doubtful.isdisjoint(node.all_input_nodes)):
+            doubtful.add(node)
+            roles[node] = Role(Kind.READS if effects.is_fresh(node) else Kind.SEES)
+    return roles
+
+
+def _stop_before_growth(roles: Roles) -> None:
+    """Upsampled logits that no convolution reads are cheaper to convert back while they are small."""
+    needed: set[Node] = set()
+    for node, (kind, operands) in reversed(roles.items()):
+        if kind is Kind.CONVOLVES or node in needed or fusion_at(node):
+            needed.update(operands)
+        elif kind is Kind.MAPS and examples.numel(node) > sum(map(examples.numel, operands)):
+            roles[node] = Role(Kind.READS)
+
+
+def _restored_at_once(roles: Roles, hazards: Hazards) -> set[Node]:
+    """The values of which all users must get the one tensor in eager's layout.
+
+    An output is among them, since its gradient must include what its users inside the graph send back.
+    """
+    restored: set[Node] = set()
+    for node, (kind, operands) in reversed(roles.items()):
+        if any(roles[user].kind is Kind.SEES for user in node.users):
+            restored.add(node)
+        if node in restored and kind in _ALIASING and not _is_only_name(node, roles, hazards):
+            restored.add(operands[0])
+    return restored
+
+
+def _is_only_name(node: Node, roles: Roles, hazards: Hazards) -> bool:
+    """Whether `node` overwrites new memory that nothing else refers to afterwards."""
+    while roles[node].kind is Kind.WRITES:
+        base = roles[node].operands[0]
+        others = (user for user in base.users if user is not node)
+        if hazards.has_barrier(base, node) or any(user > node or roles[user].kind in _ALIASING for user in others):
+            return False
+        node = base
+    return roles[node].kind in (Kind.CONVOLVES, Kind.MAPS)
+
+
+def _reach(roles: Roles, restored: set[Node]) -> list[Node]:
+    """The values that can be computed channels-last, in order."""
+    moved: dict[Node, None] = {}
+    for node, (kind, operands) in roles.items():
+        inherits = any(v in moved and v not in restored for v in (operands[:1] if kind in _ALIASING else operands))
+        if inherits or (kind is Kind.CONVOLVES and examples.has_two_layouts(examples.shape(node))):
+            moved[node] = None
+    return list(moved)
+
+
+def _worth_moving(roles: Roles, moved: list[Node], restored: set[Node]) -> set[Node]:
+    """A convolution on its own would only trade the library's transposes for ours."""
+    parts: dict[Node, list[Node]] = {}
+    for node in moved:
+        parts[node] = [node]
+        for value in roles[node].operands:
+            if value in parts and value not in restored and parts[value] is not parts[node]:
+                small, large = sorted((parts[value], parts[node]), key=len)
+                large += small
+                parts.update(dict.fromkeys(small, large))
+    gains = collections.Counter(id(parts[n]) for n in moved if roles[n].kind is Kind.CONVOLVES or fusion_at(n))
+    return {node for node in moved if gains[id(parts[node])] > 1}
+
+
+def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazards) -> None:
+    copies: dict[tuple, Node] = {}
+    replaced: dict[Node, Node] = {}
+
+    def give_copy(user: Node, source: Node, *form: object) -> None:
+        copy = copies.get((source, *form))
+        if copy is None or not hazards.can_wait(copy, user, [source]):
+            copy = copies[(source, *form)] = examples.converted(source, user, *form)  # type: ignore[arg-type]
+        user.replace_input_with(source, copy)
+
+    for node, (kind, operands) in roles.items():
+        current = [replaced.get(value, value) for value in operands] if node in moved else []
+        for value in node.all_input_nodes:
+            if value in moved and value not in current and kind is not Kind.IGNORES:
+                give_copy(node, value, False)
+        if node not in moved:
+            continue
+        dtype = example_value(node).dtype
+        for value in dict.fromkeys(current):
+            if value not in moved and not _is_broadcast(value, node):
+                give_copy(node, value, True, dtype if kind is Kind.CONVOLVES else None)
+        result = _move(node, kind)
+        if node in restored:
+            users = list(node.users)
+            result = examples.converted(result, node.next, False)
+            hazards.same_memory(result, node)
+            for user in users:
+                user.replace_input_with(node, result)
+        if result is not node:
+            replaced[node] = result
+        if node.target == "contiguous":
+            node.replace_all_uses_with(result)
+            node.graph.erase_node(node)
+
+
+def _is_broadcast(value: Node, user: Node) -> bool:
+    """Such an operand has no say in the result's layout, and its gradient is a new sum."""
+    sizes = examples.shape(value)
+    return is_elementwise(user) and not examples.has_two_layouts(sizes) and sizes != examples.shape(user)
+
+
+def _move(node: Node, kind: Kind) -> Node:
+    """Returns the node that has the value now."""
+    if node.target == "contiguous":
+        return node.all_input_nodes[0]
+    if is_part(node):
+        examples.run_again(node)
+    else:
+        examples.restyle(node, example_value(node), True)
+    if kind is Kind.CONVOLVES:
+        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True  # type: ignore[call-overload]
+    if (fusion := fusion_at(node)) and len(examples.shape(node)) == 3:
+        fusion.update(fusion.spec._replace(keeps_order=True))
+    return node

@@ -1,0 +1,47 @@
+"""Pads with zeros the channel counts that would keep cuDNN off the tensor cores."""
+
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from normfuse.graph.passes.layout import examples, rules
+from normfuse.ops.layout.convert import convert
+from normfuse.runtime.compat.fx import example_value
+
+
+def pad_channels(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        conv = rules.read_convolution(node) if rules.MOVED in node.meta else None
+        fixed = conv and all(type(size) is int for size in example_value(conv.weight).shape)
+        if conv and fixed and (padded := rules.padded_channels(conv)) != conv.channels:
+            _pad(conv, *padded)
+
+
+def _pad(conv: rules.Convolution, inputs: int, outputs: int) -> None:
+    node, x, (own_inputs, own_outputs) = conv.node, conv.x, conv.channels
+    if inputs != own_inputs and x.target is convert and len(x.users) == 1:
+        node.replace_input_with(x, examples.converted(x.all_input_nodes[0], x, True, conv.dtype, inputs))
+        node.graph.erase_node(x)
+    elif inputs != own_inputs:
+        node.replace_input_with(x, examples.converted(x, node, True, conv.dtype, inputs))
+    _pad_leading(conv.weight, node, (inputs, outputs) if conv.transposed else (outputs, inputs))
+    if outputs == own_outputs:
+        return
+    if conv.bias is not None:
+        _pad_leading(conv.bias, node, (outputs,))
+    users, value = list(node.users), example_value(node)
+    examples.restyle(node, value, True, sizes=(value.shape[0], outputs, *value.shape[2:]))
+    if len(users) == 1 and users[0].target is convert:
+        return users[0].update_arg(3, own_outputs)
+    cut = examples.converted(node, node.next, True, channels=own_outputs)
+    for user in users:
+        user.replace_input_with(node, cut)
+
+
+def _pad_leading(tensor: Node, user: Node, leading: tuple[int, ...]) -> None:
+    like = example_value(tensor)
+    sizes = (*leading, *like.shape[len(leading) :])
+    amounts = tuple(amount for new, old in zip(sizes[::-1], like.shape[::-1], strict=True) for amount in (0, new - old))
+    with user.graph.inserting_before(user):
+        padded = user.graph.call_function(F.pad, (tensor, amounts))
+    examples.restyle(padded, like, len(sizes) > 2, sizes=sizes)
+    user.replace_input_with(tensor, padded)

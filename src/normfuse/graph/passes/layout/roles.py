@@ -1,0 +1,156 @@
+"""What each operator does with a channels-last tensor in the place of a contiguous one. In doubt, it sees strides."""
+
+import enum
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from normfuse.graph import effects
+from normfuse.graph.fusion import fusion_at
+from normfuse.graph.passes.layout import examples, rules
+from normfuse.ops.activations import SPELLINGS
+from normfuse.ops.layout import library
+from normfuse.runtime.compat.fx import example_value
+
+
+class Kind(enum.Enum):
+    CONVOLVES = "it is faster in channels-last"
+    MAPS = "its result is new memory, in the layout of its operands"
+    WRITES = "it overwrites its first operand, element by element"
+    VIEWS = "its result may lie in its operand's memory, and has that layout"
+    IGNORES = "its result is the same for any layout"
+    READS = "it needs eager's layout, but a copy will do"
+    SEES = "it may show strides, or depend on them for what it aliases"
+
+
+class Role(NamedTuple):
+    kind: Kind
+    operands: tuple[Node, ...] = ()
+    """Those that should all be channels-last if one is. The first is what it writes or views."""
+
+
+CATS = effects.targets("cat concat concatenate")
+_ELEMENTWISE = {*SPELLINGS} | effects.targets(
+    "add sub mul div truediv neg abs exp pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish softplus "
+    "clamp clip iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_"
+)
+_CHANNEL_DROPOUTS = effects.targets("dropout1d dropout2d dropout3d")
+_CASTS = effects.targets("to float half bfloat16 detach")
+_PARTS = effects.targets("chunk split narrow")
+_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin")
+
+
+def role(node: Node, roles: dict[Node, Role]) -> Role:
+    """`roles` has those of the earlier nodes."""
+    first: Any = node.args[0] if node.args else None
+    if not effects.is_call(node) or {"out", "memory_format"} & node.kwargs.keys():
+        return Role(Kind.SEES)
+    if _ignores_layout(node):
+        return Role(Kind.IGNORES)
+    if isinstance(first, Node) and _views(node, first, roles):
+        return Role(Kind.VIEWS, (first,))
+    if effects.overwritten(node):
+        operands = _elementwise_operands(node) if node.target in _ELEMENTWISE and examples.is_in_order(node) else None
+        return Role(Kind.SEES) if operands is None else Role(Kind.WRITES, tuple(dict.fromkeys((first, *operands))))
+    if not effects.is_fresh(node):
+        return Role(Kind.SEES)
+    if not examples.is_contiguous(node):
+        return Role(Kind.READS)
+    if conv := rules.read_convolution(node):
+        suits = examples.is_in_order(conv.x) and examples.is_in_order(conv.weight) and rules.prefers_channels_last(conv)
+        return Role(Kind.CONVOLVES, (conv.x,)) if suits else Role(Kind.READS)
+    operands = _mapped_operands(node, first)
+    return Role(Kind.MAPS, operands) if operands and all(map(examples.is_in_order, operands)) else Role(Kind.READS)
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.target in _ELEMENTWISE
+
+
+def is_part(node: Node) -> bool:
+    return node.target in _PARTS or node.target is operator.getitem
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+
+
+def _ignores_layout(node: Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "dtype", "device", "ndim")
+    return node.target in _IGNORING
+
+
+def _views(node: Node, base: Node, roles: dict[Node, Role]) -> bool:
+    if node.target is operator.getitem and not effects.is_tensor(base):
+        return base.target in _PARTS and roles[base].kind is Kind.VIEWS and examples.is_in_order(node)
+    if not examples.is_in_order(base) or any(map(effects.is_tensor, node.all_input_nodes[1:])):
+        return False
+    if node.target in _PARTS:
+        return True
+    if not examples.is_in_order(node) or example_value(node).device != example_value(base).device:
+        return False
+    if node.target is operator.getitem:
+        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        return all(index is Ellipsis or isinstance(index, slice) for index in indices)
+    if node.target is F.dropout:  # Which elements it drops depends on the layout.
+        return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
+    if node.target == "contiguous":
+        return len(node.args) == 1 and _is_whole(base, roles)
+    in_place = effects.overwritten(node) is not None
+    return node.target in _CASTS or (node.target in _CHANNEL_DROPOUTS and not in_place)
+
+
+def _is_whole(node: Node, roles: dict[Node, Role]) -> bool:
+    """Whether it is dense for all sizes, so that eager's `contiguous` never copies it."""
+    while roles[node].kind is Kind.WRITES:
+        node = roles[node].operands[0]
+    return roles[node].kind in (Kind.CONVOLVES, Kind.MAPS)
+
+
+def _mapped_operands(node: Node, first: Any) -> Any:
+    rank = len(examples.shape(node))
+    if fusion := fusion_at(node):
+        spec, t = fusion.spec, fusion.operands
+        return not (spec.conv or spec.shortcut or spec.pool or spec.residual) and (t.x,)
+    if node.target in _ELEMENTWISE:
+        return _elementwise_operands(node)
+    if node.target in CATS:  # PyTorch has no channels-last format for three dimensions.
+        return rank > 3 and tuple(dict.fromkeys(argument(node, 0, "tensors")))
+    return _keeps_layout(node, rank) and (first,)
+
+
+def _keeps_layout(node: Node, rank: int) -> bool:
+    """For operators of one batch. These have channels-last kernels that serve all sizes."""
+    target = node.target
+    if target in (F.max_pool1d, F.max_pool2d, F.max_pool3d):
+        return target is (F.max_pool1d, F.max_pool2d, F.max_pool3d)[rank - 3]
+    if target is F.avg_pool2d:  # With padding, PyTorch's channels-last backward on CUDA is wrong up to torch 2.13.
+        return rank == 4 and argument(node, 3, "padding", 0) in (0, (0, 0), [0, 0])
+    if target in (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d):
+        is_batch = target is (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)[rank - 3]
+        return is_batch and math.prod(examples.shape(node)[2:]) == 1
+    if target in (F.interpolate, library.repeat_pixels):
+        simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
+        return rank == 4 and simple and not argument(node, 6, "antialias")
+    if target in (F.pad, torch._C._nn.pad):
+        return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
+    return target in (F.prelu, torch.clone, "clone")
+
+
+def _elementwise_operands(node: Node) -> Any:
+    """The operands of the result's rank. None if another has channels and pixels, or if one is out of order."""
+    rank, operands = len(examples.shape(node)), []
+    for value in filter(effects.is_tensor, node.all_input_nodes):
+        sizes = examples.shape(value)
+        if value.target in ("expand", "expand_as"):
+            sizes = tuple(size if step else 1 for size, step in zip(sizes, examples.strides(value), strict=True))
+        if len(sizes) == rank and examples.is_in_order(value):
+            operands.append(value)
+        elif examples.has_two_layouts((1,) * (rank - len(sizes)) + sizes):
+            return None
+    return tuple(operands)

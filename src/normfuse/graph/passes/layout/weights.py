@@ -1,0 +1,121 @@
+"""Gives convolutions their weights ready cast and permuted, from one launch."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from normfuse.graph.fusion import fusion_at
+from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.layout import examples, rules
+from normfuse.graph.passes.layout.rules import MOVED
+from normfuse.ops.layout import weights
+from normfuse.ops.layout.weights.plan import Form
+from normfuse.ops.neighbours import stem
+from normfuse.runtime.compat.fx import example_value, set_example_value
+
+GROUPS = 6
+"""Gradients leave in about this many groups of equal size, so that DDP's all-reduce overlaps the rest of backward."""
+SMALLEST_GROUP = 1 << 19
+"""Elements. A smaller group is not worth its launch."""
+
+
+class Use(NamedTuple):
+    """A tensor in a form, and the nodes that read it so, in order."""
+
+    tensor: Node
+    form: Form
+    users: list[Node]
+
+
+def prepare_weights(graph: Graph) -> None:
+    hazards = Hazards(graph)
+    batches: list[list[Use]] = []
+    current: dict[tuple[Node, Form], Use] = {}
+    for node in graph.nodes:
+        for tensor, form in _operands(node):
+            start = batches[-1][0].users[0] if batches else None
+            ready = start is not None and tensor < start and hazards.can_wait(start.prev, node, [tensor])
+            if not ready or example_value(tensor).device != example_value(batches[-1][0].tensor).device:
+                batches.append([])
+                current.clear()
+            if (tensor, form) not in current:
+                current[tensor, form] = Use(tensor, form, [])
+                batches[-1].append(current[tensor, form])
+            current[tensor, form].users.append(node)
+    reach = _outputs_reached(graph) if batches else {}
+    counts = itertools.accumulate(bool((f := fusion_at(node)) and f.spec.norm.synchronized) for node in graph.nodes)
+    collectives = dict(zip(graph.nodes, counts, strict=True))
+    for batch in batches:
+        _insert(graph, _groups(batch, reach, collectives))
+
+
+def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
+    """The weights and biases that `node` would cast or permute."""
+    found: list[tuple[Any, bool]] = []
+    if fusion := fusion_at(node):
+        for (spec, t), own in zip(fusion.branches(), (fusion, fusion.shortcut or fusion), strict=False):
+            if spec.conv and spec.conv.kind == "conv" and spec.torch_errors:
+                found.append((t.conv_weight, MOVED in own.node.meta))
+    elif node.target is stem.convolve:
+        found = [(node.args[1], MOVED in node.meta), (node.args[2], False)]
+    elif conv := rules.read_convolution(node):
+        found = [(conv.weight, MOVED in node.meta), (conv.bias, False)]
+    for tensor, channels_last in found:
+        if (
+            examples.is_floating(tensor)
+            and examples.numel(tensor)
+            and rules.chooses_layouts(example_value(node).device)
+        ):
+            form = Form(example_value(node).dtype, channels_last)
+            if channels_last or example_value(tensor).dtype != form.dtype:
+                yield tensor, form
+
+
+def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
+    """For each node, the graph's outputs whose backward passes come by it."""
+    reach: dict[Node, frozenset[Node]] = {}
+    for node in reversed(graph.nodes):
+        value = example_value(node)
+        values = value if isinstance(value, tuple | list) else [value]
+        flows = value is None or any(getattr(one, "requires_grad", False) for one in values)
+        found = [frozenset([node]) if user.op == "output" else reach[user] for user in node.users if flows]
+        reach[node] = frozenset().union(*found)
+    return reach
+
+
+def _groups(batch: list[Use], reach: dict[Node, frozenset[Node]], collectives: dict[Node, int]) -> list[list[Use]]:
+    """A backward pass visits all of a group's weights or none, so they must serve the same outputs.
+
+    No group spans a norm's collective, since all ranks must have DDP's collectives in the same places among those.
+    """
+    limit = max(sum(examples.numel(use.tensor) for use in batch) / GROUPS, SMALLEST_GROUP)
+    groups: list[list[Use]] = []
+    unfilled: dict[Any, tuple[list[Use], int]] = {}
+    for use in batch:
+        key = frozenset().union(*map(reach.__getitem__, use.users)) or use.tensor, collectives[use.users[0]]
+        group, size = unfilled.pop(key, ([], 0))
+        if not group:
+            groups.append(group)
+        group.append(use)
+        if (size := size + examples.numel(use.tensor)) < limit:
+            unfilled[key] = group, size
+    return groups
+
+
+def _insert(graph: Graph, groups: list[list[Use]]) -> None:
+    forms = tuple(tuple(tuple(use.form) for use in group) for group in groups)
+    with graph.inserting_before(groups[0][0].users[0]):
+        prepared = graph.call_function(weights.prepare, (forms, *(use.tensor for group in groups for use in group)))
+    set_example_value(prepared, example_value(groups[0][0].tensor))
+    for number, group in enumerate(groups):
+        with graph.inserting_before(group[0].users[0]):
+            attached = graph.call_function(weights.attach, (prepared, number, *(use.tensor for use in group)))
+            items = [graph.call_function(operator.getitem, (attached, index)) for index in range(len(group))]
+        for item, (tensor, form, users) in zip(items, group, strict=True):
+            examples.restyle(item, example_value(tensor), form.channels_last or None, form.dtype)
+            for user in users:
+                user.replace_input_with(tensor, item)
+        set_example_value(attached, tuple(map(example_value, items)))

@@ -1,0 +1,46 @@
+"""PyTorch's operators, called so that they keep their input's form."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _with_height(value: Any, height: int) -> Any:
+    return value if isinstance(value, str) else (height, *(value if isinstance(value, tuple | list) else [value]))
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Tensor:
+    """`F.conv1d` would make its input contiguous."""
+    geometry = _with_height(stride, 1), _with_height(padding, 0), _with_height(dilation, 1)
+    return F.conv2d(input.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups).squeeze(2)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    geometry = _with_height(stride, 1), _with_height(padding, 0), _with_height(output_padding, 0)
+    y = F.conv_transpose2d(input.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups, _with_height(dilation, 1))
+    return y.squeeze(2)
+
+
+def repeat_pixels(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    """Nearest-neighbour `F.interpolate` in the input's own dtype. Autocast would run it in float32."""
+    with torch.autocast(input.device.type, enabled=False):
+        return F.interpolate(input, *arguments, **named)

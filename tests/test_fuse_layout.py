@@ -1,0 +1,224 @@
+"""Inside a region `fuse` chooses strides, dtypes and channel counts. None of that may show."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import Model
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from layout_support import CHANNELS, STEPS, Program, assert_nothing_shows, observe, pair
+from support import randn
+from torch import nn
+
+import normfuse
+from normfuse.graph.passes.layout import rules
+from normfuse.graph.passes.layout import weights as weights_pass
+from normfuse.ops.layout import library, weights
+from normfuse.ops.layout.convert import convert
+
+EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 30))
+SIZES = {1: (6,), 2: (4, 6), 3: (4, 4, 4)}
+
+
+def images(dims=2, dtype=torch.float64, count=2):
+    return randn(count, CHANNELS, *SIZES[dims], dtype=dtype)
+
+
+def calls(traces, target):
+    return [node for module in traces for node in module.graph.nodes if node.target is target]
+
+
+def moved(traces):
+    return sum(rules.MOVED in node.meta for module in traces for node in module.graph.nodes)
+
+
+def names(*steps):
+    return [(name, 1) for name in steps]
+
+
+def convolved_shapes(model, x):
+    with torch.profiler.profile(record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    return [event.input_shapes[:2] for event in profile.events() if event.name == "aten::convolution"]
+
+
+STEP = st.tuples(st.sampled_from(list(STEPS)) | st.sampled_from(list(STEPS)[:8]), st.integers(0, 3))
+
+
+@given(st.sampled_from([2, 1, 3]), st.lists(STEP, min_size=3, max_size=8), st.lists(st.integers(1, 9), max_size=2))
+@settings(max_examples=EXAMPLES, derandomize=EXAMPLES < 100)
+def test_nothing_shows_in_a_random_module(dims, steps, outputs):
+    model, x = Program(dims, [("block", 0), *steps], outputs), images(dims)
+    try:
+        observe(pair(Program(dims, [("block", 0), *steps], outputs), x.dtype)[1], x)
+    except RuntimeError:  # It overwrites what backward needs, or views what cannot be viewed.
+        assume(False)
+    assert_nothing_shows(model, x)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_plain_network_is_converted_once_each_way(traces, dims):
+    steps = names("block", "pointwise block", "depthwise", "transposed", "gate")
+    ours, expected = assert_nothing_shows(Program(dims, steps), images(dims))
+    assert moved(traces) == 4 and [node.args[1] for node in calls(traces, convert)] == [True, False]
+    assert {name: g.stride() for name, g in ours["hooks"].items()} == {
+        n: g.stride() for n, g in expected["hooks"].items()
+    }
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_step_works_between_moved_convolutions(traces, part):
+    steps = [
+        (step, 0) for name in list(STEPS)[8:][part::4] if name != "channels inside" for step in ("two convs", name)
+    ]
+    model = Program(2, [*steps, ("block", 0)], outputs=range(1, len(steps), 3))
+    assert_nothing_shows(model, images())
+    assert moved(traces) >= len(steps) and "fused" in normfuse.status(model)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_the_librarys_channels_last_kernels_agree_with_its_others(dims):
+    """In float32, because cuDNN has no channels-last in float64."""
+    steps = names("transposed", "down and up", "conv", "average", "conv", "gate", "chunks", "pad", "narrow and wide")
+    assert_nothing_shows(Program(dims, steps, outputs=[4]), images(dims, torch.float32), tolerance=2e-4)
+
+
+def test_a_pointwise_conv1d_takes_the_fused_products(force_route, launches):
+    force_route("whole")
+    model = nn.Sequential(*[layer for _ in range(2) for layer in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU())])
+    assert_nothing_shows(model, images(1, torch.float32), tolerance=2e-4)
+    assert [launch.kernel.__name__ for launch in launches].count("whole_forward_kernel") == 2
+
+
+@pytest.mark.parametrize(
+    ("wiring", "expected"),
+    [
+        (lambda m, x: m.conv(m.bn(x)), 0),
+        (lambda m, x: m.bn(m.conv(x.contiguous(memory_format=torch.channels_last))), 0),
+        (lambda m, x: m.bn(F.conv2d(m.conv(x), m.conv2.weight[:, :2], groups=2)), 0),
+        (lambda m, x: m.bn(x) * m.conv2(m.conv(x.mean((2, 3), keepdim=True)).relu()), 0),
+        (lambda m, x: m.conv2(m.conv(m.bn(x))), 2),
+    ],
+)
+def test_a_convolution_moves_only_where_that_pays(traces, wiring, expected):
+    assert_nothing_shows(Model(wiring), images())
+    assert moved(traces) == expected
+
+
+def test_logits_are_converted_back_before_they_are_upsampled(traces):
+    assert_nothing_shows(Model(lambda m, x: F.interpolate(m.bn(m.conv(x)), (8, 9), mode="bilinear")), images())
+    assert [user.target for user in calls(traces, convert)[-1].users] == [F.interpolate]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_awkward_channel_counts_are_padded(transposed):
+    conv = nn.ConvTranspose3d if transposed else nn.Conv3d
+    model = nn.Sequential(conv(3, 5, 2), nn.BatchNorm3d(5), nn.ReLU(), conv(5, 4, 1), nn.Tanh(), conv(4, 7, 1))
+    x = randn(2, 3, 3, 3, 4, dtype=torch.float64)
+    assert_nothing_shows(model, x)
+    found = convolved_shapes(model, x)
+    assert len(found) == 3 and all(count % 4 == 0 for input, weight in found for count in (input[1], *weight[:2]))
+
+
+def joined(m, x):
+    y = m.bn(m.conv(x))
+    up = F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0)
+    return torch.cat([up[:, :2], x[:, 2:].exp()], 1)
+
+
+@pytest.mark.parametrize(
+    ("wiring", "dtype"),
+    [
+        (lambda m, x: m.conv2(joined(m, x)), torch.bfloat16),
+        (lambda m, x: m.conv2(y := joined(m, x)) + m.conv(y), torch.bfloat16),
+        (lambda m, x: m.conv2(y := joined(m, x)) + y, torch.float32),
+        (lambda m, x: (m.conv2(y := joined(m, x)), y), torch.float32),
+    ],
+)
+def test_a_value_is_stored_in_half_only_if_every_user_would_cast_it(traces, wiring, dtype):
+    assert_same_under_autocast(Model(wiring), images(dtype=torch.float32))
+    assert [node.meta["example_value"].dtype for node in calls(traces, torch.cat)] == [dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("mode", "expected"), [("nearest", 1), ("bilinear", 0)])
+def test_only_nearest_upsampling_runs_in_half(traces, mode, expected):
+    model = Model(lambda m, x: m.conv2(F.interpolate(m.bn(m.conv(x)), scale_factor=2.0, mode=mode)))
+    assert_same_under_autocast(model, images(dtype=torch.float32))
+    assert len(calls(traces, library.repeat_pixels)) == expected
+
+
+def assert_same_under_autocast(model, x):
+    """The same forms, and values within a few roundings."""
+    fused, stock = pair(model, torch.float32)
+    (ours, our_forms), (expected, forms) = observe(fused, x, torch.bfloat16), observe(stock, x, torch.bfloat16)
+    assert our_forms == forms
+    pairs = [(ours["hooks"][name], expected["hooks"][name]) for name in ("conv.weight", "conv2.weight", "input")]
+    for mine, theirs in (*pairs, *zip(ours["outputs"], expected["outputs"], strict=True)):
+        assert mine.dtype == theirs.dtype and (mine - theirs).norm() <= 4 * 2**-7 * theirs.norm()
+
+
+def deep(count=4):
+    return nn.Sequential(
+        *[layer for _ in range(count) for layer in (nn.Conv2d(4, 4, 3, 1, 1, bias=False), nn.BatchNorm2d(4))]
+    )
+
+
+def test_gradients_leave_in_groups_while_backward_runs(monkeypatch, launches):
+    monkeypatch.setattr(weights_pass, "GROUPS", 2)
+    monkeypatch.setattr(weights_pass, "SMALLEST_GROUP", 1)
+    model, order = pair(deep(), torch.float32)[0], []
+    for index, layer in enumerate(model):
+        layer.weight.register_hook(lambda grad, index=index: order.append(index))
+    observe(model, images(dtype=torch.float32), torch.bfloat16)
+    assert [launch.kernel.__name__ for launch in launches].count("copy_kernel") == 1 + 2
+    assert max(order.index(4), order.index(6)) < order.index(3)
+
+
+def test_backward_from_one_output_does_not_visit_the_others_weights():
+    model, visited = pair(Model(lambda m, x: (m.bn(m.conv(x)), m.bn2(m.conv2(x)))), torch.float64)[0], []
+    model.conv2.weight.register_hook(visited.append)
+    model(images())[0].sum().backward()
+    assert not visited and model.conv2.weight.grad is None and model.conv.weight.grad is not None
+
+
+def test_a_weight_is_read_after_forward_has_written_to_it(traces):
+    def wiring(m, x):
+        y = m.bn(m.conv(x))
+        m.conv2.weight.detach().clamp_(-0.1, 0.1)
+        return m.bn2(m.conv2(y))
+
+    assert_nothing_shows(Model(wiring), images())
+    assert len(calls(traces, weights.prepare)) == 2
+
+
+def test_a_hook_sees_and_changes_eagers_tensors():
+    def gradient_of_activation(model, x):
+        kept = []
+        model[1].register_forward_hook(lambda module, args, out: kept.append(out))
+        model[3].register_forward_hook(lambda module, args, out: out.view(-1).mul_(2).view_as(out))
+        [grad] = torch.autograd.grad(model(x).sin().sum(), kept)
+        return kept[0], grad, kept[0].stride(), grad.stride()
+
+    x = images()
+    torch.testing.assert_close(*[gradient_of_activation(model, x) for model in pair(deep(3), torch.float64)])
+
+
+def test_sizes_may_vary_without_new_traces(traces):
+    fused, stock = pair(Program(2, names("block", "chunks", "down and up", "pointwise block", "gate")), torch.float64)
+    for shape in ((2, 4, 4, 6), (3, 4, 6, 8), (4, 4, 8, 4), (5, 4, 4, 4)):
+        x = randn(*shape, dtype=torch.float64)
+        (ours, our_forms), (expected, forms) = observe(fused, x), observe(stock, x)
+        torch.testing.assert_close(ours, expected)
+        assert our_forms == forms
+    assert len(traces) == 2 and moved(traces) == 4
+
+
+def test_safetensors_saves_a_trained_model_and_its_gradients():
+    safetensors = pytest.importorskip("safetensors.torch")
+    model = pair(deep(), torch.float32)[0]
+    gradients = observe(model, images(dtype=torch.float32), torch.bfloat16)[0]["gradients"]
+    for tensors in (model.state_dict(), gradients):
+        torch.testing.assert_close(safetensors.load(safetensors.save(tensors)), dict(tensors), check_device=False)
