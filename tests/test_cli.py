@@ -1,8 +1,10 @@
 import functools
 import json
+import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import torchvision
 from support import DEVICE, run_python
 
 import normfuse
-from normfuse.bench import loading, report
+from normfuse.bench import loading, report, timing
 from normfuse.cli import main
 from normfuse.runtime.launch import Launch
 
@@ -97,6 +99,107 @@ def test_a_class_without_get_inputs_gets_images(class_file, tmp_path, launches, 
     assert main(["bench", "model", f"{class_file}:{name}", *options]) == 0
     result = json.loads((tmp_path / "out.json").read_text())
     assert launches and (result["model"], result["input_shapes"]) == (f"nets.py:{name}", [[3, 3, 6, 6]])
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Stands in for torch.compile. `.calls` has the backend, mode and layouts of each forward pass."""
+
+    def compile(model, backend, mode):
+        def watch(module, inputs):
+            weight = next(module.parameters())
+            state.calls.append((backend, mode, weight.stride(1) == 1, inputs[0].stride(1) == 1))
+            state.react(mode)
+
+        model.register_forward_pre_hook(watch)
+        return model
+
+    state = types.SimpleNamespace(calls=[], react=lambda mode: None)
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
+    monkeypatch.setattr(timing, "wall_seconds", lambda steps, **_: {name: [1.0] for name in steps})
+    return state
+
+
+def bench(tmp_path, *options, source=CLASS_FILE):
+    (tmp_path / "nets.py").write_text(source)
+    sizes = [] if "get_inputs" in source else ["--batch", "2", "--size", "5"]
+    assert main(["bench", "model", f"{tmp_path}/nets.py:Net", *sizes, "--json", f"{tmp_path}/out.json", *options]) == 0
+    result = json.loads((tmp_path / "out.json").read_text())
+    return result, {name: (peer["layout"], peer["mode"]) for name, peer in result["peers"].items()}
+
+
+VOLUMES = CLASS_FILE.replace("2d", "3d") + "import torch\ndef get_inputs(): return [torch.randn(2, 3, 4, 4, 4)]"
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "ours", "theirs", "mode"),
+    [
+        ([], CLASS_FILE, "as written", "channels-last", "reduce-overhead"),
+        (["--eval"], VOLUMES, "as written", "channels-last", "reduce-overhead"),
+        (["--contiguous", "--mode", "max-autotune"], CLASS_FILE, "as written", "as written", "max-autotune"),
+        (["--channels-last", "--mode", "default"], CLASS_FILE, "channels-last", "channels-last", "default"),
+    ],
+    ids=["default", "3-D", "contiguous", "channels-last"],
+)
+def test_each_peer_runs_in_the_layout_and_mode_that_the_report_names(
+    tmp_path, monkeypatch, capsys, compiles, options, source, ours, theirs, mode
+):
+    fused, fuse = [], normfuse.fuse
+    monkeypatch.setattr(normfuse, "fuse", lambda model: fused.append(model[0].weight.stride(1) == 1) or fuse(model))
+    result, named = bench(tmp_path, "--backend", *options, source=source)
+    last = theirs == "channels-last"
+    assert set(compiles.calls) == {("inductor", mode, last, last), ("normfuse", mode, last, last)}
+    assert set(fused) == {ours == "channels-last"} == {result["channels_last"]}
+    assert named == {
+        "eager": (ours, None),
+        "normfuse": (ours, None),
+        "compile": (theirs, mode),
+        "backend": (theirs, mode),
+    }
+    assert (result["format"], result["mode"], result["notes"]) == (1, None if mode == "default" else mode, [])
+    out = capsys.readouterr().out
+    assert re.search(rf"normfuse +\| +{ours} \| +- \|", out) and re.search(rf"compile +\| +{theirs} \| +{mode} \|", out)
+
+
+def test_where_cuda_graphs_fail_only_the_unasked_mode_falls_back(tmp_path, capsys, compiles):
+    def fail_while_recording(mode):
+        if mode == "reduce-overhead" and len(compiles.calls) > 1:
+            raise RuntimeError("capture failed")
+
+    compiles.react = fail_while_recording
+    result, named = bench(tmp_path)
+    assert named["compile"] == ("channels-last", "default") and result["mode"] is None
+    assert "because reduce-overhead raised RuntimeError: capture failed" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="capture failed"):
+        bench(tmp_path, "--mode", "reduce-overhead")
+
+
+def test_the_report_says_when_inductor_skips_cuda_graphs(tmp_path, compiles):
+    from torch._inductor.cudagraph_utils import log_cudagraph_skip_and_bump_counter
+
+    compiles.react = log_cudagraph_skip_and_bump_counter
+    [note] = bench(tmp_path)[0]["notes"]
+    assert "out of CUDA graphs" in note
+
+
+def test_a_model_that_fails_in_channels_last_is_compiled_as_written(tmp_path, capsys, compiles):
+    source = CLASS_FILE + "Net.forward = lambda self, x: self[1](self[0](x)).view(len(x), -1)"
+    assert bench(tmp_path, source=source)[1]["compile"] == ("as written", "reduce-overhead")
+    assert set(compiles.calls) == {("inductor", "reduce-overhead", False, False)}
+    assert "gets the model as written, because in channels-last" in capsys.readouterr().out
+
+
+def test_a_chart_names_the_variants_of_old_and_new_results(tmp_path, compiles):
+    bench(tmp_path)
+    results = [ROOT / "benchmarks/resnet50.json", ROOT / "benchmarks/resnet50_batch32.json", tmp_path / "out.json"]
+    assert main(["bench", "chart", *map(str, results), "--output", str(tmp_path / "chart.svg")]) == 0
+    assert re.findall(r">((?:normfuse.fuse|torch.compile).*)<", (tmp_path / "chart.svg").read_text()) == [
+        "normfuse.fuse: channels-last",
+        "normfuse.fuse: as written",
+        "torch.compile: channels-last, default mode",
+        "torch.compile: channels-last, reduce-overhead mode",
+    ]
 
 
 def test_a_class_uses_the_files_inputs(tmp_path, capsys):

@@ -14,13 +14,18 @@ from rich.console import Console
 import normfuse
 from normfuse.bench import BenchError, chart, loading, models, operators, report, selfcheck, users_code
 from normfuse.bench.cases import CASES
+from normfuse.bench.variants import AS_WRITTEN, CHANNELS_LAST
 from normfuse.runtime import backend, profiles
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _NAME_HELP = (
     "torchvision:NAME (classification, detection, segmentation or video), timm:NAME, FILE.py:CLASS, or FILE.py for its "
     "Model. A file may define get_init_inputs() for the class's arguments, and get_inputs() in the place of images"
+)
+_MODEL_HELP = (
+    "Times eager PyTorch and fuse on the model as written, beside torch.compile at its best: with the model and its "
+    "inputs converted to channels-last, and with CUDA graphs."
 )
 _SIZE_HELP = "the images' height and width (224; for detection, segmentation and video, the model's usual size)"
 
@@ -44,11 +49,15 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--jobs", type=_positive, help="processes that compile side by side")
     ops.set_defaults(run=_bench_ops)
 
-    model = targets.add_parser("model", help="a model's training step")
+    model = targets.add_parser("model", help="a model's training step", description=_MODEL_HELP)
+    layouts = model.add_mutually_exclusive_group()
+    for flag, layout, effect in (("--channels-last", CHANNELS_LAST, "every"), ("--contiguous", AS_WRITTEN, "no")):
+        text = f"convert the model and its inputs to channels-last for {effect} peer"
+        layouts.add_argument(flag, dest="layout", action="store_const", const=layout, help=text)
     model.add_argument("--dtype", choices=_DTYPES, help="autocast's (bfloat16 on a GPU)")
     model.add_argument("--eval", action="store_true", help="time inference instead")
     model.add_argument("--backend", action="store_true", help='also time torch.compile(backend="normfuse")')
-    model.add_argument("--mode", choices=_MODES, help="torch.compile's mode")
+    model.add_argument("--mode", choices=_MODES, help="torch.compile's (reduce-overhead, or default if that fails)")
     model.set_defaults(run=_bench_model)
 
     drawing = targets.add_parser("chart", help="draw results of bench model")
@@ -62,13 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="what fuse does with each batch norm of a model")
     explain.add_argument("--eval", action="store_true", help="for inference: in evaluation mode, without gradients")
     explain.add_argument("--dtype", choices=_DTYPES, default="float32", help="autocast's (float32: no autocast)")
+    explain.add_argument("--contiguous", action="store_true", help="not channels-last")
     explain.set_defaults(run=_explain)
     batches = "256 on a GPU, else 4; for detection, segmentation and video 8, else 2"
     for command, default in ((model, batches), (explain, "2")):
         command.add_argument("name", metavar="NAME", help=_NAME_HELP)
         command.add_argument("--batch", type=_positive, help=f"unless get_inputs sets the shapes ({default})")
         command.add_argument("--size", type=_positive, help=_SIZE_HELP)
-        command.add_argument("--contiguous", action="store_true", help="not channels-last")
 
     check = commands.add_parser("check", help="test every operator against float64 on this device")
     check.add_argument("--device", help="a PyTorch device (the accelerator, if there is one)")
@@ -127,25 +136,23 @@ def _bench_ops(options: argparse.Namespace) -> None:
     _show(result, report.operator_tables(result), "cuda", options.json)
 
 
-def _load(options: argparse.Namespace, device: str) -> loading.Workload:
+def _load(options: argparse.Namespace, device: str, channels_last: bool) -> loading.Workload:
     workload = loading.load(options.name, options.size, not options.eval)
     if options.batch and not workload.batched:
         raise BenchError("--batch does not apply to a file whose get_inputs sets the shapes")
-    workload.place(device, not options.contiguous)
+    workload.place(device, channels_last)
     return workload
 
 
 def _bench_model(options: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    workload = _load(options, device)
+    workload = _load(options, device, options.layout == CHANNELS_LAST)
     dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
     on_a_gpu, on_a_cpu = (8, 2) if workload.task else (256, 4)
     batch = options.batch or (on_a_gpu if device == "cuda" else on_a_cpu)
     peers = ("compile",) * (not options.no_compile) + ("backend",) * options.backend
-    result = models.run(
-        workload, models.Settings(batch, dtype, device, peers, options.mode, not options.eval), _progress
-    )
-    result["channels_last"] = not options.contiguous
+    settings = models.Settings(batch, dtype, device, peers, options.mode, not options.eval, options.layout)
+    result = models.run(workload, settings, _progress)
     parts = report.model_tables(result)
     if result["checked"] != result["model"]:
         parts.append("The errors are the backbone's, because rounding changes which boxes a detector picks.")
@@ -160,7 +167,7 @@ def _explain(options: argparse.Namespace) -> None:
     device = _default_device()
     if profiles.native_profile(device) is None:  # On the CPU, `explain` says what a GPU would do.
         device = "cpu"
-    workload, dtype = _load(options, device), getattr(torch, options.dtype)
+    workload, dtype = _load(options, device, not options.contiguous), getattr(torch, options.dtype)
     model, inputs = workload.model, workload.inputs(options.batch or 2)
     with torch.autocast(device, dtype, enabled=dtype.itemsize == 2), torch.set_grad_enabled(not options.eval):
         with users_code(workload.without_normfuse):

@@ -1,19 +1,24 @@
 """`bench chart`: draws the speed-ups in files that `bench model --json` wrote."""
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from normfuse.bench import BenchError
+from normfuse.bench import BenchError, variants
 from normfuse.bench.report import FORMAT
 
-_PEERS = {"normfuse": ("normfuse.fuse", "#1f6feb"), "compile": ("torch.compile", "#9aa4af")}
+_PEERS = {
+    "normfuse": ("normfuse.fuse", ["#1f6feb", "#8ab8ff"]),
+    "compile": ("torch.compile", ["#9aa4af", "#4d5560", "#d4a72c", "#bf6a02", "#a475f9", "#4ac26b", "#e85aad"]),
+}
+"""Each peer's name in the legend, and a colour for each of its variants."""
 
 
-def _read(path: Path) -> tuple[str, str, dict[str, float]]:
-    """A result's label, its device, and its peers' speed-ups."""
+def _read(path: Path) -> tuple[str, str, dict[str, float], dict[str, str]]:
+    """A result's label, its device, and its peers' speed-ups and variants."""
     try:
         result = json.loads(path.read_text())
         if result["format"] > FORMAT:
@@ -23,7 +28,7 @@ def _read(path: Path) -> tuple[str, str, dict[str, float]]:
         device = result["environment"]["device"]
         if not (isinstance(device, str) and speedups and all(0 < value < math.inf for value in speedups.values())):
             raise ValueError
-        return label, device, speedups
+        return label, device, speedups, {name: str(variants.stored(result, name)) for name in ("eager", *speedups)}
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
@@ -31,7 +36,7 @@ def _read(path: Path) -> tuple[str, str, dict[str, float]]:
 
 
 def draw(paths: Sequence[Path], output: Path) -> None:
-    labels, devices, speedups = zip(*map(_read, paths), strict=True)
+    labels, devices, speedups, ways = zip(*map(_read, paths), strict=True)
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -39,17 +44,22 @@ def draw(paths: Sequence[Path], output: Path) -> None:
         raise BenchError("matplotlib is not installed: pip install matplotlib") from None
     figure = Figure(figsize=(7.5, 1.1 + 0.3 * len(labels)), layout="constrained")
     axes: Any = figure.subplots()
-    for name, (legend, colour) in _PEERS.items():
-        rows = [row for row, peers in enumerate(speedups) if name in peers]
-        shifts = [0 if len(speedups[row]) == 1 else -0.2 if name == "normfuse" else 0.2 for row in rows]
-        places, values = [sum(pair) for pair in zip(rows, shifts, strict=True)], [speedups[row][name] for row in rows]
-        if rows:
-            axes.bar_label(axes.barh(places, values, 0.4, color=colour, label=legend), fmt="%.2f", padding=2, size=8)
+    for name, (peer, colours) in _PEERS.items():
+        distinct = dict.fromkeys(way[name] for way in ways if name in way)
+        for variant, colour in zip(distinct, itertools.cycle(colours)):
+            rows = [row for row, way in enumerate(ways) if way.get(name) == variant]
+            places = [row + (0 if len(speedups[row]) == 1 else -0.2 if name == "normfuse" else 0.2) for row in rows]
+            bars = axes.barh(
+                places, [speedups[row][name] for row in rows], 0.4, color=colour, label=f"{peer}: {variant}"
+            )
+            axes.bar_label(bars, fmt="%.2f", padding=2, size=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.6))
-    axes.set_xlabel(f"Speed of a step against eager PyTorch, on {' and '.join(sorted(set(devices)))}")
+    layouts = {way["eager"] for way in ways}
+    eager = layouts.pop() if len(layouts) == 1 else "in fuse's layout"
+    axes.set_xlabel(f"Speed of a step against eager PyTorch ({eager}), on {' and '.join(sorted(set(devices)))}")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper right", ncols=2)
+    figure.legend(frameon=False, loc="outside upper right", ncols=2, fontsize=9)
     # With these, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "normfuse", "svg.fonttype": "none"}):
         try:

@@ -1,12 +1,13 @@
 """Finds the model that a NAME on the command line stands for, and makes its inputs."""
 
+import copy
 import difflib
 import importlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from normfuse.graph.capture.install import check_model
 
 _IMAGE_SIZE, _SEGMENTATION_SIZE = 224, 520
 _FRAMES, _BOXES, _KEYPOINTS = 16, 4, 17
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Workload:
         return Workload(f"{self.name}'s backbone", backbone, lambda batch: self.inputs(batch)[:1], True, self.task)
 
     def place(self, device: str, channels_last: bool) -> None:
-        formats = {5: torch.channels_last_3d} if self.task == "video" else {4: torch.channels_last}
+        formats = _CHANNELS_LAST if channels_last else {}
 
         def moved(value: Any) -> Any:
             if type(value) in (list, tuple):
@@ -53,8 +55,7 @@ class Workload:
                 return {name: moved(item) for name, item in value.items()}
             if not isinstance(value, Tensor):
                 return value
-            last = channels_last and value.dim() in formats
-            return value.to(device, memory_format=formats[value.dim()] if last else torch.preserve_format)
+            return value.to(device, memory_format=formats.get(value.dim(), torch.preserve_format))
 
         for name, tensor in self.model.to(device).named_parameters():
             # torchvision's keypoint loss fails on channels-last logits.
@@ -62,6 +63,15 @@ class Workload:
                 tensor.data = moved(tensor.data)
         make = self.inputs
         self.inputs = lambda batch: moved(make(batch))
+
+    def with_inputs(self, inputs: list[Any]) -> "Workload":
+        return replace(self, inputs=lambda batch: inputs)
+
+    def in_channels_last(self, device: str) -> "Workload":
+        """A copy, converted as a user would convert it by hand."""
+        converted = replace(self, model=copy.deepcopy(self.model))
+        converted.place(device, channels_last=True)
+        return converted
 
 
 def load(name: str, size: int | None = None, training: bool = True) -> Workload:

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import normfuse
 from normfuse.bench import BenchError, accuracy, timing, users_code
 from normfuse.bench.loading import Workload
+from normfuse.bench.variants import AS_WRITTEN, BEST_MODES, CHANNELS_LAST, Variant
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.modules import is_batch_norm
 
@@ -34,8 +35,10 @@ class Settings:
     peers: tuple[str, ...]
     """Of "compile" and "backend", those to time beside eager PyTorch and `fuse`."""
     mode: str | None = None
-    """torch.compile's."""
+    """torch.compile's. None is the best that runs."""
     training: bool = True
+    layout: str | None = None
+    """That of all peers, in which the workload already is. With None, torch.compile alone gets channels-last."""
 
 
 def _floats(value: Any) -> Iterator[Tensor]:
@@ -128,45 +131,121 @@ def _held_bytes(device: str) -> int:
     return recorder.held() if recorder else 0
 
 
+class Started(NamedTuple):
+    """A peer that has taken its first step."""
+
+    variant: Variant
+    step: Callable[[], list[Tensor]]
+    outputs: list[Tensor]
+    first_step_s: float
+
+
+def _new_step(name: str, mode: str | None, workload: Workload, settings: Settings) -> Callable[[], list[Tensor]]:
+    model: Any = copy.deepcopy(workload.model).train(settings.training)
+    if name == "normfuse":
+        normfuse.fuse(model)
+    elif name != "eager":
+        model = torch.compile(model, backend="normfuse" if name == "backend" else "inductor", mode=mode)
+    blame = workload.without_normfuse if name == "eager" else None
+    trainer = Trainer(model, workload.inputs(settings.batch), settings.dtype, settings.device, blame)
+    step = trainer.step if settings.training else trainer.infer
+
+    def marked_step() -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        return step()
+
+    return marked_step if mode else step
+
+
+def _start(name: str, variant: Variant, workload: Workload, settings: Settings) -> Started:
+    step = _new_step(name, variant.mode, workload, settings)
+    torch.manual_seed(0)
+    start = time.perf_counter()
+    outputs = [out.clone() for out in step()]
+    timing.synchronize()
+    return Started(variant, step, outputs, time.perf_counter() - start)
+
+
+def _start_compiled(name: str, layout: str, workload: Workload, settings: Settings, notes: list[str]) -> Started:
+    from normfuse.runtime.compat.inductor import skipped_cuda_graphs
+
+    def start(mode: str) -> Started:
+        skipped = skipped_cuda_graphs()
+        started = _start(name, Variant(layout, mode), workload, settings)
+        if started.variant.has_cuda_graphs:
+            for _ in range(_WARM_STEPS):
+                started.step()
+            timing.synchronize()
+            if skipped_cuda_graphs() > skipped:
+                notes.append(f"{name}: Inductor left some or all of the model out of CUDA graphs.")
+        return started
+
+    if settings.mode:
+        return start(settings.mode)
+    best, fallback = BEST_MODES
+    try:
+        return start(best)
+    except Exception as error:  # CUDA graphs fail in many ways. Any other fault comes again, and is raised then.
+        notes.append(f"{name}: in the {fallback} mode, because {best} raised {type(error).__name__}: {_line(error)}")
+    return start(fallback)
+
+
+def _line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _best_layout(workload: Workload, settings: Settings, notes: list[str]) -> tuple[str, Workload]:
+    """Channels-last, unless the model has no use for it or cannot run in it, as with a `view` that flattens."""
+    tensors = (*workload.model.parameters(), *_floats(workload.inputs(settings.batch)))
+    if not any(tensor.dim() in (4, 5) for tensor in tensors):
+        return AS_WRITTEN, workload
+    converted = workload.in_channels_last(settings.device)
+    try:
+        _new_step("eager", None, converted, settings)()
+    except BenchError as error:
+        notes.append(f"torch.compile gets the model as written, because in channels-last and {_line(error)}")
+        return AS_WRITTEN, workload
+    return CHANNELS_LAST, converted
+
+
 def run(workload: Workload, settings: Settings, progress: Callable[[str], None]) -> dict[str, Any]:
     batch, dtype, device = settings.batch, settings.dtype, settings.device
     progress("checking against float64")
     checked = workload.comparable()
     errors = check(checked, dtype, device)
-    peers: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "normfuse": normfuse.fuse}
-    for name in settings.peers:
-        backend = "normfuse" if name == "backend" else "inductor"
-        peers[name] = functools.partial(torch.compile, backend=backend, mode=settings.mode)
-
-    def new_step(peer: str, of: Workload, inputs: list[Any]) -> Callable[[], list[Tensor]]:
-        model = peers[peer](copy.deepcopy(of.model).train(settings.training))
-        trainer = Trainer(model, inputs, dtype, device, of.without_normfuse if peer == "eager" else None)
-        return trainer.step if settings.training else trainer.infer
-
-    inputs, steps, first, outputs = workload.inputs(batch), {}, {}, {}
+    inputs, layout = workload.inputs(batch), settings.layout or AS_WRITTEN
+    workloads = {layout: workload.with_inputs(inputs)}
+    peers: dict[str, Started] = {}
+    notes: list[str] = []
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=torch.backends.cudnn.allow_tf32):
-        for name in peers:
+        for name in ("eager", "normfuse"):
             progress(f"first step: {name}")
-            steps[name] = new_step(name, workload, inputs)
-            torch.manual_seed(0)
-            start = time.perf_counter()
-            outputs[name] = [out.clone() for out in steps[name]()]
-            timing.synchronize()
-            first[name] = time.perf_counter() - start
+            peers[name] = _start(name, Variant(layout), workloads[layout], settings)
+        if settings.peers and not settings.layout:
+            layout, best = _best_layout(workloads[layout], settings, notes)
+            workloads[layout] = best
+        for name in settings.peers:
+            progress(f"first step: {name}")
+            peers[name] = _start_compiled(name, layout, workloads[layout], settings, notes)
+        steps = {name: peer.step for name, peer in peers.items()}
+        outputs = {name: peer.outputs for name, peer in peers.items() if name != "compile"}
         if checked is not workload:
-            outputs = {name: new_step(name, checked, inputs[:1])() for name in peers if name != "compile"}
+            for name in outputs:
+                variant = peers[name].variant
+                outputs[name] = _new_step(name, variant.mode, workloads[variant.layout].comparable(), settings)()
         # The timed batch may take other routes than the checked one. Two right results differ by both their errors.
         difference = max(
             accuracy.relative_error(outputs[name], outputs["eager"]) for name in {"normfuse", "backend"} & set(outputs)
         )
         if not difference <= 4 * errors["outputs"].stock + accuracy.kink_floor(dtype):
             raise BenchError(f"{workload.name}: the outputs differ from eager's by {difference:.2g} of their norm")
-        outputs.clear()
+        for tensors in (*outputs.values(), *(peer.outputs for peer in peers.values())):
+            tensors.clear()
         progress("timing five interleaved rounds")
         memory: dict[str, dict[str, int | None]] = {name: {"peak_bytes": None} for name in steps}
         held = {}
         for name, step in steps.items():
-            if device == "cuda" and (name in ("eager", "normfuse") or settings.mode is None):
+            if device == "cuda" and not peers[name].variant.has_cuda_graphs:
                 with mock.patch.dict(os.environ, NORMFUSE_REPLAY="0"):  # A replay allocates next to nothing.
                     memory[name] = {
                         "peak_bytes": timing.peak_bytes(step),
@@ -178,6 +257,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
             held[name] = _held_bytes(device) - before
         estimate = max(timing.wall_seconds(steps, calls=1, rounds=1).values())[0]
         rounds = timing.wall_seconds(steps, calls=min(max(round(0.3 / estimate), 1), 200))
+    mode = peers[settings.peers[0]].variant.mode if settings.peers else settings.mode
     return {
         "model": workload.name,
         "checked": checked.name,
@@ -185,7 +265,9 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
         "input_shapes": [list(value.shape) for value in inputs if isinstance(value, Tensor)],
         "dtype": str(dtype).removeprefix("torch."),
         "training": settings.training,
-        "mode": settings.mode,
+        "channels_last": settings.layout == CHANNELS_LAST,
+        "mode": None if mode == "default" else mode,
+        "notes": notes,
         "replay_bytes": held["normfuse"],
         "errors": {part: error._asdict() for part, error in errors.items()},
         "output_difference": difference,
@@ -194,7 +276,8 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
                 "step_ms": 1e3 * statistics.median(times),
                 "speedup": timing.median_ratio(rounds["eager"], times),
                 "rounds_ms": [1e3 * seconds for seconds in times],
-                "first_step_s": first[name],
+                "first_step_s": peers[name].first_step_s,
+                **peers[name].variant._asdict(),
                 **memory[name],
             }
             for name, times in rounds.items()

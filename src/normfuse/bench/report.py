@@ -12,6 +12,7 @@ from rich import box
 from rich.table import Table
 
 import normfuse
+from normfuse.bench import variants
 
 FORMAT = 1
 """The version of the JSON layout."""
@@ -93,18 +94,20 @@ def operator_tables(result: dict[str, Any]) -> list[Table | str]:
 
 
 def model_tables(result: dict[str, Any]) -> list[Table | str]:
-    times = _table("", "step ms", "vs eager", "peak GiB", "reserved GiB", "first step s")
+    times = _table("", "layout", "compile mode", "step ms", "vs eager", "peak GiB", "reserved GiB", "first step s")
     for name, peer in result["peers"].items():
         sizes = (
             "-" if peer.get(key) is None else f"{peer[key] / 2**30:.2f}" for key in ("peak_bytes", "reserved_bytes")
         )
-        times.add_row(name, f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x", *sizes, f"{peer['first_step_s']:.1f}")
+        layout, mode = variants.stored(result, name)
+        speed = f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x"
+        times.add_row(name, layout, mode or "-", *speed, *sizes, f"{peer['first_step_s']:.1f}")
     errors = _table("error against float64", "normfuse", "eager")
     for part, error in result["errors"].items():
         errors.add_row(part, f"{error['ours']:.1e}", f"{error['stock']:.1e}")
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["input_shapes"])
-    layout = "channels-last" if result["channels_last"] else "contiguous"
     held = result.get("replay_bytes", 0) / 2**30
     replay = [f"normfuse replayed CUDA graphs, which keep {held:.2f} GiB between steps."] if held else []
     kind = "training step" if result.get("training", True) else "forward pass in eval mode"
-    return [f"One {kind} of {result['model']} on {shapes}, {result['dtype']}, {layout}:", times, *replay, errors]
+    title = f"One {kind} of {result['model']} on {shapes}, {result['dtype']}:"
+    return [title, times, *result.get("notes", ()), *replay, errors]

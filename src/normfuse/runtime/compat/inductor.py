@@ -47,3 +47,8 @@ def keeping_saved_tensors() -> contextlib.AbstractContextManager:
     from unittest import mock
 
     return mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
+
+
+def skipped_cuda_graphs() -> int:
+    """How often Inductor has compiled a graph without the CUDA graphs that its mode asks for."""
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
