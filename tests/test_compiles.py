@@ -11,6 +11,8 @@ import torch
 from support import run_python
 
 import normfuse
+from normfuse.ops.layout import weights
+from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast
 
 
@@ -43,6 +45,11 @@ def blend(*shape, gate=None):
     return normfuse.gate_blend_normalize(empty(*shape), empty(*shape), empty(*(gate or shape)))
 
 
+def prepared(count):
+    given = [empty(8, 4, 3, 3, dtype=torch.float32) for _ in range(count)]
+    return sum(weights.attach(weights.prepare((((torch.bfloat16, True),) * count,), *given), 0, *given))
+
+
 VECTORIZED = [
     lambda: batch_norm(empty(64, 256, 28, 28, channels_last=True), residual=True),
     lambda: batch_norm(empty(64, 64, 56, 56), "silu", residual=True),
@@ -60,6 +67,7 @@ VECTORIZED = [
         empty(8, 64, 56, 56, channels_last=True), None, None, training=True, kernel_size=3, stride=2, activation="relu"
     ),
     lambda: broadcast.scale(empty(8, 96, 28, 28, channels_last=True), empty(8, 96, 1, 1), False),
+    lambda: convert(empty(8, 64, 56, 56, dtype=torch.float32), True, torch.bfloat16),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
@@ -67,6 +75,7 @@ PRODUCTS = [
     lambda: linear(2**19, 256, 64),
 ]
 OTHERS = [
+    lambda: prepared(5),
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),
     lambda: (

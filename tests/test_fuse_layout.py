@@ -39,6 +39,7 @@ def names(*steps):
 
 
 def convolved_shapes(model, x):
+    model(x)
     with torch.profiler.profile(record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
     return [event.input_shapes[:2] for event in profile.events() if event.name == "aten::convolution"]

@@ -13,6 +13,7 @@ from normfuse.graph.fusion import Fusion, fusion_at, fusions
 from normfuse.graph.hazards import Hazards
 from normfuse.ops import activations
 from normfuse.ops.chain.spec import Pool, literal
+from normfuse.ops.layout.convert import convert
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
@@ -25,7 +26,8 @@ def extend_chains(graph: Graph) -> None:
         while fusion.spec.pool is None and (user := _next_call(fusion, hazards)):
             absorb = _add if user.target in _ADDS else _pool if user.target in _POOLS else _activation
             if reason := absorb(fusion, user, hazards):
-                if user.target not in effects.PRODUCTS and (absorb is _pool or fusion.spec.activation is None):
+                expected = user.target in effects.PRODUCTS or user.target is convert
+                if not expected and (absorb is _pool or fusion.spec.activation is None):
                     fusion.remarks.append(reason)
                 break
             hazards.same_memory(fusion.node, user)

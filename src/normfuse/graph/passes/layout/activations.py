@@ -110,23 +110,23 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
     copies: dict[tuple, Node] = {}
     replaced: dict[Node, Node] = {}
 
-    def give_copy(user: Node, source: Node, *form: object) -> None:
-        copy = copies.get((source, *form))
+    def give_copy(user: Node, source: Node, channels_last: bool, typed_as: Node) -> None:
+        dtype = example_value(typed_as).dtype
+        copy = copies.get(key := (source, channels_last, dtype))
         if copy is None or not hazards.can_wait(copy, user, [source]):
-            copy = copies[(source, *form)] = examples.converted(source, user, *form)  # type: ignore[arg-type]
+            copy = copies[key] = examples.converted(source, user, channels_last, dtype)
         user.replace_input_with(source, copy)
 
     for node, (kind, operands) in roles.items():
         current = [replaced.get(value, value) for value in operands] if node in moved else []
         for value in node.all_input_nodes:
             if value in moved and value not in current and kind is not Kind.IGNORES:
-                give_copy(node, value, False)
+                give_copy(node, value, False, value)
         if node not in moved:
             continue
-        dtype = example_value(node).dtype
         for value in dict.fromkeys(current):
             if value not in moved and not _is_broadcast(value, node):
-                give_copy(node, value, True, dtype if kind is Kind.CONVOLVES else None)
+                give_copy(node, value, True, node if kind is Kind.CONVOLVES else value)
         result = _move(node, kind)
         if node in restored:
             users = list(node.users)
