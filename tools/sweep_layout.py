@@ -14,6 +14,7 @@ from normfuse.ops.shared.memory import cdiv
 HALF, FULL = torch.bfloat16, torch.float32
 IMAGES, VOLUMES, SIGNALS = (64, 28, 28), (4, 16, 32, 32), (32, 2048)
 WIDTHS = (1, 2, 3, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 112, 128)
+AWKWARD = ((32, 1, 3), (32, 3, 1), (64, 3, 3), (256, 21, 1), (58, 58, 1), (45, 45, 3), (4, 32, 3))
 
 # The batch and its sizes, channels in and out, groups, the filter, the stride, whether transposed, and the dtype.
 CASES = [
@@ -29,7 +30,7 @@ CASES = [
     *((sizes, inputs, 64, 1, size, 2, False, dtype) for inputs in (1, 3) for dtype in (HALF, FULL)
       for sizes, size in (((64, 224, 224), 3), ((64, 224, 224), 7), ((8, 16, 112, 112), 3), ((8, 16, 112, 112), 7))),
     *((sizes, inputs, outputs, 1, size, 1, False, HALF) for sizes in ((16, 128, 128), (2, 64, 64, 64))
-      for inputs, outputs, size in ((32, 1, 3), (32, 3, 1), (64, 3, 3), (256, 21, 1), (58, 58, 1), (45, 45, 3), (4, 32, 3))),
+      for inputs, outputs, size in AWKWARD),
     *((sizes, n, n, 1, 3, 1, False, dtype) for sizes in (IMAGES, VOLUMES) for n in (16, 128) for dtype in (HALF, FULL)),
 ]  # fmt: skip
 
