@@ -3,7 +3,7 @@
 import pytest
 import torch
 from batch_norm_support import ACTIVATIONS, INPUTS, compare
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, arranged, arrangements, channels_last, randn
 
@@ -18,6 +18,8 @@ LAYOUTS = {
     "columns": ((70, 4, 3, 3), arranged, lambda *sizes: layout.as_columns(*sizes[:3], fold=2)),
     "planes": ((11, 3, 10, 12), arranged, lambda *sizes: layout.as_planes(*sizes[:3])),
     "odd planes": ((23, 2, 7, 7), arranged, lambda *sizes: layout.as_planes(*sizes[:3])),
+    "ragged": ((24, 3, 5, 7), arranged, lambda *sizes: layout.as_planes(*sizes[:3], wanted=8)),
+    "ragged by fours": ((22, 3, 3, 6), arranged, lambda *sizes: layout.as_planes(*sizes[:3], wanted=4)),
 }
 ROUTES = [(name, n) for name in LAYOUTS for n in (1, 2, 3) if n > 1 or name not in ("folded", "columns")]
 
@@ -30,7 +32,7 @@ def force(monkeypatch, fresh_plans):
         shape, arrange, choose_layout = LAYOUTS[name]
 
         def choose_schedule(layout, *_):
-            block = layout.vector if layout.kind == "planes" else 16
+            block = layout.vector if layout.by_channel else 16
             reduce = Pass(256, 1, 3, programs=1 if launches == 1 else 3 * layout.blocks(block))
             return Schedule(launches, block, reduce, Pass(256, 1, 1, run=2) if launches == 3 else reduce)
 
@@ -77,6 +79,42 @@ def test_a_fork_adds_both_gradients(force, launches, activation, with_residual):
 def test_a_large_mean_costs_no_accuracy(force, launches, name, count):
     x, _ = force(name, count)
     compare(x + 1e4, launches, activation=None)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", ["ragged", "ragged by fours"])
+def test_a_channel_ignores_its_neighbours_in_the_vectors_that_they_share(force, name, count):
+    x, grad = force(name, count)
+
+    def run():
+        leaf = x.detach().requires_grad_()
+        out = normfuse.batch_norm(leaf, None, None, training=True, activation="silu")
+        return out[:, 1], torch.autograd.grad(out, leaf, grad)[0][:, 1]
+
+    clean = run()
+    x[:, 0], x[:, 2], grad[:, 0], grad[:, 2] = torch.nan, torch.inf, torch.inf, torch.nan
+    torch.testing.assert_close(run(), clean, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_second_derivative_reads_each_layouts_mask(force, launches, name):
+    x, residual = (tensor.requires_grad_() for tensor in force(name, 2, torch.float64))
+    ours = normfuse.batch_norm(x, None, None, training=True, residual=residual, activation="relu")
+    expected = (torch.nn.functional.batch_norm(x, None, None, training=True) + residual).relu()
+    grad = torch.randn_like(x)
+    assert launches
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y, (x, residual), grad, create_graph=True) for y in (ours, expected)]
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@settings(max_examples=8)
+@given(st.sampled_from([4, 6, 8]), st.integers(1, 6), st.integers(8, 40).map(lambda half: 2 * half + 1), st.booleans())
+def test_any_odd_planes_agree_with_float64(launches, dtype, count, channels, positions, added):
+    x, residual = (randn(count, channels, positions, dtype=dtype) for _ in range(2))
+    compare(x, launches, residual=residual if added else None)
+    assert tuning.choose_layout(count, channels, positions, dtype.itemsize).kind == "ragged"
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -141,6 +179,7 @@ def test_division_by_multiplication_is_exact(width, row):
     [
         (32, 64, 56, 56), (256, 512, 7, 7), (128, 96, 14, 14), (200, 256, 28, 28), (64, 3, 99, 99), (65, 65, 17, 17),
         (2, 8, 64, 64, 64), (16, 2048), (4096, 1000), (70001, 65), (3, 70001), (1000000, 8),
+        (64, 1024, 13, 13), (256, 256, 13, 13), (32, 512, 5, 6), (256, 512, 3, 3),
     ],
     ids=str,
 )  # fmt: skip

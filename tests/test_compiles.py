@@ -53,7 +53,8 @@ def prepared(count):
 VECTORIZED = [
     lambda: batch_norm(empty(64, 256, 28, 28, channels_last=True), residual=True),
     lambda: batch_norm(empty(64, 64, 56, 56), "silu", residual=True),
-    lambda: batch_norm(empty(256, 512, 7, 7), "relu6"),
+    lambda: batch_norm(empty(256, 512, 3, 3), "relu6"),
+    lambda: batch_norm(empty(64, 512, 13, 13), residual=True),
     lambda: batch_norm(empty(2**20, 3, dtype=torch.float32), "leaky_relu"),
     lambda: batch_norm(empty(4096, 1000, dtype=torch.float16), "gelu"),
     lambda: batch_norm(empty(256, 128), "hardswish", training=False),

@@ -17,6 +17,7 @@ from normfuse.graph.passes.layout import rules
 from normfuse.graph.passes.layout import weights as weights_pass
 from normfuse.ops.layout import library, weights
 from normfuse.ops.layout.convert import convert
+from normfuse.runtime.compat import dynamo
 
 EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 30))
 SIZES = {1: (6,), 2: (4, 6), 3: (4, 4, 4)}
@@ -61,9 +62,9 @@ def test_nothing_shows_in_a_random_module(dims, steps, outputs):
 
 @pytest.mark.parametrize("dims", [1, 2, 3])
 def test_a_plain_network_is_converted_once_each_way(traces, dims):
-    steps = names("block", "pointwise block", "depthwise", "transposed", "gate")
+    steps = names("block", "pointwise block", "transposed", "gate")
     ours, expected = assert_nothing_shows(Program(dims, steps), images(dims))
-    assert moved(traces) == 4 and [node.args[1] for node in calls(traces, convert)] == [True, False]
+    assert moved(traces) == 3 and [node.args[1] for node in calls(traces, convert)] == [True, False]
     assert {name: g.stride() for name, g in ours["hooks"].items()} == {
         n: g.stride() for n, g in expected["hooks"].items()
     }
@@ -108,19 +109,41 @@ def test_a_convolution_moves_only_where_that_pays(traces, wiring, expected):
     assert moved(traces) == expected
 
 
+@pytest.mark.parametrize(("kind", "expected"), [("Conv2d", 2), ("Conv3d", 0), ("ConvTranspose2d", 0)])
+def test_depthwise_convolutions_move_only_where_cudnn_has_kernels_for_that(traces, kind, expected):
+    model = nn.Sequential(*[getattr(nn, kind)(CHANNELS, CHANNELS, 3, padding=1, groups=CHANNELS) for _ in range(2)])
+    assert_nothing_shows(model, images(int(kind[-2])))
+    assert traces and moved(traces) == expected
+
+
 def test_logits_are_converted_back_before_they_are_upsampled(traces):
     assert_nothing_shows(Model(lambda m, x: F.interpolate(m.bn(m.conv(x)), (8, 9), mode="bilinear")), images())
     assert [user.target for user in calls(traces, convert)[-1].users] == [F.interpolate]
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_awkward_channel_counts_are_padded(transposed):
-    conv = nn.ConvTranspose3d if transposed else nn.Conv3d
-    model = nn.Sequential(conv(3, 5, 2), nn.BatchNorm3d(5), nn.ReLU(), conv(5, 4, 1), nn.Tanh(), conv(4, 7, 1))
-    x = randn(2, 3, 3, 3, 4, dtype=torch.float64)
+@pytest.mark.parametrize("kind", ["Conv1d", "Conv2d", "ConvTranspose2d", "Conv3d", "ConvTranspose3d"])
+def test_padded_channels_do_not_show(monkeypatch, kind):
+    monkeypatch.setattr(rules, "padded_channels", lambda conv, *_: tuple(-(-n // 4) * 4 for n in conv.channels))
+    conv, norm = getattr(nn, kind), getattr(nn, "BatchNorm" + kind[-2:])
+    model = nn.Sequential(conv(3, 5, 2), norm(5), nn.ReLU(), conv(5, 4, 1), nn.Tanh(), conv(4, 7, 1))
+    x = randn(2, 3, *SIZES[int(kind[-2])], dtype=torch.float64)
     assert_nothing_shows(model, x)
     found = convolved_shapes(model, x)
     assert len(found) == 3 and all(count % 4 == 0 for input, weight in found for count in (input[1], *weight[:2]))
+
+
+@pytest.mark.parametrize(
+    ("dims", "dtype", "expected"),
+    [
+        (2, torch.bfloat16, [[18, 8], [24, 24], [20, 19], [8, 20]]),
+        (3, torch.bfloat16, [[18, 3], [24, 24], [20, 19], [5, 20]]),
+        (2, torch.float32, [[18, 3], [19, 18], [20, 19], [5, 20]]),
+    ],
+)
+def test_channels_are_padded_where_that_is_free_or_worth_a_pass(dims, dtype, expected):
+    conv, sizes = getattr(nn, f"Conv{dims}d"), [(3, 18, 3), (18, 19, 3), (19, 20, 1), (20, 5, 3)]
+    model = pair(nn.Sequential(*[conv(*three, padding="same") for three in sizes]), dtype)[0]
+    assert [weight[:2] for _, weight in convolved_shapes(model, randn(2, 3, *SIZES[dims], dtype=dtype))] == expected
 
 
 def joined(m, x):
@@ -149,6 +172,26 @@ def test_only_nearest_upsampling_runs_in_half(traces, mode, expected):
     model = Model(lambda m, x: m.conv2(F.interpolate(m.bn(m.conv(x)), scale_factor=2.0, mode=mode)))
     assert_same_under_autocast(model, images(dtype=torch.float32))
     assert len(calls(traces, library.repeat_pixels)) == expected
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "area"])
+def test_upsampling_under_autocast_has_eagers_dtype(mode):
+    def wiring(m, x):
+        y = F.interpolate(m.bn(m.conv(x)), (8, 12), mode=mode)
+        return y, m.conv2(y).to(y.dtype)
+
+    assert_same_under_autocast(Model(wiring), images(dtype=torch.float32))
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("nearest", torch.float32), ("area", torch.float16)])
+def test_a_trace_knows_that_cudas_autocast_upsamples_in_float32(mode, dtype):
+    torch.set_autocast_enabled("cuda", True)  # Unlike `torch.autocast`, this needs no GPU.
+    try:
+        with torch._subclasses.FakeTensorMode(), torch._dispatch.python.enable_python_dispatcher():
+            x = torch.empty(2, 3, 4, 4, dtype=torch.float16, device="cuda")
+            assert dynamo.interpolated_dtype(x, (8, 8), mode=mode) == dtype
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 def assert_same_under_autocast(model, x):

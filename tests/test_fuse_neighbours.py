@@ -126,6 +126,20 @@ def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, heigh
     assert placed_alike(ours[0], pytorch[0]) and bool(convolutions) == rearranged
 
 
+@pytest.mark.parametrize(("stride", "padding"), [((1, 2, 2), (1, 3, 3)), (2, 3), ((2, 2, 2), (0, 1, 1))], ids=str)
+def test_a_stem_for_clips_is_rearranged_frame_by_frame(convolutions, stride, padding):
+    stock = nn.Sequential(nn.Conv3d(3, 8, (3, 7, 7), stride, padding, bias=False), nn.BatchNorm3d(8)).to(DEVICE)
+    models, x = (normfuse.fuse(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()), randn(2, 3, 5, 12, 10)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        outputs = [model(x.to(model[0].weight.dtype)) for model in models]
+    grad = torch.randn_like(outputs[0])
+    torch.autograd.backward(outputs, [grad.to(out.dtype) for out in outputs])
+    assert_accurate("out", *outputs)
+    ours, pytorch, exact = (model[0].weight.grad for model in models)
+    assert_accurate("dweight", ours.bfloat16(), pytorch.bfloat16(), exact)
+    assert convolutions and outputs[0].stride() == outputs[1].stride()
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, convolutions, training, compiled):

@@ -18,6 +18,7 @@ LAYOUTS = [
     *(as_columns(rows, channels, 1) for rows, channels in [(802816, 64), (50176, 256), (12544, 2048), (1568, 512)]),
     *(as_planes(*shape) for shape in [(256, 64, 3136), (256, 256, 196), (256, 512, 49)]),
     as_columns(256, 512, 49),
+    *(as_planes(*shape, wanted=8) for shape in [(256, 512, 49), (64, 1024, 169), (128, 64, 1225)]),
 ]
 
 
@@ -25,7 +26,7 @@ def schedules(layout, itemsize, cores):
     def tiles(loads, warps, stages, **walk):
         return Pass(loads * 16 // itemsize * 32 * warps, warps, stages, **walk)
 
-    for block in [layout.vector] if layout.kind == "planes" else [128 // itemsize, 256 // itemsize]:
+    for block in [layout.vector] if layout.by_channel else [128 // itemsize, 256 // itemsize]:
         for shape, per_core in itertools.product([(2, 8, 3), (4, 8, 1)], (1, 2, 3)):
             reduce = tiles(*shape, programs=per_core * cores)
             yield Schedule(2, block, reduce, reduce)

@@ -148,6 +148,7 @@ def _cases() -> list[Case]:
     cases = [Case(op, shape, dtype, last) for op, shape, last in common for dtype in (torch.float16, *HALF_AND_FULL)]
     others = [
         *(("bn+relu", shape) for shape in [(10**7, 3), (10**6, 65), (65536, 1000), (2, 1024), (64, 512)]),
+        *(("bn+relu", shape) for shape in [(32, 512, 13, 13), (64, 1024, 13, 13), (128, 64, 35, 35)]),
         *(("bn+relu", (rows, 64)) for rows in (10**6, 10**7)),
         *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 4096, 5000, 16383, 131072)),
         *(("normalize", (2**26 // length, length)) for length in (127, 768, 16384, 131072)),

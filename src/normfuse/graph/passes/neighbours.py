@@ -22,18 +22,21 @@ _DENSE_GRADIENTS = {*effects.PRODUCTS, *effects.ARITHMETIC, convert}
 def rearrange_stems(graph: Graph) -> None:
     for fusion in fusions(graph):
         node = fusion.operands.x
-        call = read_conv(node) if node.target is F.conv2d and fusion.spec.conv is None else None
+        call = read_conv(node) if node.target in (F.conv2d, F.conv3d) and fusion.spec.conv is None else None
         if call is None or len(node.users) != 1 or not fusion.spec.norm.training:
             continue
-        stride, padding, dilation, groups = (set(v) if isinstance(v, tuple) else {v} for v in call.conv[1:5])
-        x, padded = example_value(call.x), padding.pop()
-        if (stride, dilation, groups, padding) != ({2}, {1}, {1}, set()) or type(padded) is not int or x.requires_grad:
+        x, dims = example_value(call.x), 2 if node.target is F.conv2d else 3
+        stride, padding, dilation = (((v if isinstance(v, tuple) else (v,)) * dims)[:dims] for v in call.conv[1:4])
+        plain = stride[-2:] == (2, 2) and set(dilation) == {call.conv.groups} == {1} and padding[-1] == padding[-2]
+        if not plain or type(padding[-1]) is not int or x.requires_grad or x.dim() != dims + 2:
             continue
-        if x.dim() == 4 and statically_known_true(x.shape[1] <= 4) and example_value(node).element_size() == 2:
+        narrow = statically_known_true(x.shape[1] >= 2) and statically_known_true(x.shape[1] <= 4)
+        if narrow and example_value(node).element_size() == 2:
             # It reads any layout, and casts.
             converted = call.x.target is convert and list(call.x.users) == [call.x.next]
             images = call.x.args[0] if converted else call.x
-            node.target, node.args, node.kwargs = stem.convolve, (images, call.weight, call.bias, padded), {}
+            arguments = images, call.weight, call.bias, padding[-1], *stride[:-2], *padding[:-2]
+            node.target, node.args, node.kwargs = stem.convolve, arguments, {}
             if images is not call.x:
                 graph.erase_node(call.x)
 

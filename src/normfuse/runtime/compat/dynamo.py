@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config, exc, optimize, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -37,6 +38,7 @@ _DYNAMO_SETTINGS = {
 }
 _ANY_NUMBER = {F.batch_norm, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, "bernoulli_", tracing.call}
 """Operators that would make a graph depend on a float's value, though their results' shapes and strides do not."""
+_UPSAMPLING = {F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear}
 
 Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
 """For a method and its module: the function to trace in the method's place, if any."""
@@ -106,7 +108,8 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
         if node.target in _ANY_NUMBER:
             args = map_aggregate(args, _example)
             kwargs = {name: _example(value) for name, value in kwargs.items()}
-        return run_node(tracer, node, args, kwargs, module)
+        result = run_node(tracer, node, args, kwargs, module)
+        return result.to(interpolated_dtype(*args, **kwargs)) if node.target in _UPSAMPLING else result
 
     sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, *how.dynamic)))
     with (
@@ -120,6 +123,14 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
     ):
         yield
+
+
+def interpolated_dtype(
+    input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **__: Any
+) -> torch.dtype:
+    """Of `F.interpolate` in eager. Dynamo's examples come from decompositions, which autocast leaves in half."""
+    with no_python_dispatcher():
+        return F.interpolate(input.new_empty((1,) * input.dim()), 1, mode=mode).dtype
 
 
 def _example(value: Any) -> Any:

@@ -5,7 +5,6 @@ depend on strides get one. So a wrong guess about a moved value's strides costs 
 """
 
 import collections
-from typing import Any
 
 import torch.nn.functional as F
 from torch.fx import Graph, Node
@@ -20,7 +19,7 @@ from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value
 
 _ALIASING = (Kind.WRITES, Kind.VIEWS)
-_AS_IMAGES: dict[Any, Any] = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
+_AS_IMAGES = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
 _ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
 
 Roles = dict[Node, Role]
@@ -49,13 +48,16 @@ def _roles(graph: Graph) -> Roles:
 
 
 def _stop_before_growth(roles: Roles) -> None:
-    """Upsampled logits that no convolution reads are cheaper to convert back while they are small."""
+    """Upsampled logits that no convolution reads are converted back while they are small.
+
+    From 16 channels on, PyTorch's channels-last kernels gain more than that saves.
+    """
     needed: set[Node] = set()
     for node, (kind, operands) in reversed(roles.items()):
         if kind is Kind.CONVOLVES or node in needed or fusion_at(node):
             needed.update(operands)
         elif kind is Kind.MAPS and examples.numel(node) > sum(map(examples.numel, operands)):
-            roles[node] = Role(Kind.READS)
+            roles[node] = roles[node] if examples.shape(node)[1] >= 16 else Role(Kind.READS)
 
 
 def _restored_at_once(roles: Roles, hazards: Hazards) -> set[Node]:
@@ -111,8 +113,7 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
     copies: dict[tuple, Node] = {}
     replaced: dict[Node, Node] = {}
 
-    def give_copy(user: Node, source: Node, channels_last: bool, typed_as: Node) -> None:
-        dtype = example_value(typed_as).dtype
+    def give_copy(user: Node, source: Node, channels_last: bool, dtype: Any = None) -> None:
         copy = copies.get(key := (source, channels_last, dtype))
         if copy is None or not hazards.can_wait(copy, user, [source]):
             copy = copies[key] = examples.converted(source, user, channels_last, dtype)
@@ -122,12 +123,12 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
         current = [replaced.get(value, value) for value in operands] if node in moved else []
         for value in node.all_input_nodes:
             if value in moved and value not in current and kind is not Kind.IGNORES:
-                give_copy(node, value, False, value)
+                give_copy(node, value, False)
         if node not in moved:
             continue
         for value in dict.fromkeys(current):
             if value not in moved and not _is_broadcast(value, node):
-                give_copy(node, value, True, node if kind is Kind.CONVOLVES else value)
+                give_copy(node, value, True, example_value(node).dtype if kind is Kind.CONVOLVES else None)
         result = _move(node, kind)
         if node in restored:
             users = list(node.users)
@@ -157,7 +158,7 @@ def _move(node: Node, kind: Kind) -> Node:
     else:
         examples.restyle(node, example_value(node), True)
     if kind is Kind.CONVOLVES:
-        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
+        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True  # type: ignore[call-overload]
     if (fusion := fusion_at(node)) and len(examples.shape(node)) == 3:
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

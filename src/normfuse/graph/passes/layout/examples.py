@@ -76,8 +76,9 @@ def run_again(node: Node) -> None:
 
 
 def converted(source: Node, before: Node, channels_last: bool, dtype: Any = None, channels: int | None = None) -> Node:
+    """With no `dtype` it keeps the one that it is given at run time."""
     like = example_value(source)
     with source.graph.inserting_before(before):
-        node = source.graph.call_function(convert, (source, channels_last, dtype or like.dtype, channels))
+        node = source.graph.call_function(convert, (source, channels_last, dtype, channels))
     restyle(node, like, channels_last, dtype, channels and (like.shape[0], channels, *like.shape[2:]))
     return node

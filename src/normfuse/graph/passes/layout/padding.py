@@ -12,13 +12,19 @@ def pad_channels(graph: Graph) -> None:
     for node in list(graph.nodes):
         conv = rules.read_convolution(node) if rules.MOVED in node.meta else None
         fixed = conv and all(type(size) is int for size in example_value(conv.weight).shape)
-        if conv and fixed and (padded := rules.padded_channels(conv)) != conv.channels:
+        if conv and fixed and (padded := rules.padded_channels(conv, *_copied_sides(conv))) != conv.channels:
             _pad(conv, *padded)
+
+
+def _copied_sides(conv: rules.Convolution) -> tuple[bool, bool]:
+    """Whether its input is a conversion of its own, and whether its output goes only to one."""
+    return conv.x.target is convert and len(conv.x.users) == 1, [user.target for user in conv.node.users] == [convert]
 
 
 def _pad(conv: rules.Convolution, inputs: int, outputs: int) -> None:
     node, x, (own_inputs, own_outputs) = conv.node, conv.x, conv.channels
-    if inputs != own_inputs and x.target is convert and len(x.users) == 1:
+    copies_input, copies_output = _copied_sides(conv)
+    if inputs != own_inputs and copies_input:
         node.replace_input_with(x, examples.converted(x.all_input_nodes[0], x, True, conv.dtype, inputs))
         node.graph.erase_node(x)
     elif inputs != own_inputs:
@@ -30,7 +36,7 @@ def _pad(conv: rules.Convolution, inputs: int, outputs: int) -> None:
         _pad_leading(conv.bias, node, (outputs,))
     users, value = list(node.users), example_value(node)
     examples.restyle(node, value, True, sizes=(value.shape[0], outputs, *value.shape[2:]))
-    if len(users) == 1 and users[0].target is convert:
+    if copies_output:
         return users[0].update_arg(3, own_outputs)
     cut = examples.converted(node, node.next, True, channels=own_outputs)
     for user in users:

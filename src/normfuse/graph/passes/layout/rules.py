@@ -1,5 +1,6 @@
 """Which convolutions run channels-last, and with how many channels. From `tools/sweep_layout.py` on Hopper GPUs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,10 @@ class Convolution(NamedTuple):
     def dtype(self) -> torch.dtype:
         """What it computes in, and so what autocast would cast its operands to."""
         return example_value(self.node).dtype
+
+    @property
+    def dims(self) -> int:
+        return len(examples.shape(self.x)) - 2
 
     @property
     def channels(self) -> tuple[int, int]:
@@ -65,14 +70,26 @@ def prefers_channels_last(conv: Convolution) -> bool:
         return False
     if backend.backend() == "auto" and not (on_tensor_cores and torch.backends.cudnn.enabled):
         return False
-    inputs, outputs = (count // conv.groups for count in conv.channels)
-    return conv.groups == 1 or (inputs == outputs and inputs in (1, 4, 8, 16, 32))
+    width, outputs = (count // conv.groups for count in conv.channels)
+    if conv.groups == 1 or width != outputs or conv.transposed:
+        return conv.groups == 1
+    # For other widths cuDNN transposes each group, and depthwise in 3-D it takes fifty times as long.
+    has_kernels = width & (width - 1) == 0 or (conv.dtype == torch.float32 and width % 4 == 0)
+    return has_kernels and (width >= 8 or (width != 2 and conv.dims < 3))
 
 
-def padded_channels(conv: Convolution) -> tuple[int, int]:
-    """For a channels-last convolution: the channels of input and output with which cuDNN uses the tensor cores."""
-    unit = max(16 // conv.dtype.itemsize, 4)
+def padded_channels(conv: Convolution, copies_input: bool, copies_output: bool) -> tuple[int, int]:
+    """For a channels-last convolution: the channels of input and output with which cuDNN is fastest.
+
+    Padding a side that is copied anyway is free. Elsewhere it costs a pass in each direction.
+    """
     inputs, outputs = conv.channels
-    if conv.groups > 1 or len(examples.shape(conv.x)) < 5:
+    if conv.groups > 1 or conv.dtype.itemsize > 2:
         return inputs, outputs
-    return cdiv(inputs, unit) * unit, cdiv(outputs, unit) * unit
+    taps = math.prod(examples.shape(conv.weight)[2:])
+    worth_passes = taps > 1 and min(inputs, outputs) > 16 and (inputs | outputs) % 2 == 1
+    if worth_passes or (copies_input and (conv.dims < 3 or taps > 27)):
+        inputs = cdiv(inputs, 8) * 8
+    if worth_passes or (copies_output and (conv.dims < 3 or taps == 1)):
+        outputs = cdiv(outputs, 8) * 8
+    return inputs, outputs

@@ -15,8 +15,9 @@ from normfuse.runtime.plans import PlanCache, signature
 _plans: PlanCache[Plan] = PlanCache()
 
 
-def convert(x: Tensor, channels_last: bool, dtype: torch.dtype, channels: int | None = None) -> Tensor:
+def convert(x: Tensor, channels_last: bool, dtype: torch.dtype | None = None, channels: int | None = None) -> Tensor:
     """A dense copy of `x`, in new memory. With `channels`, it is cut to that many, or padded with zeros."""
+    dtype = dtype or x.dtype
     if x.requires_grad and torch.is_grad_enabled():
         return _apply(x, channels_last, dtype, channels)
     return _copy(x, channels_last, dtype, channels)

@@ -99,8 +99,7 @@ class Copies:
         )  # fmt: skip
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
-        results: list[Any] = [None] * len(tensors)
-        given, waiting = list(tensors), set()
+        given, results, waiting = list(tensors), [None] * len(tensors), set()  # type: ignore[var-annotated]
         for index, (tensor, (shape, strides, dtype)) in enumerate(zip(tensors, self.targets, strict=True)):
             if tensor is None:
                 continue

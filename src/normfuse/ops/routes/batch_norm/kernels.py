@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.activations.kernels import activate, gradient, masked_gradient, passes_gradient
-from normfuse.ops.routes.batch_norm.kernels_layout import locate, row_starts, spread, spread_bits
+from normfuse.ops.routes.batch_norm.kernels_layout import is_own, locate, row_starts, spread, spread_bits, store_own
 from normfuse.ops.routes.batch_norm.kernels_statistics import (
+    add_vectors,
     choose_pivot,
     inverse_deviation,
     load_bias,
@@ -99,13 +100,20 @@ def forward_kernel(
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
-    geometry = (first, rows, width, channels, magic, shift)
+    PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "ragged"
+    geometry = (first, rows, width, channels, positions, magic, shift)
     tiles = tl.cdiv(rows, BLOCK_ROWS)
     begin = split * span
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
     FINALIZED: tl.constexpr = partials is not None and BLOCK_DEPTH == 1
+    # Asked for only when the statistics are known, each of these would add a trip to memory to a short program.
+    EARLY: tl.constexpr = PLANES and TRAINING and merged is None and not FINALIZED
+    if EARLY:
+        gamma, beta = scaled(1.0, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
+        old_mean = load_bias(running_mean, channel, live, DOUBLE)
+        old_var = load_bias(running_var, channel, live, DOUBLE)
     if not TRAINING:
         mean = load(running_mean, channel, live, DOUBLE)
         invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
@@ -116,20 +124,27 @@ def forward_kernel(
         count, mean, m2 = merge_partials(partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE)
     else:
         heads = channel if LAYOUT == "rows" else channel * positions
-        pivot = choose_pivot(x, sample.to(tl.int64 if INT64 else tl.int32) * VECTOR, heads, live, DOUBLE)
+        apart = sample.to(tl.int64 if INT64 else tl.int32) * (1 if LAYOUT == "ragged" else VECTOR)
+        pivot = choose_pivot(x, apart, heads, live, DOUBLE)
         # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
-        count, mean = zeros(BLOCK_ROWS, 1, DOUBLE), zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        count, mean = (
+            zeros(BLOCK_ROWS, 1, DOUBLE),
+            zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE),
+        )
         m2, seen = mean, zeros(1, 1, DOUBLE)
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             value = load(x, offsets, mask, DOUBLE) - pivot
-            seen += 1
-            delta = tl.where(exists, value - mean, 0)
-            mean += delta * (1 / seen)
-            m2 += delta * (value - mean)
-            count += exists.to(count.dtype)
-        count, mean, m2 = merge_lanes(count, mean, m2, LAYOUT == "planes")
+            if LAYOUT == "ragged":
+                count, mean, m2 = add_vectors(count, mean, m2, value, is_own(own, VECTOR), size)
+            else:
+                seen += 1
+                delta = tl.where(exists, value - mean, 0)
+                mean += delta * (1 / seen)
+                m2 += delta * (value - mean)
+                count += exists.to(count.dtype)
+        count, mean, m2 = merge_lanes(count, mean, m2, PLANES)
         if merged is None:
             mean += pivot
 
@@ -154,8 +169,9 @@ def forward_kernel(
         else:
             if TRAINING:
                 invstd = inverse_deviation(count, m2, eps, DOUBLE)
-            scale = scaled(invstd, weight, channel, live, DOUBLE)
-        beta = load_bias(bias, channel, live, DOUBLE)
+            scale = invstd * gamma if EARLY else scaled(invstd, weight, channel, live, DOUBLE)
+        if not EARLY:
+            beta = load_bias(bias, channel, live, DOUBLE)
         if split == 0:
             owned = live & (copy == 0)
             if FINALIZED:
@@ -171,8 +187,9 @@ def forward_kernel(
                 store(saved + 3 * channels, channel, beta, owned)
             if TRAINING:
                 updates = owned & (count > 1)  # The host does not know the count over all ranks.
-                move_average(running_mean, mean, scalar(momentum, DOUBLE), channel, updates, DOUBLE)
-                move_average(running_var, m2 / (count - 1), scalar(momentum, DOUBLE), channel, updates, DOUBLE)
+                rate = scalar(momentum, DOUBLE)
+                move_average(running_mean, mean, rate, channel, updates, DOUBLE, old_mean if EARLY else None)
+                move_average(running_var, m2 / (count - 1), rate, channel, updates, DOUBLE, old_var if EARLY else None)
             if counter is not None:
                 if tl.program_id(0) == 0:
                     tl.atomic_add(counter, 1, sem="relaxed")
@@ -183,22 +200,22 @@ def forward_kernel(
             residual_scale = load(shortcut + 2 * channels, channel, live, DOUBLE)
             beta += load(shortcut + 3 * channels, channel, live, DOUBLE)
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            start, exists, byte, own, size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             z = tl.fma(load(x, offsets, mask, DOUBLE) - mean, scale, beta)
             if shortcut is not None:
                 z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:
                 z += load(residual, offsets, mask, DOUBLE)
-            store(out, offsets, activate(z, leak, ACTIVATION), mask)
+            store_own(out, offsets, activate(z, leak, ACTIVATION), mask, own, LAYOUT)
             if mask_bits is not None:
-                bit_offsets, bit_mask = spread_bits(start, exists, room, BLOCK_COLUMNS // VECTOR)
+                bit_offsets, bit_mask = spread_bits(byte, exists, room, BLOCK_COLUMNS // VECTOR)
                 tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
 
 
 @triton.jit
 def _load_mask_bits(mask_bits: tl.tensor, starts: tl.tuple, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
-    offsets, mask = spread_bits(starts[0], starts[1], room, VECTORS)
+    offsets, mask = spread_bits(starts[2], starts[1], room, VECTORS)
     return tl.load(mask_bits + offsets, mask)
 
 
@@ -282,7 +299,8 @@ def backward_kernel(
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
-    geometry = (first, rows, width, channels, magic, shift)
+    PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "ragged"
+    geometry = (first, rows, width, channels, positions, magic, shift)
     tiles = tl.cdiv(rows, BLOCK_ROWS)
     begin = split * span
     end = tl.minimum(begin + reach, tiles)
@@ -296,28 +314,34 @@ def backward_kernel(
     if partials is not None:
         sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
     else:
-        sum_dz = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
+        sum_dz = zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE)
         sum_product = sum_dz
         if mask_bits is not None:
-            ahead = _load_mask_bits(mask_bits, row_starts(begin, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS)
+            ahead = _load_mask_bits(
+                mask_bits, row_starts(begin, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
+            )
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists = row_starts(tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             if mask_bits is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
                 packed = ahead
                 ahead = _load_mask_bits(
-                    mask_bits, row_starts(tile + step, geometry, LAYOUT, BLOCK_ROWS, INT64), room, VECTORS
+                    mask_bits, row_starts(tile + step, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
                 )
             dz, centred, offsets, mask = _load_gradient(
                 grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
                 ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
             if dresidual is not None:
-                store(dresidual, offsets, dz, mask)
+                store_own(dresidual, offsets, dz, mask, own, LAYOUT)
             if not TRAINING and dx is not None:
-                store(dx, offsets, dz * scale, mask)
-            sum_dz += dz
-            sum_product += dz * centred
-        sum_dz, sum_product = total(sum_dz, LAYOUT == "planes"), total(sum_product, LAYOUT == "planes")
+                store_own(dx, offsets, dz * scale, mask, own, LAYOUT)
+            if LAYOUT == "ragged":
+                sum_dz += tl.sum(tl.where(is_own(own, VECTOR), dz, 0), 1, keep_dims=True)
+                sum_product += tl.sum(tl.where(is_own(own, VECTOR), dz * centred, 0), 1, keep_dims=True)
+            else:
+                sum_dz += dz
+                sum_product += dz * centred
+        sum_dz, sum_product = total(sum_dz, PLANES), total(sum_product, PLANES)
 
     if merged is not None:
         slot = (split * copies + copy) * 2 * channels + channel
@@ -332,11 +356,11 @@ def backward_kernel(
         part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
         mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists = row_starts(tiles - 1 - tile, geometry, LAYOUT, BLOCK_ROWS, INT64)
+            start, exists, byte, own, _ = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             if mask_bits is not None:
-                packed = _load_mask_bits(mask_bits, (start, exists), room, VECTORS)
+                packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
             dz, centred, offsets, mask = _load_gradient(
                 grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
                 ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
-            store(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask)
+            store_own(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask, own, LAYOUT)

@@ -1,4 +1,4 @@
-"""Device code that maps programs and tiles onto the two layouts of `layout.py`.
+"""Device code that maps programs and tiles onto the layouts of `layout.py`.
 
 Addresses are counted in vectors of VECTOR elements and multiplied out last, which proves their alignment to the
 compiler for sizes that Triton would not specialize.
@@ -7,7 +7,7 @@ compiler for sizes that Triton would not specialize.
 import triton
 import triton.language as tl
 
-from normfuse.ops.shared.kernels import program
+from normfuse.ops.shared.kernels import program, store
 from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("batch norm")
@@ -29,9 +29,10 @@ def locate(
     Then for each of its columns: the channel, which of that channel's columns it is, and whether it exists.
     """
     block, split = program(INT64) % blocks, program(INT64) // blocks
-    if LAYOUT == "planes":
+    if LAYOUT == "planes" or LAYOUT == "ragged":
         channel = block + tl.zeros((1, 1), tl.int32)
-        first, room, copy, live = block * width, 1, tl.zeros((1, 1), tl.int32), channel < channels
+        first = block * width if LAYOUT == "planes" else block
+        room, copy, live = 1, tl.zeros((1, 1), tl.int32), channel < channels
     else:
         first = block * (BLOCK_COLUMNS // VECTOR)
         room = width - first
@@ -47,18 +48,60 @@ def locate(
 
 @triton.jit
 def row_starts(
-    tile: tl.tensor, geometry: tl.tuple, LAYOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, INT64: tl.constexpr
+    tile: tl.tensor,
+    geometry: tl.tuple,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    INT64: tl.constexpr,
 ) -> tl.tuple:
-    """For each row of a tile: the vector at which this program's part starts, and whether the row exists."""
-    first, rows, width, channels, magic, shift = geometry
+    """For each row of a tile: the vector at which this program's part starts, and whether the row exists.
+
+    Then the row's first mask byte. If ragged, also a bit for each element of this program's channel, and their number.
+    """
+    first, rows, width, channels, positions, magic, shift = geometry
     row = tl.cast(tile, tl.int64 if INT64 else tl.int32) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    if LAYOUT != "planes":
-        start = row * width
-    elif INT64:
-        start = row + row // width * (channels - 1) * width
+    if INT64:
+        plane = row // width
     else:
-        start = row + ((row.to(tl.int64) * magic) >> shift).to(tl.int32) * ((channels - 1) * width)
-    return start + first, row < rows
+        plane = ((row.to(tl.int64) * magic) >> shift).to(tl.int32)
+    if LAYOUT == "ragged":
+        head, turn = (plane * channels + first) * positions, row - plane * width
+        skipped = (head & (VECTOR - 1)) - turn * VECTOR
+        low, high = tl.maximum(skipped, 0).to(tl.int32), tl.minimum(skipped + positions, VECTOR).to(tl.int32)
+        exists = (row < rows) & (high > 0)
+        size = tl.where(exists, high - low, 0)
+        start = (head >> (3 if VECTOR == 8 else VECTOR // 2)) + turn
+        return start, exists, first * rows + row, ((1 << size) - 1) << low, size
+    else:
+        start = first + (row + plane * ((channels - 1) * width) if LAYOUT == "planes" else row * width)
+        return start, row < rows, start, 0, 0
+
+
+@triton.jit
+def is_own(own: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    return (own & (1 << tl.arange(0, VECTOR))[None, :]) != 0
+
+
+@triton.jit
+def store_own(
+    pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor, own: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
+    """Stores a tile. Of a vector that two channels share, it stores this program's part in fours, pairs and ones."""
+    if LAYOUT == "ragged":
+        VECTOR: tl.constexpr = value.shape[1]
+        whole, column = own + 1 == tl.full((), 1, tl.int32) << VECTOR, tl.arange(0, VECTOR)[None, :]
+        store(pointer, offsets, value, whole)
+        rest = tl.where(whole, 0, own)
+        if VECTOR == 8:
+            fours = rest & (rest >> 3) & 0x11
+            store(pointer, offsets, value, ((fours >> (column // 4 * 4)) & 1) != 0)
+            rest -= fours * 15
+        pairs = rest & (rest >> 1) & 0x55
+        store(pointer, offsets, value, ((pairs >> (column // 2 * 2)) & 1) != 0)
+        store(pointer, offsets, value, is_own(rest - pairs * 3, VECTOR))
+    else:
+        store(pointer, offsets, value, mask)
 
 
 @triton.jit

@@ -31,6 +31,18 @@ def choose_pivot(x: tl.tensor, step: tl.tensor, heads: tl.tensor, live: tl.tenso
 
 
 @triton.jit
+def add_vectors(
+    count: tl.tensor, mean: tl.tensor, m2: tl.tensor, value: tl.tensor, taken: tl.tensor, size: tl.tensor
+) -> "tl.tuple":
+    """Adds the `taken` values of each row, `size` in number, to that row's moments."""
+    delta = tl.where(taken, value - mean, 0)
+    grown = count + size.to(count.dtype)
+    move = tl.sum(delta, 1, keep_dims=True) / tl.maximum(grown, 1)
+    deviation = tl.where(taken, delta - move, 0)
+    return grown, mean + move, m2 + (tl.sum(deviation * deviation, 1, keep_dims=True) + count * move * move)
+
+
+@triton.jit
 def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> "tl.tuple":
     """Merges a tile of moments into one set for each channel, by Chan's formula. A row may share one count."""
     merged = total(count, PLANES) * (mean.shape[1] if PLANES else 1)
@@ -130,11 +142,18 @@ def load_bias(bias: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.c
 
 @triton.jit
 def move_average(
-    average: tl.tensor, value: tl.tensor, momentum: tl.tensor, channel: tl.tensor, mask: tl.tensor, DOUBLE: tl.constexpr
+    average: tl.tensor,
+    value: tl.tensor,
+    momentum: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    DOUBLE: tl.constexpr,
+    loaded: tl.tensor = None,
 ) -> None:
+    """`loaded` is the average so far, if the caller has it."""
     if average is not None:
-        moved = (1 - momentum) * load(average, channel, mask, DOUBLE) + momentum * value
-        store(average, channel, moved, mask)
+        old = load(average, channel, mask, DOUBLE) if loaded is None else loaded
+        store(average, channel, (1 - momentum) * old + momentum * value, mask)
 
 
 @triton.jit(do_not_specialize=["channels"])

@@ -11,7 +11,7 @@ from normfuse.ops.chain import ranks
 from normfuse.ops.chain.plan import Declined, Deferred, Plan, Request, Saved
 from normfuse.ops.chain.spec import Gradients, Operands
 from normfuse.ops.routes.batch_norm import tuning
-from normfuse.ops.routes.batch_norm.layout import Layout, as_columns, division
+from normfuse.ops.routes.batch_norm.layout import Layout, as_columns, division, unpack_ragged
 from normfuse.ops.routes.batch_norm.tuning import Pass
 from normfuse.ops.shared.autograd import unpack_bits
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, miniature
@@ -76,7 +76,7 @@ class BatchNormPlan(Plan):
         self.layout = tuning.choose_layout(self.count // self.positions, channels, self.positions, self.dtype.itemsize)
         if given_moments:
             self.layout = as_columns(self.count, channels, 1)
-        self.mask_size = self.mask_size or self.layout.numel // self.layout.vector
+        self.mask_size = self.mask_size or self.layout.mask_bytes
         self._forward_steps = steps = self.steps(
             backward=False, activation=activation, reduces=self.training, applies=not self.deferred, given=given_moments
         )
@@ -160,7 +160,11 @@ class BatchNormPlan(Plan):
         return steps
 
     def mask(self, saved: Saved) -> Tensor | None:
-        return unpack_bits(saved[1], self.layout.vector, self.shape, self.strides) if self.saves_mask else None
+        if not self.saves_mask:
+            return None
+        if self.layout.kind == "ragged":
+            return unpack_ragged(saved[1], self.layout).as_strided(self.shape, self.strides)
+        return unpack_bits(saved[1], self.layout.vector, self.shape, self.strides)
 
     def defer(self, t: Operands, saved: Saved) -> tuple[Tensor, Deferred]:
         return t.x.detach(), Deferred(t.x, saved[0])
@@ -221,7 +225,7 @@ class BatchNormPlan(Plan):
             splits = cdiv(row_tiles, cdiv(row_tiles, splits))
             walk = {"span": 1, "reach": row_tiles, "step": splits}
         magic, shift = division(layout.width)
-        merged_at_once = tiles.warps * 32 if layout.kind == "planes" else block_rows
+        merged_at_once = tiles.warps * 32 if layout.by_channel else block_rows
         return Launch(
             kernels.backward_kernel if backward else kernels.forward_kernel,
             profile,

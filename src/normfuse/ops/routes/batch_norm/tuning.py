@@ -43,15 +43,14 @@ def choose_layout(outer: int, channels: int, positions: int, itemsize: int) -> L
         line = 128 // itemsize
         folds = large and outer > _ONE_LAUNCH_ROWS and (channels % 8 or channels < 64 * line)
         return as_columns(outer, channels, 1, math.gcd(outer, line // math.gcd(channels, line)) if folds else 1)
-    # Planes lose where they are a few bytes long, or can be read only two bytes at a time.
-    awkward = positions * itemsize < 64 or (positions * itemsize % 4 and positions < outer * 2)
-    if large and outer >= 32 and awkward:
+    if large and outer >= 32 and positions * itemsize < 32:
         return as_columns(outer, channels, positions, math.gcd(outer, 8 // math.gcd(channels * positions, 8)))
-    return as_planes(outer, channels, positions)
+    narrow = positions * itemsize % 8 and positions * itemsize >= 32
+    return as_planes(outer, channels, positions, min(16 // itemsize, 8) if narrow else 1)
 
 
 def choose_schedule(layout: Layout, itemsize: int, backward: bool, profile: Profile) -> Schedule:
-    choose = _for_planes if layout.kind == "planes" else _for_columns
+    choose = _for_planes if layout.by_channel else _for_columns
     schedule = choose(layout, itemsize, backward, profile.cores)
     # Forward reads at most the input and a residual. Backward reads those, and the two gradients of a fork.
     room = profile.shared_memory // ((4 if backward else 2) * itemsize)
@@ -74,13 +73,27 @@ def _for_planes(layout: Layout, itemsize: int, backward: bool, cores: int) -> Sc
     size, each = layout.numel * itemsize, layout.rows * layout.vector * itemsize
     # With a program for each channel, the second pass follows the first at once and finds more in L2.
     fills_cores = layout.channels >= 0.85 * cores * cdiv(layout.channels, cores)
-    if each <= 64 << 10 or (fills_cores and each <= (512 << 10 if backward else 128 << 10)):
+    at_once = each <= 64 << 10 or (fills_cores and each <= (512 << 10 if backward else 128 << 10))
+    if layout.kind == "ragged":
+        return _for_ragged(layout, itemsize, at_once, cores)
+    if at_once:
         whole = _pass(layout, itemsize, 2, 16 if each > 128 << 10 else 8 if each > 8 << 10 else 2, True, programs=1)
         return Schedule(1, layout.vector, whole, whole)
     reduce = _pass(layout, itemsize, 2, 8, True, programs=(2 if backward else 3) * cores)
     if size < _THIRD_LAUNCH_BYTES:
         return Schedule(2, layout.vector, reduce, reduce)
     return Schedule(3, layout.vector, reduce, _pass(layout, itemsize, 2, 8, False, run=2))
+
+
+def _for_ragged(layout: Layout, itemsize: int, at_once: bool, cores: int) -> Schedule:
+    if not at_once:
+        both = _pass(layout, itemsize, 2, 4, True, programs=4 * cores)
+        return Schedule(2, layout.vector, both, both)
+    if layout.rows <= 1024:
+        whole = _pass(layout, itemsize, 1, 4, False, programs=1)
+    else:  # With many programs on a core, they hide each other's loads.
+        whole = _pass(layout, itemsize, 2, 8, layout.channels <= 2 * cores, programs=1)
+    return Schedule(1, layout.vector, whole, whole)
 
 
 def _for_columns(layout: Layout, itemsize: int, backward: bool, cores: int) -> Schedule:
