@@ -5,6 +5,7 @@ depend on strides get one. So a wrong guess about a moved value's strides costs 
 """
 
 import collections
+from typing import Any
 
 import torch.nn.functional as F
 from torch.fx import Graph, Node
@@ -19,7 +20,7 @@ from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value
 
 _ALIASING = (Kind.WRITES, Kind.VIEWS)
-_AS_IMAGES = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
+_AS_IMAGES: dict[Any, Any] = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
 _ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
 
 Roles = dict[Node, Role]
@@ -158,7 +159,7 @@ def _move(node: Node, kind: Kind) -> Node:
     else:
         examples.restyle(node, example_value(node), True)
     if kind is Kind.CONVOLVES:
-        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True  # type: ignore[call-overload]
+        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
     if (fusion := fusion_at(node)) and len(examples.shape(node)) == 3:
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

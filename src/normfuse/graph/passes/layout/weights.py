@@ -46,7 +46,7 @@ def prepare_weights(graph: Graph) -> None:
                 batches[-1].append(current[tensor, form])
             current[tensor, form].users.append(node)
     reach = _outputs_reached(graph) if batches else {}
-    counts = itertools.accumulate(bool((f := fusion_at(node)) and f.spec.norm.synchronized) for node in graph.nodes)
+    counts = itertools.accumulate(1 if (f := fusion_at(n)) and f.spec.norm.synchronized else 0 for n in graph.nodes)
     collectives = dict(zip(graph.nodes, counts, strict=True))
     for batch in batches:
         _insert(graph, _groups(batch, reach, collectives))
@@ -106,7 +106,7 @@ def _groups(batch: list[Use], reach: dict[Node, frozenset[Node]], collectives: d
 
 
 def _insert(graph: Graph, groups: list[list[Use]]) -> None:
-    forms = tuple(tuple(tuple(use.form) for use in group) for group in groups)
+    forms: Any = tuple(tuple(tuple(use.form) for use in group) for group in groups)
     with graph.inserting_before(groups[0][0].users[0]):
         prepared = graph.call_function(weights.prepare, (forms, *(use.tensor for group in groups for use in group)))
     set_example_value(prepared, example_value(groups[0][0].tensor))

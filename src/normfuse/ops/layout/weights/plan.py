@@ -99,7 +99,8 @@ class Copies:
         )  # fmt: skip
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
-        given, results, waiting = list(tensors), [None] * len(tensors), set()  # type: ignore[var-annotated]
+        results: list[Any] = [None] * len(tensors)
+        given, waiting = list(tensors), set()
         for index, (tensor, (shape, strides, dtype)) in enumerate(zip(tensors, self.targets, strict=True)):
             if tensor is None:
                 continue

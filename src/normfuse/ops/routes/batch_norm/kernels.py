@@ -321,7 +321,7 @@ def backward_kernel(
                 mask_bits, row_starts(begin, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
             )
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
+            start, exists, byte, own, _ = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             if mask_bits is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
                 packed = ahead
                 ahead = _load_mask_bits(
