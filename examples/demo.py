@@ -47,15 +47,15 @@ def main():
         device, model, size = "cuda", resnet.resnet50(), 224
         batch = min(256, max(torch.cuda.mem_get_info()[0] >> 30, 1) * 8)
         torch.backends.cudnn.benchmark = True
-        print(f"ResNet-50, batch {batch}, channels-last, bfloat16 autocast, on {torch.cuda.get_device_name()}.")
+        print(f"ResNet-50, batch {batch}, bfloat16 autocast, on {torch.cuda.get_device_name()}.")
         print("The first steps tune cuDNN, capture the model and compile the kernels.", flush=True)
     else:
         device, model, size, batch = "cpu", tiny_resnet(), 10, 8
         print("No GPU found. A tiny ResNet runs through the kernels in Triton's interpreter, which shows their")
         print("results and says nothing of their speed.\n")
-    stock = model.to(device, memory_format=torch.channels_last)
+    stock = model.to(device)
     fused = normfuse.fuse(copy.deepcopy(stock))
-    images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, size, size, device=device)
     labels = torch.randint(10, (batch,), device=device)
     losses = {"eager": [], "fused": []}
     steps = {name: training_step(m, images, labels, losses[name]) for name, m in (("eager", stock), ("fused", fused))}
