@@ -142,7 +142,8 @@ def test_padded_channels_do_not_show(monkeypatch, kind):
 )
 def test_channels_are_padded_where_that_is_free_or_worth_a_pass(dims, dtype, expected):
     conv, sizes = getattr(nn, f"Conv{dims}d"), [(3, 18, 3), (18, 19, 3), (19, 20, 1), (20, 5, 3)]
-    model = pair(nn.Sequential(*[conv(*three, padding="same") for three in sizes]), dtype)[0]
+    first, *others = (conv(*three, padding="same") for three in sizes)
+    model = pair(nn.Sequential(first, getattr(nn, f"BatchNorm{dims}d")(18), *others), dtype)[0]
     assert [weight[:2] for _, weight in convolved_shapes(model, randn(2, 3, *SIZES[dims], dtype=dtype))] == expected
 
 

@@ -129,7 +129,8 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
             continue
         for value in dict.fromkeys(current):
             if value not in moved and not _is_broadcast(value, node):
-                give_copy(node, value, True, example_value(node).dtype if kind is Kind.CONVOLVES else None)
+                casts = kind is Kind.CONVOLVES and example_value(node).dtype != example_value(value).dtype
+                give_copy(node, value, True, example_value(node).dtype if casts else None)
         result = _move(node, kind)
         if node in restored:
             users = list(node.users)
