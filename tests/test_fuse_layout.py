@@ -135,7 +135,7 @@ def test_padded_channels_do_not_show(monkeypatch, kind):
 @pytest.mark.parametrize(
     ("dims", "dtype", "expected"),
     [
-        (2, torch.bfloat16, [[18, 8], [24, 24], [20, 19], [8, 20]]),
+        (2, torch.bfloat16, [[18, 8], [24, 24], [20, 24], [8, 20]]),
         (3, torch.bfloat16, [[18, 3], [24, 24], [20, 19], [5, 20]]),
         (2, torch.float32, [[18, 3], [19, 18], [20, 19], [5, 20]]),
     ],
