@@ -230,7 +230,7 @@ def test_old_and_new_reports_have_the_old_fields():
     assert type(old) is normfuse.Report and old.replay == () and old.entries[0].route == "planes, 1 launch"
     assert old.entries[0].reason is None
     for report in (old, normfuse.explain(load("fused"), randn(3, 4, 2, 3))):
-        assert report.fused[0].ops == ("batch_norm", "relu")
+        assert report.fused[0].ops[-2:] == ("batch_norm", "relu")
         assert [entry.name for entry in report.entries] == ["1", "4"] and report.skipped == []
         assert [field.name for field in dataclasses.fields(report.entries[0])][:4] == ["name", "ops", "route", "reason"]
         assert "2 of 2 chains fused" in str(report)

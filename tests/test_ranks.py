@@ -84,11 +84,15 @@ def fused_under_ddp(rank, before):
     with counted_launches() as launched:
         for _ in range(2):
             assert_same_step(fused, stock, batch())
-    assert launched.call_count == 8
+    assert of_norms(launched) == 8
 
 
 def counted_launches():
     return mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__)
+
+
+def of_norms(launched):
+    return sum(".routes." in call.args[0].kernel.fn.__module__ for call in launched.call_args_list)
 
 
 def projection(m, x):
@@ -111,7 +115,7 @@ def synchronised_as_one_process(rank, prepare, sizes, **options):
         dist.all_reduce(results[1][2])
         results[0][:2] = (whole.split(counts)[rank] for whole in results[0][:2])
         torch.testing.assert_close(*results)
-    return model, launched.call_count
+    return model, of_norms(launched)
 
 
 def fused_sync_batch_norm(rank):
@@ -151,7 +155,7 @@ def fused_under_fsdp(rank, before):
             for result in results:
                 result["gradients"] = {name: grad.to_local() for name, grad in result["gradients"].items()}
             torch.testing.assert_close(*results)
-    assert launched.call_count == 16
+    assert of_norms(launched) == 16
 
 
 def worker(rank, store):

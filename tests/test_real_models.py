@@ -64,7 +64,7 @@ def test_every_batch_norm_is_fused(monkeypatch, name):
     assert {entry.name for entry in report.fused} == names and not report.skipped
     if name == "torchvision:resnet50":
         assert sum(entry.ops[-3:] == ("batch_norm", "add", "relu") for entry in report.fused) == 16
-        assert sum("fork" in entry.route for entry in report.fused) == 15
+        assert sum("fork" in entry.route for entry in report.fused) == 16
 
 
 @pytest.mark.parametrize("training", [False, True])
