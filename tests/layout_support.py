@@ -132,7 +132,8 @@ def pair(model, dtype):
 
 def assert_nothing_shows(model, x, tolerance=1e-8):
     fused, stock = pair(model, x.dtype)
-    (ours, our_forms), (expected, forms) = observe(fused, x), observe(stock, x)
-    assert our_forms == forms
-    torch.testing.assert_close(ours, expected, rtol=tolerance, atol=tolerance)
+    for _ in range(2):  # The weights' gradients are grouped from the second step on.
+        (ours, our_forms), (expected, forms) = observe(fused, x), observe(stock, x)
+        assert our_forms == forms
+        torch.testing.assert_close(ours, expected, rtol=tolerance, atol=tolerance)
     return ours, expected

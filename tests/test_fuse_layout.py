@@ -215,6 +215,8 @@ def test_gradients_leave_in_groups_while_backward_runs(monkeypatch, launches):
     monkeypatch.setattr(weights_pass, "GROUPS", 2)
     monkeypatch.setattr(weights_pass, "SMALLEST_GROUP", 1)
     model, order = pair(deep(), torch.float32)[0], []
+    observe(model, images(dtype=torch.float32), torch.bfloat16)
+    launches.clear()
     for index, layer in enumerate(model):
         layer.weight.register_hook(lambda grad, index=index: order.append(index))
     observe(model, images(dtype=torch.float32), torch.bfloat16)
@@ -222,11 +224,73 @@ def test_gradients_leave_in_groups_while_backward_runs(monkeypatch, launches):
     assert max(order.index(4), order.index(6)) < order.index(3)
 
 
-def test_backward_from_one_output_does_not_visit_the_others_weights():
-    model, visited = pair(Model(lambda m, x: (m.bn(m.conv(x)), m.bn2(m.conv2(x)))), torch.float64)[0], []
+@pytest.mark.parametrize("last", [lambda y, other: y, torch.Tensor.type_as, lambda y, other: y.expand_as(other)])
+def test_backward_from_one_output_does_not_visit_the_others_weights(last):
+    model = Model(lambda m, x: (last(m.bn(m.conv(x)), other := m.bn2(m.conv2(x))), other))
+    model, visited = pair(model, torch.float64)[0], []
+    observe(model, images())
+    model.zero_grad()
     model.conv2.weight.register_hook(visited.append)
     model(images())[0].sum().backward()
     assert not visited and model.conv2.weight.grad is None and model.conv.weight.grad is not None
+
+
+def test_partial_backward_passes_visit_only_what_they_ask_for():
+    def adversarial_steps(model, x):
+        first, second = list(model[:2].parameters()), list(model[2:].parameters())
+        for _ in range(3):
+            loss = model(x).sin().sum()
+            (-loss).backward(inputs=first, retain_graph=True)
+            torch.optim.SGD(first, 0.01).step()
+            loss.backward(inputs=second)
+        return [parameter.grad for parameter in model.parameters()]
+
+    x = images()
+    torch.testing.assert_close(*[adversarial_steps(model, x) for model in pair(deep(3), torch.float64)])
+
+
+def test_many_gradients_add_up_in_float32():
+    def wiring(m, x):
+        weight, out = m.conv.weight * 1.0, m.bn(x)
+        for _ in range(24):
+            out = out + F.conv2d(x, weight).float()
+        return out
+
+    x = images(dtype=torch.float32)
+    found = [observe(model, x, torch.bfloat16)[0]["hooks"] for model in pair(Model(wiring), torch.float32)]
+    torch.testing.assert_close(*[(hooks["conv.weight"], hooks["input"]) for hooks in found], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: m.conv2(F.conv2d(m.bn(m.conv(x) + 5), m.conv2.weight, m.bn.running_mean)),
+        lambda m, x: m.conv2(F.conv2d(m.bn(m.conv(x)), m.wide[:4, :4], padding=1)),
+    ],
+    ids=["a running mean", "a slice of a channels-last weight"],
+)
+def test_unusual_operands_are_cast_as_in_eager(wiring):
+    model = Model(wiring)
+    model.wide = nn.Parameter(torch.randn(6, 6, 3, 3).to(memory_format=torch.channels_last))
+    assert_same_under_autocast(model, images(dtype=torch.float32))
+
+
+def test_a_concatenation_into_a_buffer_writes_it():
+    model = Model(lambda m, x: m.conv(torch.cat(m.bn(x).chunk(2, 1)[::-1], 1, out=m.joined)))
+    model.joined, x = nn.Buffer(torch.zeros(2, CHANNELS, *SIZES[2])), images(dtype=torch.float32)
+    fused, stock = pair(model, torch.float32)
+    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
+        fused(x), stock(x)
+    torch.testing.assert_close(fused.joined, stock.joined)
+
+
+def test_an_expanded_output_gets_its_gradient_in_eagers_strides():
+    def wiring(m, x):
+        y = m.bn(m.conv(x))
+        return m.conv2(y * (mean := y.mean((2, 3), True).expand_as(y))), mean
+
+    out, mean = pair(Model(wiring), torch.float64)[0](images())
+    assert torch.autograd.grad(out.sin().sum(), mean)[0].is_contiguous()
 
 
 def test_a_weight_is_read_after_forward_has_written_to_it(traces):

@@ -30,7 +30,8 @@ class Hazards:
         # Dynamo does not guard against inputs that are views of each other only in a later call.
         self._argument_writers: list[Node] = []
         for node in graph.nodes:
-            for group in {self._groups[written] for written in effects.written(node)}:
+            statistics = filter(effects.is_tensor, fusion.writes()) if (fusion := fusion_at(node)) else ()
+            for group in {self._groups[written] for written in (*effects.written(node), *statistics)}:
                 group.writers.append(node)
                 if group.has_argument and effects.overwritten(node):
                     self._argument_writers.append(node)

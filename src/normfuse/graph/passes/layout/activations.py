@@ -14,6 +14,7 @@ from normfuse.graph import effects
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.layout.precision import may_share_cast
 from normfuse.graph.passes.layout.roles import Kind, Role, is_elementwise, is_part, role
 from normfuse.graph.passes.layout.rules import MOVED
 from normfuse.ops.layout import library
@@ -113,9 +114,10 @@ def _worth_moving(roles: Roles, moved: list[Node], restored: set[Node]) -> set[N
 def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazards) -> None:
     copies: dict[tuple, Node] = {}
     replaced: dict[Node, Node] = {}
+    unshared = {node for node in roles if effects.is_tensor(node) and not may_share_cast(node)}
 
     def give_copy(user: Node, source: Node, channels_last: bool, dtype: Any = None) -> None:
-        copy = copies.get(key := (source, channels_last, dtype))
+        copy = copies.get(key := (source, channels_last, dtype, source in unshared and dtype and user))
         if copy is None or not hazards.can_wait(copy, user, [source]):
             copy = copies[key] = examples.converted(source, user, channels_last, dtype)
         user.replace_input_with(source, copy)

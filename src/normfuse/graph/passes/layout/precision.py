@@ -37,6 +37,11 @@ def store_in_half(graph: Graph) -> None:
         _narrow(node, node, dtype)
 
 
+def may_share_cast(node: Node) -> bool:
+    """Gradients add up in half precision behind a shared cast, which is close enough only for a few."""
+    return len(_readers(node)) <= 4 or not example_value(node).requires_grad
+
+
 def _readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.target != "size"]
 
@@ -45,6 +50,8 @@ def _common_cast(node: Node, halves: dict[Node, torch.dtype], hazards: Hazards) 
     if not effects.is_call(node) or not examples.is_floating(node) or example_value(node).dtype != torch.float32:
         return None
     users = _readers(node)
+    if "out" in node.kwargs or not may_share_cast(node):
+        return None
     dtypes = {halves.get(user) if user.target in CATS else _cast_by(user) for user in users}
     return dtypes.pop() if len(dtypes) == 1 and hazards.can_wait(node, max(users), [node]) else None
 

@@ -147,7 +147,7 @@ def _elementwise_operands(node: Node) -> Any:
     rank, operands = len(examples.shape(node)), []
     for value in filter(effects.is_tensor, node.all_input_nodes):
         sizes = examples.shape(value)
-        if value.target in ("expand", "expand_as"):
+        if value.target in ("expand", "expand_as") and len(value.users) == 1:
             sizes = tuple(size if step else 1 for size, step in zip(sizes, examples.strides(value), strict=True))
         if len(sizes) == rank and examples.is_in_order(value):
             operands.append(value)

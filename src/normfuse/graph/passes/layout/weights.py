@@ -11,6 +11,7 @@ from normfuse.graph.fusion import fusion_at
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.graph.passes.layout.rules import MOVED
+from normfuse.graph.passes.reach import Reach, outputs_reached
 from normfuse.ops.layout import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.ops.neighbours import stem
@@ -20,6 +21,8 @@ GROUPS = 6
 """Gradients leave in about this many groups of equal size, so that DDP's all-reduce overlaps the rest of backward."""
 SMALLEST_GROUP = 1 << 19
 """Elements. A smaller group is not worth its launch."""
+
+_callers = itertools.count()
 
 
 class Use(NamedTuple):
@@ -41,11 +44,12 @@ def prepare_weights(graph: Graph) -> None:
             if not ready or example_value(tensor).device != example_value(batches[-1][0].tensor).device:
                 batches.append([])
                 current.clear()
-            if (tensor, form) not in current:
+            # Autocast keeps only a leaf's cast. Of any other tensor, the uses' gradients add up in its own precision.
+            if (tensor, form) not in current or tensor.op != "placeholder":
                 current[tensor, form] = Use(tensor, form, [])
                 batches[-1].append(current[tensor, form])
             current[tensor, form].users.append(node)
-    reach = _outputs_reached(graph) if batches else {}
+    reach = outputs_reached(graph) if batches else {}
     counts = itertools.accumulate(1 if (f := fusion_at(n)) and f.spec.norm.synchronized else 0 for n in graph.nodes)
     collectives = dict(zip(graph.nodes, counts, strict=True))
     for batch in batches:
@@ -74,19 +78,7 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
                 yield tensor, form
 
 
-def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
-    """For each node, the graph's outputs whose backward passes come by it."""
-    reach: dict[Node, frozenset[Node]] = {}
-    for node in reversed(graph.nodes):
-        value = example_value(node)
-        values = value if isinstance(value, tuple | list) else [value]
-        flows = value is None or any(getattr(one, "requires_grad", False) for one in values)
-        found = [frozenset([node]) if user.op == "output" else reach[user] for user in node.users if flows]
-        reach[node] = frozenset().union(*found)
-    return reach
-
-
-def _groups(batch: list[Use], reach: dict[Node, frozenset[Node]], collectives: dict[Node, int]) -> list[list[Use]]:
+def _groups(batch: list[Use], reach: Reach, collectives: dict[Node, int]) -> list[list[Use]]:
     """A backward pass visits all of a group's weights or none, so they must serve the same outputs.
 
     No group spans a norm's collective, since all ranks must have DDP's collectives in the same places among those.
@@ -108,7 +100,8 @@ def _groups(batch: list[Use], reach: dict[Node, frozenset[Node]], collectives: d
 def _insert(graph: Graph, groups: list[list[Use]]) -> None:
     forms: Any = tuple(tuple(tuple(use.form) for use in group) for group in groups)
     with graph.inserting_before(groups[0][0].users[0]):
-        prepared = graph.call_function(weights.prepare, (forms, *(use.tensor for group in groups for use in group)))
+        tensors = (use.tensor for group in groups for use in group)
+        prepared = graph.call_function(weights.prepare, (forms, *tensors), {"caller": next(_callers)})
     set_example_value(prepared, example_value(groups[0][0].tensor))
     for number, group in enumerate(groups):
         with graph.inserting_before(group[0].users[0]):

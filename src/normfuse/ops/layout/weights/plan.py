@@ -40,11 +40,15 @@ class Storage(NamedTuple):
 
 class Plan:
     def __init__(self, groups: Sequence[Sequence[Any]], weights: Sequence[Tensor]) -> None:
-        given = [Storage(w.shape, w.stride() if is_dense(w) else strides_of(w.shape, False), w.dtype) for w in weights]
+        given = [
+            Storage(w.shape, w.stride() if is_dense(w) else torch.empty_like(w).stride(), w.dtype) for w in weights
+        ]
         prepared = [
             Storage(own.shape, strides_of(own.shape, True) if channels_last else own.strides, dtype)
             for own, (dtype, channels_last) in zip(given, itertools.chain(*groups), strict=True)
         ]
+        self.seen_whole = self.seen_partial = False
+        """Whether a backward pass has asked for all gradients, and whether one has asked only for some."""
         device, needed = weights[0].device, [weight.requires_grad for weight in weights]
         self.forward = Copies(given, prepared, [True] * len(weights), device)
         ends = list(itertools.accumulate(map(len, groups), initial=0))
@@ -120,13 +124,13 @@ class Copies:
 
     def reference(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The same from differentiable operators."""
+        return [None if t is None else stored_as(t, target) for t, target in zip(tensors, self.targets, strict=True)]
 
-        def copy(tensor: Tensor, target: Storage) -> Tensor:
-            order = memory_order(target.strides)[::-1]
-            dense = tensor.to(target.dtype).permute(order).contiguous()
-            return dense.permute(sorted(range(len(order)), key=order.__getitem__))
 
-        return [None if t is None else copy(t, target) for t, target in zip(tensors, self.targets, strict=True)]
+def stored_as(tensor: Tensor, target: Storage) -> Tensor:
+    order = memory_order(target.strides)[::-1]
+    dense = tensor.to(target.dtype).permute(order).contiguous()
+    return dense.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _transposition(source: Storage, target: Storage) -> tuple[int, int, int] | None:
