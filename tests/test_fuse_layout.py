@@ -91,7 +91,7 @@ def test_a_pointwise_conv1d_takes_the_fused_products(force_route, launches):
     force_route("whole")
     model = nn.Sequential(*[layer for _ in range(2) for layer in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU())])
     assert_nothing_shows(model, images(1, torch.float32), tolerance=2e-4)
-    assert [launch.kernel.__name__ for launch in launches].count("whole_forward_kernel") == 2
+    assert [launch.kernel.__name__ for launch in launches].count("whole_forward_kernel") == 2 * 2
 
 
 @pytest.mark.parametrize(
