@@ -75,6 +75,12 @@ STEPS = {
     "average": lambda m, x, y: by_rank(x, "avg_pool")(x, 3, 1, 1),
     "pad": lambda m, x, y: F.pad(x, (1, 0))[..., :-1].clone(),
     "softmax": lambda m, x, y: x.softmax(1),
+    "layer norm": lambda m, x, y: F.layer_norm(x.movedim(1, -1), (CHANNELS,), m.bn.weight).movedim(-1, 1) + y,
+    "smooth": lambda m, x, y: F.silu(x + y) * m.bn2.bias.view(-1, *[1] * (x.dim() - 2)),
+    "activate in place": lambda m, x, y: F.leaky_relu(m.conv(x), 0.1, True).tanh() * y,
+    "running mean": lambda m, x, y: x + m.bn.running_mean.sum(),
+    "shuffle": lambda m, x, y: (x * y).unflatten(1, (2, 2)).transpose(1, 2).contiguous().view(x.shape),
+    "global max": lambda m, x, y: x * by_rank(x, "adaptive_max_pool")(y, 1),
     "group norm": lambda m, x, y: F.group_norm(x, 2),
 }
 
@@ -124,14 +130,14 @@ def observe(model, x, autocast=None):
     return values, ([(t.dtype, t.stride(), t.requires_grad) for t in tensors], [memory.index(at) for at in memory])
 
 
-def pair(model, dtype):
+def pair(model, dtype, **options):
     model = model.to(DEVICE, dtype)
     stock = copy.deepcopy(model)
-    return normfuse.fuse(model), stock
+    return normfuse.fuse(model, **options), stock
 
 
-def assert_nothing_shows(model, x, tolerance=1e-8):
-    fused, stock = pair(model, x.dtype)
+def assert_nothing_shows(model, x, tolerance=1e-8, **options):
+    fused, stock = pair(model, x.dtype, **options)
     for _ in range(2):  # The weights' gradients are grouped from the second step on.
         (ours, our_forms), (expected, forms) = observe(fused, x), observe(stock, x)
         assert our_forms == forms

@@ -33,17 +33,19 @@ ARITHMETIC = targets("add sub mul")
 _IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
 _IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
 _FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS.keys() - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
-_FRESH |= {convert.convert, library.repeat_pixels}
+_FRESH |= {convert.convert, library.repeat_pixels, library.add_bias}
 _FRESH |= targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "
     "sqrt rsqrt lerp normalize empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like "
     "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d abs amax amin celu "
-    "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate"
+    "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate log log1p pixel_shuffle "
+    "flip roll bmm scaled_dot_product_attention"
 )
 _READ_ONLY = {getattr, weights.prepare, weights.attach} | targets(
     "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "
-    "dropout1d dropout2d dropout3d chunk split narrow detach expand_as"
+    "dropout1d dropout2d dropout3d chunk split narrow detach expand expand_as type_as movedim squeeze "
+    "unsqueeze unflatten"
 )
 _INPLACE_POSITIONS: dict[Any, int] = {
     target: list(inspect.signature(target).parameters).index("inplace")
@@ -84,6 +86,20 @@ def overwritten(node: Node) -> Node | None:
     position = _INPLACE_POSITIONS.get(node.target, len(node.args))
     in_place = node.target in _IN_PLACE or node.kwargs.get("inplace") or any(node.args[position : position + 1])
     return node.args[0] if in_place else None  # type: ignore[return-value]
+
+
+def out_of_place(node: Node) -> tuple[Any, tuple, dict[str, Any]]:
+    """For a node that has `overwritten`: the target and arguments that give its result in new memory."""
+    target, called = node.target, name(node)
+    if target in _IN_PLACE and isinstance(target, str):
+        target = called[:-1]
+    elif target in _IN_PLACE and called[-1] != "_":
+        target = getattr(operator, called[1:])
+    elif target in _IN_PLACE:
+        target = getattr(F, called[:-1], None) or getattr(torch, called[:-1])
+    position = _INPLACE_POSITIONS.get(node.target)
+    args = tuple(False if index == position else value for index, value in enumerate(node.args))
+    return target, args, {key: value for key, value in node.kwargs.items() if key != "inplace"}
 
 
 def _is_among(node: Node, among: set[Any]) -> bool:

@@ -58,5 +58,5 @@ def fusions(graph: Graph) -> list[Fusion]:
 
 
 def is_fused(node: Node) -> bool:
-    """Whether a node is a chain, or one of the small operators."""
-    return "fusion" in node.meta or "small operator" in node.meta
+    """Whether a node is a chain, one of the small operators, or a piece."""
+    return "fusion" in node.meta or "small operator" in node.meta or "piece" in node.meta

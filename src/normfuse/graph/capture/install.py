@@ -1,6 +1,7 @@
 """`fuse` and `unfuse`: the entries that they put on a model's modules, and how those follow its copies."""
 
 import contextlib
+import functools
 import sys
 import types
 import weakref
@@ -22,18 +23,28 @@ _ENTRY = "_fused_call"
 _NOT_SCRIPTED = "__jit_ignored_attributes__"
 
 
-def fuse(model: M) -> M:
+def fuse(model: M, *, inductor: bool | None = None) -> M:
     """Makes `model` and its parts use the fused operators. Works in place, and returns `model`.
 
     The model keeps its class, parameters, buffers and hooks. Each `forward` is captured on its first call.
+
+    Args:
+        inductor: whether Inductor compiles the operators between the norms and the products. With None it gets
+            those whose bytes are worth the wait.
     """
     check_model(model)
+    if inductor is not None and not isinstance(inductor, bool):
+        raise TypeError(f"inductor is {inductor!r}, but must be True, False or None")
+    new_region = functools.partial(Region, inductor=inductor)
     if not is_fused(model):
-        entry = _Entry(model, Region())
+        entry = _Entry(model, new_region())
         if is_initialized(model):  # A copy is fused while it is still empty. Its parts then fuse themselves.
             entry.warning = IdleWarning(model, regions)
     if is_initialized(model):
-        _cover(model, Region)
+        _cover(model, new_region)
+        for entry in (vars(module)[CALL_OVERRIDE] for module in model.modules() if is_fused(module)):
+            if entry.region.inductor is not inductor:
+                entry.region = new_region()
     return model
 
 
@@ -133,7 +144,11 @@ class _Entry:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of an entry is "that attribute of `fuse(the module's copy)`"."""
         module = self.module()
-        return (type(None), ()) if module is None else (getattr, (_FusedAgain(module), CALL_OVERRIDE))
+        return (
+            (type(None), ())
+            if module is None
+            else (getattr, (_FusedAgain(module, self.region.inductor), CALL_OVERRIDE))
+        )
 
 
 def _refresh(module: nn.Module, region: Region) -> None:
@@ -147,8 +162,8 @@ def _refresh(module: nn.Module, region: Region) -> None:
 class _FusedAgain:
     """Becomes `fuse(module)` when copied or unpickled. The module's copy exists by then, though it is still empty."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, inductor: bool | None) -> None:
+        self.module, self.inductor = module, inductor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return fuse, (self.module,)
+        return fuse if self.inductor is None else functools.partial(fuse, inductor=self.inductor), (self.module,)

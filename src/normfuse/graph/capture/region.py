@@ -35,18 +35,19 @@ def is_inside_eager() -> bool:
 class Region:
     """It holds no reference to its module, so replicas share it."""
 
-    def __init__(self, compiler: Callable[..., Any] | None = None) -> None:
+    def __init__(self, compiler: Callable[..., Any] | None = None, inductor: bool | None = None) -> None:
         """A `compiler` gets the graphs in the place of `fuse`'s own, on any device."""
         self.calls = 0
         self.latest = ""
         """What the latest call did."""
         self.runner: Any = None
+        self.inductor = inductor
         self._compiler = compiler
         self._trials: dict[tuple[bool, bool], Trial] = {}
         self._reason_under_checkpoint: str | None = None
 
     def new_like(self) -> "Region":
-        return Region(self._compiler)
+        return Region(self._compiler, self.inductor)
 
     def call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[..., None]) -> Any:
         """`module(*args, **kwargs)`. `refresh(module, self)` precedes each trace."""
@@ -95,7 +96,7 @@ class Region:
         if self.runner is None or self.runner.is_outdated():
             from normfuse.graph.capture.runner import Runner
 
-            self.runner = Runner(self._compiler)
+            self.runner = Runner(self._compiler, self.inductor)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.runner.run(module, args, kwargs, lambda: refresh(module, self))

@@ -71,8 +71,9 @@ class _Call:
 class _Graph:
     """What Dynamo calls. Its caches outlive the model, so this refers to the runner only weakly."""
 
-    def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule) -> None:
-        graphs = passes.rewrite(module)
+    def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
+        graphs = passes.rewrite(module, inductor=inductor)
+        self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
         self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
         self.launches = False
@@ -93,13 +94,13 @@ class _Graph:
 class Runner:
     """One region's graphs. Whatever it stops tracing, it goes on using the graphs that it has."""
 
-    def __init__(self, compiler: Callable[..., Any] | None) -> None:
+    def __init__(self, compiler: Callable[..., Any] | None, inductor: bool | None) -> None:
         self.replays = Replays()
         self.closed: dict[bool, str] = {}
         """In training mode and in eval mode: why `forward` is no longer traced."""
         self.has_fused = False
         self.latest = _Call()
-        self._compiler = compiler
+        self._compiler, self._inductor = compiler, inductor
         self._captured: Callable[..., Any] | None = None
         self._shapes: dict[Any, torch.Size] = {}
         self._streak = 0
@@ -147,11 +148,15 @@ class Runner:
         graphs = [graph for graph in self.latest.graphs if graph.operators]
         if not graphs:
             return f"plain Python: {self.closed.get(self.latest.training, 'none of its norms ran in a graph')}"
+        reasons = [piece.reason for graph in graphs for piece in graph.pieces]
+        left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
         if not any(graph.launches for graph in graphs):
-            return "captured, but PyTorch ran every operator; normfuse.explain says why"
+            return f"captured, but PyTorch ran every operator{left or '; normfuse.explain says why'}"
         outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in self.replays.latest)
         where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
-        return f"{sum(graph.operators for graph in graphs)} fused{where}, {'; '.join(outcomes)}"
+        fused = sum(graph.operators for graph in graphs) - len(reasons)
+        compiled = f" and {reasons.count(None)} compiled by Inductor" * (None in reasons)
+        return f"{fused} fused{compiled}{where}, {'; '.join(outcomes)}{left}"
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
@@ -169,12 +174,13 @@ class Runner:
     def _capture(self) -> Callable[..., Any]:
         # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
         name, runner, compiler = f"fused_forward_{next(_serial_numbers)}", weakref.ref(self), self._compiler
+        inductor = self._inductor
         clone = types.FunctionType(
             _forward.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": __builtins__}, name
         )
 
         def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            graph = None if compiler else _Graph(runner, module)
+            graph = None if compiler else _Graph(runner, module, inductor)
             if owner := runner():
                 owner.latest.operators += graph.operators if graph else 1
             return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]

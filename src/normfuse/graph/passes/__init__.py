@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.fusion import fusions
-from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, neighbours, small_ops
+from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, neighbours, pieces, small_ops
 from normfuse.graph.passes.layout import activations, padding, precision, weights
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec
@@ -36,18 +36,26 @@ LEFT_TO_A_COMPILER = {
 }
 
 
-def rewrite(module: GraphModule, compiled: bool = False, make: Callable[[ChainSpec], Any] = chain_op) -> list[Graph]:
+def rewrite(
+    module: GraphModule,
+    compiled: bool = False,
+    make: Callable[[ChainSpec], Any] = chain_op,
+    inductor: bool | None = False,
+) -> list[Graph]:
     """Fuses what it can, in place. Returns the graph and those of its checkpointed parts.
 
     Args:
         compiled: whether a compiler takes the graph next. Otherwise it must run as it is.
         make: gives the operator for a spec.
+        inductor: whether Inductor gets the pieces that are left. With None it gets those that are worth it.
     """
     modules = list(_with_parts(module, compiled))
     for part in modules:
         for run in PASSES:
             if not (compiled and run in LEFT_TO_A_COMPILER):
                 run(part.graph)
+        if inductor is not False:
+            pieces.hand_over(part.graph, always=bool(inductor))
         lower(part.graph, make)
         part.recompile()
     return [part.graph for part in modules]

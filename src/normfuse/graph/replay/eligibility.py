@@ -23,11 +23,11 @@ _RANDOM = effects.targets(
 )
 # With those that `effects` lists, these neither wait for the device nor read memory on the host, in either direction.
 _SAFE = {*_RANDOM, *MODE_SWITCHES} | effects.targets(
-    "and_ arange argmax argmin baddbmm bmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
-    "eq erf expand flip floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select "
-    "invert le linspace log log1p log_softmax logsigmoid logsumexp lt masked_fill max maximum meshgrid min minimum "
-    "mod movedim ne new_full norm or_ pixel_shuffle pixel_unshuffle reciprocal repeat reshape_as roll scatter_add "
-    "scatter_add_ sign sin squeeze type_as unbind unflatten unfold unsqueeze view_as where "
+    "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
+    "eq erf floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select "
+    "invert le linspace log_softmax logsigmoid logsumexp lt masked_fill max maximum meshgrid min minimum "
+    "mod ne new_full norm or_ pixel_unshuffle reciprocal repeat reshape_as scatter_add "
+    "scatter_add_ sign sin unbind unfold view_as where "
     "binary_cross_entropy binary_cross_entropy_with_logits cosine_similarity huber_loss kl_div l1_loss mse_loss "
     "nll_loss smooth_l1_loss"
 )

@@ -40,6 +40,11 @@ def conv_transpose1d(
     return y.squeeze(2)
 
 
+def add_bias(output: Tensor, bias: Tensor) -> Tensor:
+    """To a convolution's output, as PyTorch does after cuDNN."""
+    return output + bias.to(output.dtype).view(-1, *[1] * (output.dim() - 2))
+
+
 def repeat_pixels(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
     """Nearest-neighbour `F.interpolate` in the input's own dtype. Autocast would run it in float32."""
     with torch.autocast(input.device.type, enabled=False):

@@ -42,6 +42,24 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settin
     return _inductor.compile(graph, inputs, settings)
 
 
+def compile_without_gradients(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+    """For fixed shapes and one or two kernels, which do not repay a pool of workers or a search of tile sizes."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # Without a `ShapeEnv`, Inductor would not use its cache on disk.
+    mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
+    settings = {
+        "compile_threads": 1,
+        "triton.autotune_pointwise": False,
+        "triton.cudagraphs": False,
+        "comprehensive_padding": False,
+    }
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return compile_with_inductor(graph, fakes, settings)
+
+
 def keeping_saved_tensors() -> contextlib.AbstractContextManager:
     """A backward pass compiled inside may not overwrite its saved tensors, and so can run with `retain_graph`."""
     from unittest import mock

@@ -25,14 +25,14 @@ def store_in_half(graph: Graph) -> None:
         if node.target in CATS:
             for value in filter(effects.is_tensor, node.all_input_nodes):
                 if example_value(value).dtype != dtype:
-                    node.replace_input_with(value, _cast(value, dtype, node))
+                    node.replace_input_with(value, cast(value, dtype, node))
         elif _repeats_pixels(node, dtype):
             node.target = library.repeat_pixels
         else:
             if len(users) > 1 or users[0].target in CATS:
-                cast = _cast(node, dtype, node.next)
+                narrow = cast(node, dtype, node.next)
                 for user in users:
-                    user.replace_input_with(node, cast)
+                    user.replace_input_with(node, narrow)
             continue
         _narrow(node, node, dtype)
 
@@ -52,11 +52,11 @@ def _common_cast(node: Node, halves: dict[Node, torch.dtype], hazards: Hazards) 
     users = _readers(node)
     if "out" in node.kwargs or not may_share_cast(node):
         return None
-    dtypes = {halves.get(user) if user.target in CATS else _cast_by(user) for user in users}
+    dtypes = {halves.get(user) if user.target in CATS else cast_by(user) for user in users}
     return dtypes.pop() if len(dtypes) == 1 and hazards.can_wait(node, max(users), [node]) else None
 
 
-def _cast_by(user: Node) -> torch.dtype | None:
+def cast_by(user: Node) -> torch.dtype | None:
     """A product with a float32 operand and a half-precision result runs under autocast."""
     is_product = user.target in effects.PRODUCTS and effects.is_fresh(user) and not fusion_at(user)
     return example_value(user).dtype if is_product and example_value(user).element_size() == 2 else None
@@ -69,11 +69,11 @@ def _repeats_pixels(node: Node, dtype: torch.dtype) -> bool:
     return argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact")
 
 
-def _cast(value: Node, dtype: torch.dtype, before: Node) -> Node:
+def cast(value: Node, dtype: torch.dtype, before: Node) -> Node:
     with value.graph.inserting_before(before):
-        cast = value.graph.call_method("to", (value, dtype))
-    _narrow(cast, value, dtype)
-    return cast
+        node = value.graph.call_method("to", (value, dtype))
+    _narrow(node, value, dtype)
+    return node
 
 
 def _narrow(node: Node, like: Node, dtype: torch.dtype) -> None:

@@ -131,9 +131,8 @@ def _keeps_layout(node: Node, rank: int) -> bool:
         return target is (F.max_pool1d, F.max_pool2d, F.max_pool3d)[rank - 3]
     if target is F.avg_pool2d:  # With padding, PyTorch's channels-last backward on CUDA is wrong up to torch 2.13.
         return rank == 4 and argument(node, 3, "padding", 0) in (0, (0, 0), [0, 0])
-    if target in (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d):
-        is_batch = target is (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)[rank - 3]
-        return is_batch and math.prod(examples.shape(node)[2:]) == 1
+    if target in (getattr(F, f"adaptive_{kind}_pool{rank - 2}d") for kind in ("avg", "max")):
+        return math.prod(examples.shape(node)[2:]) == 1
     if target in (F.interpolate, library.repeat_pixels):
         simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
         return rank == 4 and simple and not argument(node, 6, "antialias")

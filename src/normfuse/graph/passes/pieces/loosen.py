@@ -1,0 +1,82 @@
+"""Spells out what a piece could take from its neighbours: a convolution's bias, a product's cast, a write in place."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.fx import Graph, Node
+
+from normfuse.graph import effects
+from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.layout import examples, precision, rules
+from normfuse.ops.layout import library
+from normfuse.runtime.compat.fx import example_value, set_example_value
+
+Undo = dict[Node, Callable[[], None]]
+"""For each new or changed node, what takes that back if no piece wants it."""
+
+
+def loosen(graph: Graph) -> Undo:
+    undo: Undo = {}
+    hazards = Hazards(graph)
+    for node in list(graph.nodes):
+        if _may_be_out_of_place(node, hazards):
+            undo[node] = functools.partial(_set_call, node, node.target, node.args, node.kwargs)
+            _set_call(node, *effects.out_of_place(node))
+    hazards = Hazards(graph)
+    for node in list(graph.nodes):
+        if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
+            undo |= _spell_casts(node, hazards)
+    for conv in filter(None, map(rules.read_convolution, list(graph.nodes))):
+        if conv.bias is not None and conv.node.args[2:3] == (conv.bias,):
+            undo |= _spell_bias(conv.node, conv.bias)
+    return undo
+
+
+def _set_call(node: Node, target: object, args: tuple, kwargs: dict) -> None:
+    node.target, node.args, node.kwargs = target, args, kwargs  # type: ignore[assignment]
+
+
+def _may_be_out_of_place(node: Node, hazards: Hazards) -> bool:
+    """Whether it overwrites new memory that nothing else reads, and has the dtype that a new result would."""
+    base = effects.overwritten(node)
+    if base is None or not effects.is_fresh(base) or list(base.users) != [node] or hazards.has_barrier(base, node):
+        return False
+    dtypes = [example_value(value).dtype for value in node.all_input_nodes if effects.is_tensor(value)]
+    return functools.reduce(torch.promote_types, dtypes) == dtypes[0] and effects.name(node) not in (
+        "bernoulli_",
+        "copy_",
+    )
+
+
+def _spell_casts(value: Node, hazards: Hazards) -> Undo:
+    undo: Undo = {}
+    casts: dict[torch.dtype, Node] = {}
+    for user in list(value.users) if precision.may_share_cast(value) else ():
+        if (dtype := precision.cast_by(user)) and hazards.can_wait(value, user, [value]):
+            if dtype not in casts:
+                casts[dtype] = precision.cast(value, dtype, value.next)
+                undo[casts[dtype]] = functools.partial(_bypass, casts[dtype])
+            user.replace_input_with(value, casts[dtype])
+    return undo
+
+
+def _spell_bias(conv: Node, bias: Node) -> Undo:
+    users = list(conv.users)
+    with conv.graph.inserting_after(conv):
+        added = conv.graph.call_function(library.add_bias, (conv, bias))
+    set_example_value(added, example_value(conv))
+    conv.update_arg(2, None)
+    for user in users:
+        user.replace_input_with(conv, added)
+
+    def restore() -> None:
+        conv.update_arg(2, added.args[1])
+        _bypass(added)
+
+    return {added: restore}
+
+
+def _bypass(node: Node) -> None:
+    node.replace_all_uses_with(node.all_input_nodes[0])
+    node.graph.erase_node(node)

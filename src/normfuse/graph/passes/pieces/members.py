@@ -1,0 +1,89 @@
+"""The nodes that may be part of a piece. They draw no random numbers, and write to nothing."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from normfuse.graph import effects
+from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.layout.roles import CATS, argument
+from normfuse.ops.activations import SPELLINGS
+from normfuse.ops.layout import library
+from normfuse.runtime.compat.fx import example_value, is_plain
+
+POOLS = effects.targets("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_max_pool1d adaptive_max_pool2d")
+UPSAMPLING = {F.interpolate, library.repeat_pixels}
+_COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, library.add_bias} | effects.targets(
+    "add sub mul div truediv neg abs exp log log1p pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish "
+    "softplus clamp clip prelu lerp stack clone sum mean softmax layer_norm pad pixel_shuffle flip roll"
+)
+_CASTS = effects.targets("to float half bfloat16 type_as")
+_VIEWS = effects.targets(
+    "view reshape flatten unflatten permute transpose movedim squeeze unsqueeze expand chunk split narrow"
+)
+
+
+def computes(node: Node) -> bool:
+    """Whether it may be in a piece, and returns new memory."""
+    if not (examples.is_floating(node) and _has_plain_inputs(node)):
+        return False
+    if node.target in _CASTS or node.target == "contiguous":
+        return _copies(node)
+    if node.target in UPSAMPLING:
+        mode = argument(node, 3, "mode", "nearest")
+        if mode not in ("nearest", "bilinear") or argument(node, 6, "antialias") or len(examples.shape(node)) != 4:
+            return False
+    if node.target in (F.adaptive_max_pool1d, F.adaptive_max_pool2d) and math.prod(examples.shape(node)[2:]) > 1:
+        return False
+    if effects.name(node) == "pad":
+        return argument(node, 2, "mode", "constant") == "constant"
+    return node.target in _COMPUTING and effects.is_fresh(node) and "rounding_mode" not in node.kwargs
+
+
+def views(node: Node) -> bool:
+    """Whether it may be in a piece, and may return its input's memory."""
+    first: Any = node.args[0] if effects.is_call(node) and node.args else None
+    if node.target is operator.getitem and not effects.is_tensor(first):
+        return isinstance(first, Node) and views(first) and effects.is_tensor(node)
+    if not (examples.is_floating(first) and _has_plain_inputs(node)) or effects.overwritten(node):
+        return False
+    if node.target is operator.getitem:
+        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        return all(index is None or index is Ellipsis or type(index) in (int, slice) for index in indices)
+    if node.target is F.dropout:
+        return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
+    if node.target in _CASTS or node.target == "contiguous":
+        return examples.is_floating(node) and not _copies(node)
+    return node.target in _VIEWS and (
+        not effects.is_tensor(node) or example_value(node).dtype == example_value(first).dtype
+    )
+
+
+def rounds(node: Node) -> bool:
+    """Whether it casts to fewer bits. Inductor would skip that for a user in the same kernel."""
+    source: Any = node.args[0] if node.target in _CASTS else node
+    return (
+        source is not node
+        and _copies(node)
+        and example_value(node).dtype.itemsize <= example_value(source).dtype.itemsize
+    )
+
+
+def _copies(node: Node) -> bool:
+    source = example_value(node.all_input_nodes[0])
+    if node.target == "contiguous":
+        return examples.strides(node) != examples.strides(node.all_input_nodes[0])
+    return example_value(node).dtype != source.dtype
+
+
+def _has_plain_inputs(node: Node) -> bool:
+    """Integers, and tensors on its own device."""
+    values = [example_value(value) for value in node.all_input_nodes]
+    tensors = [value for value in (*values, example_value(node)) if isinstance(value, torch.Tensor)]
+    plain = all(is_plain(tensor) and not tensor.is_complex() for tensor in tensors)
+    known = all(isinstance(value, torch.Tensor | torch.SymInt | int) for value in values)
+    return effects.is_call(node) and bool(values) and known and plain and len({t.device for t in tensors}) == 1
