@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
+from normfuse.graph import passes
 from normfuse.graph.passes.pieces import worth
 from normfuse.ops import pieces
 from normfuse.ops.pieces import decompositions
@@ -258,20 +259,14 @@ def test_a_piece_is_replayed(request, replays, traces):
 
 @pytest.mark.parametrize(("side", "expected"), [(8, 0), (256, 1)])
 def test_only_large_pieces_are_worth_the_wait(monkeypatch, side, expected):
-    from normfuse.graph import passes
-
     def backend(module, inputs):
         passes.rewrite(module, inductor=None)
-        found.extend(node for node in module.graph.nodes if "piece" in node.meta)
-        return module.forward
+        count = sum("piece" in node.meta for node in module.graph.nodes)
+        return lambda *_: [torch.tensor(count)]
 
-    found = []
-    monkeypatch.setattr(worth, "DEVICES", ("meta",))
-    model = nn.Sequential(
-        nn.Conv2d(64, 64, 1, bias=False), nn.Upsample(scale_factor=2), nn.Conv2d(64, 4, 1, bias=False)
-    )
-    torch.compile(model.to("meta"), backend=backend, dynamic=False)(torch.empty(8, 64, side, side, device="meta"))
-    assert len(found) == expected
+    monkeypatch.setattr(worth, "DEVICES", ("cpu",))
+    model = nn.Sequential(nn.Conv2d(1, 64, 1, bias=False), nn.Upsample(scale_factor=2), nn.Conv2d(64, 4, 1, bias=False))
+    assert torch.compile(model, backend=backend, dynamic=False)(torch.zeros(8, 1, side, side)) == expected
 
 
 @given(st.tuples(*[st.integers(1, 12)] * 2), st.tuples(*[st.integers(1, 40)] * 2), st.booleans(), st.floats(1, 4))
@@ -292,7 +287,6 @@ model = normfuse.fuse(torch.nn.Sequential(torch.nn.Tanh(), torch.nn.SiLU()), ind
 model(torch.ones(8, device="{DEVICE}"))
 print(*sorted(name for name in torch._dynamo.utils.counters["inductor"] if name.startswith("fxgraph_cache")))
 """)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-        results = [run_python(tmp_path / "run.py") for _ in range(2)]
+    kept = {name: value for name, value in os.environ.items() if name in ("TRITON_INTERPRET", "NORMFUSE_BACKEND")}
+    results = [run_python(tmp_path / "run.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path), **kept) for _ in range(2)]
     assert [result.stdout.strip() for result in results] == ["fxgraph_cache_miss", "fxgraph_cache_hit"], results

@@ -84,6 +84,7 @@ def replace_broadcasts(graph: Graph) -> None:
 
 def _unpacked(pair: Node, *likes: Node) -> list[Node]:
     """Nodes for the two results of `pair`, which have the example values of `likes`."""
+    pair.meta["is pair"] = True  # Its own example is that of one result.
     with pair.graph.inserting_after(pair):
         items = [pair.graph.call_function(operator.getitem, (pair, index)) for index in range(2)]
     for item, like in zip(items, likes, strict=True):

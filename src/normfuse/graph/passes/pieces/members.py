@@ -49,7 +49,11 @@ def views(node: Node) -> bool:
     first: Any = node.args[0] if effects.is_call(node) and node.args else None
     if node.target is operator.getitem and not effects.is_tensor(first):
         return isinstance(first, Node) and views(first) and effects.is_tensor(node)
-    if not (examples.is_floating(first) and _has_plain_inputs(node)) or effects.overwritten(node):
+    if (
+        not (examples.is_floating(first) and _has_plain_inputs(node))
+        or effects.overwritten(node)
+        or "is pair" in first.meta
+    ):
         return False
     if node.target is operator.getitem:
         indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
