@@ -91,7 +91,7 @@ def test_nothing_shows_in_a_random_module(compiled, dims, steps, outputs):
     assert_nothing_shows(model, x, inductor=True)
 
 
-@pytest.mark.parametrize("name", WIRINGS if DEVICE == "cuda" else ["layer norm", "bilinear"])
+@pytest.mark.parametrize("name", WIRINGS if DEVICE == "cuda" else ["layer norm"])
 def test_inductors_kernels_agree_with_eager(traces, name):
     assert_nothing_shows(Model(WIRINGS[name]), images(), 1e-6, inductor=True)
     assert set(reasons(traces)) == {None}

@@ -1,5 +1,6 @@
 """Norms are fused however a script reaches them, and `status` says what became of each region."""
 
+import contextlib
 import copy
 import io
 import logging
@@ -16,6 +17,7 @@ from torch import nn
 import normfuse
 from normfuse.graph.capture import idle, install, trial
 from normfuse.graph.capture.runner import Runner
+from normfuse.runtime import progress
 from normfuse.runtime.launch import Launch
 
 
@@ -222,3 +224,16 @@ def test_a_region_steps_aside_where_eager_is_faster(
     tried = gpu_share == 1 and not deterministic
     assert history[trial.PATIENCE + 2 :] == ("eeffeeff" if tried else "f" * 8) + "fe"[steps_aside] * 6 + "f"
     assert ("eager took 70% of the fused time" in statuses[-2]) == steps_aside
+
+
+@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 600, False), (False, 0, False)])
+def test_a_long_first_call_shows_a_line_on_a_terminal(monkeypatch, terminal, delay, shown):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", delay)
+    monkeypatch.setenv("TERM", "xterm")
+    model, texts = pair(Model(two_blocks))[0], []
+    for _ in range(2):
+        with contextlib.redirect_stderr(io.StringIO()) as stream:
+            stream.isatty = lambda: terminal
+            model(batch())
+        texts.append(stream.getvalue())
+    assert ("normfuse is compiling" in texts[0]) == bool(texts[0]) == shown and not texts[1]

@@ -1,5 +1,6 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -22,7 +23,7 @@ from normfuse.graph.passes.checkpoints import LeaveAlone
 from normfuse.graph.replay import eligibility
 from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
 from normfuse.ops.chain.modules import capturable_forward
-from normfuse.runtime import cuda_graphs, launch
+from normfuse.runtime import cuda_graphs, launch, progress
 from normfuse.runtime.compat import dynamo
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 
@@ -61,6 +62,7 @@ class _Call:
         self.training = model is not None and model.training
         self.model, self.refresh = model, refresh
         self.traced = False
+        self.progress: contextlib.ExitStack | None = None
         self.failure: Exception | None = None
         self.broken: set[dynamo.Place] = set()
         self.operators = 0
@@ -126,6 +128,8 @@ class Runner:
         try:
             result = (self._captured or self._capture())(model, args, kwargs)
         finally:
+            if call.progress is not None:
+                call.progress.close()
             failure, call.failure, call.model, call.refresh = call.failure, None, None, None
         # The input was good, so any failure was the trace's own.
         self._broken |= call.broken
@@ -207,6 +211,9 @@ class Runner:
         if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
             return dynamo.PASS if in_pieces else dynamo.PLAIN
         call.operators = 0
+        if call.progress is None and call.model is not None:
+            call.progress = contextlib.ExitStack()
+            call.progress.enter_context(progress.compiling())
         self._methods.add(model)
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normfuse.ops.pieces.plan import Plan
 from normfuse.ops.pieces.split import Unsuitable
-from normfuse.runtime import backend, cuda_graphs
+from normfuse.runtime import backend, cuda_graphs, progress
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.plans import PlanCache, signature
 
@@ -81,7 +81,8 @@ class Piece:
 
     def _compile(self, arguments: tuple) -> Plan | str:
         try:
-            return Plan(self._body, arguments, self._exposed)
+            with progress.compiling():
+                return Plan(self._body, arguments, self._exposed)
         except Unsuitable as reason:
             return str(reason)
         except Exception as error:  # Inductor, Triton and the C compiler each raise their own types.

@@ -52,7 +52,8 @@ class Split:
         self._forms = [(out.shape, out.dtype, out.device) for out in outputs]
         del outputs
         graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
-        placeholders, results = list(graph.find_nodes(op="placeholder")), list(graph.output_node().args[0])  # type: ignore[arg-type]
+        placeholders = graph.find_nodes(op="placeholder")
+        results: Any = graph.output_node().args[0]
         inputs, grads = placeholders[: len(tensors)], placeholders[len(tensors) :]
         outs, found = results[: len(self.strides)], results[len(self.strides) :]
         forward = _forward_nodes(outs)
@@ -176,7 +177,7 @@ def _to_save(
 
 def _is_statistic(node: Node) -> bool:
     """A pool's indices, or a layer norm's mean and deviation. Their derivatives are part of the main result's."""
-    return node.target is operator.getitem and node.args[1] != 0 and not _is_view(node)
+    return node.target is operator.getitem and bool(node.args[1]) and not _is_view(node)
 
 
 def _part(graph: Graph, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:

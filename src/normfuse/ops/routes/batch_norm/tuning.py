@@ -90,7 +90,9 @@ def _for_ragged(layout: Layout, itemsize: int, at_once: bool, cores: int) -> Sch
         both = _pass(layout, itemsize, 2, 4, True, programs=4 * cores)
         return Schedule(2, layout.vector, both, both)
     if layout.rows <= 1024:
-        whole = _pass(layout, itemsize, 1, 4, False, programs=1)
+        whole = _pass(
+            layout, itemsize, 1, 8 if layout.rows > 128 and layout.channels <= 2 * cores else 4, False, programs=1
+        )
     else:  # With many programs on a core, they hide each other's loads.
         whole = _pass(layout, itemsize, 2, 8, layout.channels <= 2 * cores, programs=1)
     return Schedule(1, layout.vector, whole, whole)
