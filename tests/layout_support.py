@@ -119,6 +119,7 @@ def observe(model, x, autocast=None):
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
     roots, seen = [out for out in outputs if out.requires_grad], {}
     named = [*model.named_parameters(), ("input", given), *((f"output {n}", out) for n, out in enumerate(roots))]
+    assert all(root.grad_fn for root in roots)  # PyTorch crashes if it must renew a view's node to add a hook.
     hooks = [t.register_hook(lambda g, name=name: seen.update({name: g})) for name, t in named if t.requires_grad]
     torch.autograd.backward(roots, [randn(*out.shape, dtype=out.dtype) for out in roots])
     for hook in hooks:

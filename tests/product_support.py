@@ -44,7 +44,7 @@ def stock(x, matrix, offset, *norm, **geometry):
 
 def compare(
     tensors, launches, route, *, activation="relu", training=True, fork=False, autocast=None, frozen=(),
-    shortcut=None, mean_grad=0.0, grad_size=1.0, **geometry,
+    shortcut=None, mean_grad=0.0, grad_size=1.0, arrange_grad=None, **geometry,
 ):  # fmt: skip
     """`tensors` may have a "residual". `shortcut` is a second branch, which then takes the `geometry`."""
     tensors = tensors | {f"shortcut {name}": value for name, value in (shortcut or {}).items()}
@@ -82,6 +82,8 @@ def compare(
     for kink in KINKS.get(activation, []):
         smooth &= (z - kink).abs() > (0.1 if rounded.element_size() == 2 else 1e-3)
     grads = [((randn(*z.shape) + mean_grad) * grad_size * smooth).to(rounded.dtype) for _ in range(1 + fork)]
+
+    grads = list(map(arrange_grad, grads)) if arrange_grad else grads
 
     given = [*tensors.values(), *grads]
     before = [t.clone() for t in given]

@@ -11,6 +11,8 @@ import torch
 from support import run_python
 
 import normfuse
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
 from normfuse.ops.layout import weights
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast
@@ -32,6 +34,15 @@ def forked(*shape):
     x, residual = empty(*shape), empty(*shape)
     outputs = batch_norm_support.forked(x, None, None, None, None, True, 0.1, 1e-5, "silu", residual)
     return outputs[0] + outputs[1]
+
+
+def dense_layer(channels, wider):
+    """It reads a slice, knows most of its moments, and adds a slice to its input's gradient."""
+    x = empty(64, wider, 28, 28, channels_last=True).detach()[:, :channels].requires_grad_()
+    spec = ChainSpec(Norm("batch", True), activation="relu", relays=True)
+    out, alias, _ = dispatch.run(spec, Operands(x, eps=1e-5, moments=torch.empty(4, channels - 32)))
+    torch.autograd.backward([out, alias], [torch.empty_like(out), x.detach()])
+    return out.detach()
 
 
 def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
@@ -69,6 +80,8 @@ VECTORIZED = [
     ),
     lambda: broadcast.scale(empty(8, 96, 28, 28, channels_last=True), empty(8, 96, 1, 1), False),
     lambda: convert(empty(8, 64, 56, 56, dtype=torch.float32), True, torch.bfloat16),
+    lambda: dense_layer(96, 256),
+    lambda: dense_layer(128, 160),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),

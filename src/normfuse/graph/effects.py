@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.fusion import is_fused
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import convert, library, weights
-from normfuse.ops.neighbours import broadcast, stem
+from normfuse.ops.neighbours import broadcast, join, stem
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
 
@@ -33,7 +33,8 @@ ARITHMETIC = targets("add sub mul")
 _IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
 _IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
 _FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS.keys() - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
-_FRESH |= {convert.convert, library.repeat_pixels, library.add_bias}
+_FRESH |= {convert.convert, library.repeat_pixels, library.add_bias, library.global_max_pool, library.max_pool_by_axis}
+_FRESH |= {join.allocate, join.join}
 _FRESH |= targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "
@@ -42,7 +43,7 @@ _FRESH |= targets(
     "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate log log1p pixel_shuffle "
     "flip roll bmm scaled_dot_product_attention"
 )
-_READ_ONLY = {getattr, weights.prepare, weights.attach} | targets(
+_READ_ONLY = {getattr, weights.prepare, weights.attach, join.place} | targets(
     "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "
     "dropout1d dropout2d dropout3d chunk split narrow detach expand expand_as type_as movedim squeeze "
     "unsqueeze unflatten"

@@ -1,12 +1,14 @@
 """A chain in a graph: one node, whose argument is the chain's `Operands`, and the spec that the passes refine."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from torch.fx import Graph, Node
 
 from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.runtime.compat.fx import example_value, set_example_value
 
 
 def unlowered(*operands: Operands) -> NoReturn:
@@ -55,6 +57,16 @@ def fusion_at(node: Any) -> Fusion | None:
 
 def fusions(graph: Graph) -> list[Fusion]:
     return [fusion for node in graph.nodes if (fusion := fusion_at(node))]
+
+
+def unpacked(call: Node, *likes: Node) -> list[Node]:
+    """Nodes for the results of `call`, which have the example values of `likes`."""
+    call.meta["is unpacked"] = True  # Its own example is that of one result.
+    with call.graph.inserting_after(call):
+        items = [call.graph.call_function(operator.getitem, (call, index)) for index in range(len(likes))]
+    for item, like in zip(items, likes, strict=True):
+        set_example_value(item, example_value(like))
+    return items
 
 
 def is_fused(node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from normfuse.graph.fusion import fusion_at
+from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout import convert, weights
-from normfuse.ops.neighbours import broadcast
+from normfuse.ops.neighbours import broadcast, join
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
@@ -68,22 +68,34 @@ def _described(node: Node) -> tuple[Any, ...]:
         is_parameter = isinstance(example, torch.nn.Parameter)
         return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
 
-    used = tuple(bool(user.users) for user in node.users if user.target is operator.getitem)
+    used = tuple(map(_gradient_width, node.users if "is unpacked" in node.meta else [node]))
     target = weights.rehearse if node.target is weights.prepare else node.target
     return target, map_arg(node.args, like), example_value(node).requires_grad, used
 
 
-def _run_blank(target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[bool, ...]) -> None:
+def _gradient_width(result: Node) -> int | None:
+    """The channels of the tensor of which its gradient is a slice: zero for a dense one, and None for no gradient."""
+    first, *others = result.users or [None]
+    return first and (example_value(first).shape[1] if not others and joins_channels(first) else 0)
+
+
+def _blank_gradient(like: Tensor, width: int) -> Tensor:
+    if not width:
+        return torch.zeros_like(like)
+    return join.allocate(like, width, like.dtype).zero_()[:, : like.shape[1]]
+
+
+def _run_blank(
+    target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[int | None, ...]
+) -> None:
     with torch.set_grad_enabled(differentiable):
         result = target(*map_aggregate(arguments, lambda value: value.new() if isinstance(value, _Like) else value))
     outputs = result if isinstance(result, tuple) else (result,)
     # Only our own nodes, and on this thread: autograd's thread would launch, and would tune the library's kernels.
     if backward := backward_of(node := outputs[0].grad_fn):
         with torch.no_grad():
-            grads = [
-                torch.zeros_like(out) if given else None
-                for out, given in zip(outputs, used if len(outputs) > 1 else [True], strict=True)
-            ]
+            pairs = [(out, width) for out, width in zip(outputs, used, strict=True) if out.grad_fn is node]
+            grads = [None if width is None else _blank_gradient(out, width) for out, width in pairs]
             backward(*grads)
             for shortcut in filter(None, (backward_of(other) for other, _ in node.next_functions)):
                 shortcut(grads[0])

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.fusion import fusions
-from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, neighbours, pieces, small_ops
+from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, joins, neighbours, pieces, small_ops
 from normfuse.graph.passes.layout import activations, padding, precision, weights
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec
@@ -22,6 +22,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     conv.absorb_convs,
     conv.absorb_shortcuts,
     conv.absorb_biases,
+    joins.join_in_place,
     neighbours.fork_results,
     neighbours.replace_broadcasts,
     weights.prepare_weights,
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
 LEFT_TO_A_COMPILER = {
     precision.store_in_half,
     activations.move_to_channels_last,
+    joins.join_in_place,
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,

@@ -1,6 +1,5 @@
 """Rewrites what stands next to a chain and that PyTorch runs slowly: a stem, a sum of gradients, a broadcast."""
 
-import operator
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,8 +8,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph import effects
 from normfuse.graph.effects import is_channels_last
-from normfuse.graph.fusion import fusion_at, fusions
+from normfuse.graph.fusion import fusion_at, fusions, unpacked
+from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.conv import read_conv
+from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast, stem
 from normfuse.runtime.compat.fx import example_value, set_example_value
@@ -45,51 +46,43 @@ def fork_results(graph: Graph) -> None:
     """Gives a result's last user a second alias, so that backward adds the two gradients inside the kernel.
 
     No user may write to the result, keep it or hook it, since each alias gets only part of the gradient. And each
-    must send back a dense gradient, or the copies would cost more than the add.
+    must send back a gradient that the kernel can read as it is, or the copies would cost more than the add.
     """
 
     def suits(user: Node) -> bool:
-        dense = user.target in _DENSE_GRADIENTS or fusion_at(user) is not None
+        dense = user.target in _DENSE_GRADIENTS or fusion_at(user) is not None or joins_channels(user)
         return dense and effects.is_fresh(user)
 
     for fusion in fusions(graph):
         node, users = fusion.node, sorted(fusion.node.users)
         if len(users) > 1 and example_value(node).requires_grad and all(map(suits, users)):
             fusion.update(fusion.spec._replace(fork=True))
-            first, second = _unpacked(node, node, node)
+            first, second = unpacked(node, node, node)
             for user in users:
                 user.replace_input_with(node, second if user is users[-1] else first)
 
 
 def replace_broadcasts(graph: Graph) -> None:
     """As with a fork, the readers of an alias must not write to it or keep it."""
+    hazards = Hazards(graph)
     for images in [fusion.node for fusion in fusions(graph) if is_channels_last(fusion.node)]:
-        first, *others = sorted(images.users) or [images]
-        kind = _match_average(first, images)
-        if kind and example_value(images).requires_grad and all(map(effects.is_fresh, others)):
-            with graph.inserting_before(first):
-                both = graph.call_function(broadcast.average, (images, kind))
-            set_example_value(both, example_value(first))
-            alias, mean = _unpacked(both, images, first)
-            first.replace_all_uses_with(mean)
-            graph.erase_node(first)
-            for user in others:
+        users = sorted(images.users)
+        pool = next((user for user in users if _match_average(user, images)), None)
+        only_read = all(map(effects.is_fresh, users))
+        if pool and only_read and example_value(images).requires_grad and not hazards.has_barrier(users[0], pool):
+            with graph.inserting_before(users[0]):
+                both = graph.call_function(broadcast.average, (images, _match_average(pool, images)))
+            set_example_value(both, example_value(pool))
+            alias, mean = unpacked(both, images, pool)
+            pool.replace_all_uses_with(mean)
+            graph.erase_node(pool)
+            for user in (user for user in users if user is not pool):
                 user.replace_input_with(images, alias)
             images = alias
         for user in list(images.users):
             if factor := _match_factor(user, images):
                 user.op, user.target = "call_function", broadcast.scale
                 user.args = (images, factor, user.args.index(factor) == 0)
-
-
-def _unpacked(pair: Node, *likes: Node) -> list[Node]:
-    """Nodes for the two results of `pair`, which have the example values of `likes`."""
-    pair.meta["is pair"] = True  # Its own example is that of one result.
-    with pair.graph.inserting_after(pair):
-        items = [pair.graph.call_function(operator.getitem, (pair, index)) for index in range(2)]
-    for item, like in zip(items, likes, strict=True):
-        set_example_value(item, example_value(like))
-    return items
 
 
 def _match_average(node: Node, images: Node) -> str | None:

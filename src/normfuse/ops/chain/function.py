@@ -39,7 +39,7 @@ def _made_ready(plan: Plan, t: Operands) -> Operands:
 
 
 def run(plan: Plan, given: Operands) -> Any:
-    """The output, or a fork's two. A deferred plan gives what `Plan.defer` does."""
+    """The output, a fork's two, or a relay's three. A deferred plan gives what `Plan.defer` does."""
     t, spec = given if plan.ready else _made_ready(plan, given), plan.spec
     if plan.differentiable:
         checks.saveable(t.x, t.residual if plan.saves_residual else None)
@@ -48,6 +48,10 @@ def run(plan: Plan, given: Operands) -> Any:
         saved = plan.forward(t)[1]
         out, deferred = plan.defer(t, saved)
         out = _apply((plan, t, (out, saved)), *t.inputs) if plan.differentiable else out, deferred
+    elif spec.relays:
+        out, (*kept, moments) = plan.forward(t)
+        out, alias = _apply((plan, t, (out, kept)), *t.inputs) if plan.differentiable else (out, None)
+        out = out, alias if plan.differentiable and t.x.requires_grad else given.x, moments
     elif plan.differentiable:
         out = _apply((plan, t, None), *t.inputs)
     else:
@@ -71,33 +75,36 @@ class FusedChain(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
         movable = tensors if has_saved_tensor_hooks() else (t.x, t.conv_weight)
-        ctx.call = plan, (*_NO_BUFFERS, *t.scalars, t.group, None), [v is not None and v.stride() for v in movable]
-        if not plan.spec.fork:
+        ctx.call = plan, (*_NO_BUFFERS, *t.scalars, t.group), [v is not None and v.stride() for v in movable]
+        if not (plan.spec.fork or plan.spec.relays):
             return out
-        # Two outputs on one memory: their gradients arrive apart, and the kernel adds them in registers.
+        # Two names for one memory: their gradients arrive apart, and the kernel adds them in registers.
         ctx.set_materialize_grads(False)
-        return out, out.detach()
+        return out, (out if plan.spec.fork else t.x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            grad, fork_grad = fork_grad, None
-        if grad is None:
-            return None, *Gradients()
         plan: Plan
         plan, others, strides = ctx.call
+        if grad is None and plan.spec.fork:
+            grad, fork_grad = fork_grad, None
+        if grad is None:
+            return None, *Gradients(fork_grad)
         tensors, needs = ctx.saved_tensors, Gradients._make(ctx.needs_input_grad[1:])
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
-        t, saved = Operands._make(tensors[:_INPUTS] + others), tensors[_INPUTS:]
+        t, saved = Operands(*tensors[:_INPUTS], *others), tensors[_INPUTS:]
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()
+            if fork_grad is not None and plan.spec.relays:
+                found = reference.backward(plan, grad, t, saved, needs)
+                return None, *found._replace(x=found.x + fork_grad)
             return None, *reference.backward(plan, grad if fork_grad is None else grad + fork_grad, t, saved, needs)
-        grad = conform(grad, plan.strides)
+        grad = plan.readable(grad)
         if fork_grad is not None:
-            fork_grad = conform(fork_grad, plan.strides)
+            fork_grad = plan.readable(fork_grad)
         elif needs.residual and plan.activation is None:
             return None, *plan.backward(grad, None, t, saved, needs._replace(residual=False))._replace(residual=grad)
         return None, *plan.backward(grad, fork_grad, t, saved, needs)

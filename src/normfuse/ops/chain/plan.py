@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
-from normfuse.ops.shared.memory import same_places
+from normfuse.ops.shared.memory import conform, row_pitch, same_places
 from normfuse.runtime.profiles import Profile
 
 Saved = tuple[Any, ...]
@@ -56,6 +56,8 @@ class Plan:
     """Of the saved tensor that holds the activation's mask, where a compiler must know it before the sizes."""
     ready = True
     """Whether the kernels can use every operand as it is."""
+    takes_slices = False
+    """Whether the output and its gradients may be slices of wider channels-last tensors."""
 
     def __init__(self, request: Request) -> None:
         """Only describes the call. It needs neither Triton nor the sizes as numbers."""
@@ -90,7 +92,7 @@ class Plan:
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        """The residual's gradient is asked for only where it is not `grad` itself."""
+        """`fork_grad` is the second result's. The residual's is asked for only where it is not `grad` itself."""
         raise NotImplementedError
 
     def mask(self, saved: Saved) -> Tensor | None:
@@ -117,6 +119,23 @@ class Plan:
             and same_places(self.shape, residual.stride(), self.strides)
         )
         return None if alike else "the residual differs in shape, dtype or strides"
+
+    def pitch(self, tensor: Tensor | None) -> int:
+        """For a tensor of the output's shape: the elements from row to row if it is such a slice, and else zero."""
+        if tensor is None or not self.takes_slices or tensor.stride() == self.strides:
+            return 0
+        pitch = row_pitch(tensor, self.strides)
+        wide = pitch and self.profile.needs_int64(tensor.numel() // tensor.shape[1] * pitch)
+        return 0 if wide else pitch
+
+    def readable(self, grad: Tensor) -> Tensor:
+        return grad if self.pitch(grad) else conform(grad, self.strides)
+
+    def destination(self, t: Operands) -> Tensor | None:
+        """The slice for the output, if there is one that the kernels can write to."""
+        given = t.destination
+        fits = given is not None and (given.shape, given.dtype, given.device) == (self.shape, self.dtype, self.device)
+        return given if fits and self.pitch(given) else None
 
     def new_output(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

@@ -54,6 +54,8 @@ class ChainSpec(NamedTuple):
     """A deferred chain takes its statistics and stops. The chain that adds it normalizes it in registers."""
     keeps_order: bool = False
     """Whether the output may order its dimensions as the norm's input does, where PyTorch's would not."""
+    relays: bool = False
+    """Whether an alias of `x` and its `moments` follow the output. Backward adds the alias's gradient to `x`'s."""
 
 
 class Operands(NamedTuple):
@@ -76,6 +78,10 @@ class Operands(NamedTuple):
     """A process group. A graph gives its name."""
     deferred: Any = None
     """What a deferred chain left for this one to add."""
+    destination: Any = None
+    """A slice of a concatenation's memory, to which the chain may write its output."""
+    moments: Any = None
+    """Of as many of `x`'s first channels as it has columns, from a chain that relayed them."""
 
     @property
     def inputs(self) -> tuple[Any, ...]:

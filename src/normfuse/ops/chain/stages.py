@@ -89,12 +89,16 @@ def _input_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
     return out
 
 
+def _relay(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    return rest(t), t.x, t.x.new_empty((4, 0))
+
+
 def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    return _forked(spec, F.max_pool2d(rest(t), *spec.pool or ()))
+    return _forked(spec, F.max_pool2d(rest(t._replace(destination=None)), *spec.pool or ()))
 
 
 def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    y = rest(t._replace(residual=None))
+    y = rest(t._replace(residual=None, destination=None))
     return _forked(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.slope))
 
 
@@ -108,6 +112,7 @@ def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
 
 
 STAGES = (
+    Stage("relay", lambda s: s.relays, lambda s: s._replace(relays=False), _relay),
     Stage(
         "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)), _average
     ),

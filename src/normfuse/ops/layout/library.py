@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse.ops.layout.convert import convert
+from normfuse.runtime.compat.modes import is_traced
+
 
 def _with_height(value: Any, height: int) -> Any:
     return value if isinstance(value, str) else (height, *(value if isinstance(value, tuple | list) else [value]))
@@ -43,6 +46,18 @@ def conv_transpose1d(
 def add_bias(output: Tensor, bias: Tensor) -> Tensor:
     """To a convolution's output, as PyTorch does after cuDNN."""
     return output + bias.to(output.dtype).view(-1, *[1] * (output.dim() - 2))
+
+
+def global_max_pool(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    """Of a channels-last tensor. Inductor is fast on that, but PyTorch's kernel needs a contiguous copy."""
+    pool = getattr(F, f"adaptive_max_pool{input.dim() - 2}d")
+    return pool(input if is_traced() else convert(input, False), *arguments, **named)
+
+
+def max_pool_by_axis(input: Tensor, size: tuple[int, int], padding: tuple[int, int]) -> Tensor:
+    """`F.max_pool2d` with stride 1, along rows and then columns. Each window picks the same pixel."""
+    rows = F.max_pool2d(input, (1, size[1]), 1, (0, padding[1]))
+    return F.max_pool2d(rows, (size[0], 1), 1, (padding[0], 0))
 
 
 def repeat_pixels(input: Tensor, *arguments: Any, **named: Any) -> Tensor:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+VECTOR = 8
+"""The channels of a slice that kernels address in place are a multiple of this."""
+
 
 def cdiv(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
@@ -40,6 +43,20 @@ def same_places(shape: Sequence[int], strides: Sequence[int], others: Sequence[i
 
 def is_dense(tensor: Tensor) -> bool:
     return same_places(tensor.shape, tensor.stride(), dense_strides(tensor.shape, tensor.stride()))
+
+
+def row_pitch(tensor: Tensor, strides: Sequence[int]) -> int:
+    """The width of a tensor of which this is a slice of channels, in whole vectors; zero if it is none.
+
+    `strides` are dense ones for the slice. Both must have the channels innermost, and the rest in the same order.
+    """
+    channels = tensor.shape[1]
+    if channels % VECTOR or tensor.stride(1) != 1 or strides[1] != 1 or tensor.is_neg():
+        return 0
+    others = [dim for dim, size in enumerate(tensor.shape) if dim != 1 and size > 1]
+    pitch = min(map(tensor.stride, others), default=0)
+    alike = all(tensor.stride(dim) * channels == strides[dim] * pitch for dim in others)
+    return pitch if alike and pitch > channels and pitch % VECTOR == 0 else 0
 
 
 def extent(tensor: Tensor) -> int:
@@ -82,25 +99,22 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     actual = tensor.stride()
     if (actual == strides or same_places(tensor.shape, actual, strides)) and not tensor.is_neg():
         return tensor
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    if not _is_slice_of_rows(tensor, strides):
-        return copy.copy_(tensor)
-    # PyTorch copies a tensor with gaps element by element, so give it elements of 16 bytes.
-    copy.movedim(1, -1).view(torch.complex128).copy_(tensor.movedim(1, -1).view(torch.complex128))
-    return copy
+    return copy_into(torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device), tensor)
 
 
-def _is_slice_of_rows(tensor: Tensor, strides: tuple[int, ...]) -> bool:
-    """Whether these are some channels of a large channels-last tensor, as in the gradient of a `cat`."""
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
+    """For one shape and dtype. PyTorch copies around gaps element by element, so it gets elements of 16 bytes."""
+    if not (_has_wide_rows(source) and _has_wide_rows(target)):
+        return target.copy_(source)
+    target.movedim(1, -1).view(torch.complex128).copy_(source.movedim(1, -1).view(torch.complex128))
+    return target
+
+
+def _has_wide_rows(tensor: Tensor) -> bool:
+    """Whether it is large and channels-last, and all its rows are aligned."""
     if type(tensor) is not Tensor or tensor.nbytes < 1 << 20 or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
-    if (
-        tensor.dim() < 2
-        or tensor.stride(1) != 1
-        or strides[1] != 1
-        or tensor.is_neg()
-        or tensor.device.type not in ("cuda", "cpu")
-    ):
+    if tensor.dim() < 2 or tensor.stride(1) != 1 or tensor.is_neg() or tensor.device.type not in ("cuda", "cpu"):
         return False
-    steps = (tensor.shape[1], tensor.storage_offset(), tensor.stride(0), strides[0], *tensor.stride()[2:], *strides[2:])
+    steps = (tensor.shape[1], tensor.storage_offset(), tensor.stride(0), *tensor.stride()[2:])
     return math.gcd(16, tensor.data_ptr(), *(step * tensor.element_size() for step in steps)) == 16

@@ -22,6 +22,7 @@ from normfuse.runtime.compat.fx import example_value
 
 _ALIASING = (Kind.WRITES, Kind.VIEWS)
 _AS_IMAGES: dict[Any, Any] = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
+_MAX_POOLS = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
 _ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
 
 Roles = dict[Node, Role]
@@ -163,6 +164,8 @@ def _move(node: Node, kind: Kind) -> Node:
         examples.restyle(node, example_value(node), True)
     if kind is Kind.CONVOLVES:
         node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
+    if node.target in _MAX_POOLS:
+        node.target = library.global_max_pool
     if (fusion := fusion_at(node)) and len(examples.shape(node)) == 3:
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

@@ -1,14 +1,19 @@
-"""Spells out what a piece could take from its neighbours: a convolution's bias, a product's cast, a write in place."""
+"""Spells out what a piece could take from its neighbours: a convolution's bias, a product's cast, a write in place.
+
+A max-pool with a large sliding window becomes two, which Inductor compiles and runs many times faster.
+"""
 
 import functools
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples, precision, rules
+from normfuse.graph.passes.layout.roles import argument
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
@@ -23,6 +28,9 @@ def loosen(graph: Graph) -> Undo:
         if _may_be_out_of_place(node, hazards):
             undo[node] = functools.partial(_set_call, node, node.target, node.args, node.kwargs)
             _set_call(node, *effects.out_of_place(node))
+        elif window := _sliding_window(node):
+            undo[node] = functools.partial(_set_call, node, node.target, node.args, node.kwargs)
+            _set_call(node, library.max_pool_by_axis, (node.args[0], *window), {})
     hazards = Hazards(graph)
     for node in list(graph.nodes):
         if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
@@ -47,6 +55,16 @@ def _may_be_out_of_place(node: Node, hazards: Hazards) -> bool:
         "bernoulli_",
         "copy_",
     )
+
+
+def _sliding_window(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The size and padding of a 2-D max-pool with stride 1."""
+    if node.target is not F.max_pool2d or not effects.is_tensor(node) or node.all_input_nodes != list(node.args[:1]):
+        return None
+    given = (("kernel_size", None), ("stride", None), ("padding", 0), ("dilation", 1))
+    values = (argument(node, position, *named) for position, named in enumerate(given, 1))
+    size, stride, padding, dilation = ((tuple(v) * 2)[:2] if isinstance(v, tuple | list) else (v, v) for v in values)
+    return (size, padding) if stride == dilation == (1, 1) and min(size) > 2 else None
 
 
 def _spell_casts(value: Node, hazards: Hazards) -> Undo:

@@ -16,6 +16,7 @@ from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, is_plain
 
 POOLS = effects.targets("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_max_pool1d adaptive_max_pool2d")
+POOLS |= {library.global_max_pool, library.max_pool_by_axis}
 UPSAMPLING = {F.interpolate, library.repeat_pixels}
 _COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, library.add_bias} | effects.targets(
     "add sub mul div truediv neg abs exp log log1p pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish "
@@ -39,6 +40,8 @@ def computes(node: Node) -> bool:
             return False
     if node.target in (F.adaptive_max_pool1d, F.adaptive_max_pool2d) and math.prod(examples.shape(node)[2:]) > 1:
         return False
+    if node.target is library.global_max_pool:
+        return len(examples.shape(node)) < 5
     if effects.name(node) == "pad":
         return argument(node, 2, "mode", "constant") == "constant"
     return node.target in _COMPUTING and effects.is_fresh(node) and "rounding_mode" not in node.kwargs
@@ -52,7 +55,7 @@ def views(node: Node) -> bool:
     if (
         not (examples.is_floating(first) and _has_plain_inputs(node))
         or effects.overwritten(node)
-        or "is pair" in first.meta
+        or "is unpacked" in first.meta
     ):
         return False
     if node.target is operator.getitem:

@@ -3,13 +3,24 @@
 A kernel gets its per-channel numbers from the data, or from the `partials` of an earlier launch. It then stores them
 in `merged` for a later launch, or applies them to the data. Which pointers are None decides, so the same code serves
 routes of one, two and three launches. The apply pass walks backwards, because the end of the data is still in L2.
+
+A tensor with a gap, which is None for a dense one, is a slice of a wider channels-last tensor.
 """
 
 import triton
 import triton.language as tl
 
 from normfuse.ops.activations.kernels import activate, gradient, masked_gradient, passes_gradient
-from normfuse.ops.routes.batch_norm.kernels_layout import is_own, locate, row_starts, spread, spread_bits, store_own
+from normfuse.ops.routes.batch_norm.kernels_layout import (
+    is_own,
+    locate,
+    pixels,
+    row_starts,
+    spread,
+    spread_bits,
+    store_own,
+    with_gaps,
+)
 from normfuse.ops.routes.batch_norm.kernels_statistics import (
     add_vectors,
     choose_pivot,
@@ -46,12 +57,14 @@ _SIZES = [
     "reach",
     "step",
     "sample",
+    "x_gap",
 ]
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "out_gap", "known"])
 def forward_kernel(
     x: tl.tensor,
+    earlier: tl.tensor,
     partials: tl.tensor,
     merged: tl.tensor,
     residual: tl.tensor,
@@ -80,6 +93,9 @@ def forward_kernel(
     reach: tl.tensor,
     step: tl.tensor,
     sample: tl.tensor,
+    x_gap: tl.tensor,
+    out_gap: tl.tensor,
+    known: tl.tensor,
     TRAINING: tl.constexpr,
     RANKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -96,6 +112,7 @@ def forward_kernel(
     """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual.
 
     With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
+    `earlier` has the merged moments of the first `known` channels, and `partials` then only those of the others.
     """
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
@@ -119,6 +136,14 @@ def forward_kernel(
         invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
     elif FINALIZED:
         mean = load(partials + channels, channel, live, DOUBLE)
+    elif earlier is not None:
+        old, new = channel < known, live & (channel >= known)
+        count, mean, m2 = merge_partials(
+            partials, depth, channel - known, new, channels - known, eps, False, BLOCK_DEPTH, DOUBLE
+        )
+        count = tl.where(old, load(earlier, channel, old, DOUBLE), count)
+        mean = tl.where(old, load(earlier + known, channel, old, DOUBLE), mean)
+        m2 = tl.where(old, load(earlier + 2 * known, channel, old, DOUBLE), m2)
     elif partials is not None:
         GATHERED: tl.constexpr = RANKS and merged is None
         count, mean, m2 = merge_partials(partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE)
@@ -135,7 +160,8 @@ def forward_kernel(
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-            value = load(x, offsets, mask, DOUBLE) - pivot
+            pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
+            value = load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - pivot
             if LAYOUT == "ragged":
                 count, mean, m2 = add_vectors(count, mean, m2, value, is_own(own, VECTOR), size)
             else:
@@ -202,12 +228,13 @@ def forward_kernel(
         for tile in tl.range(begin, end, step, num_stages=STAGES):
             start, exists, byte, own, size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-            z = tl.fma(load(x, offsets, mask, DOUBLE) - mean, scale, beta)
+            pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
+            z = tl.fma(load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - mean, scale, beta)
             if shortcut is not None:
                 z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:
                 z += load(residual, offsets, mask, DOUBLE)
-            store_own(out, offsets, activate(z, leak, ACTIVATION), mask, own, LAYOUT)
+            store_own(out, with_gaps(offsets, pixel, out_gap, VECTOR), activate(z, leak, ACTIVATION), mask, own, LAYOUT)
             if mask_bits is not None:
                 bit_offsets, bit_mask = spread_bits(byte, exists, room, BLOCK_COLUMNS // VECTOR)
                 tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
@@ -228,19 +255,22 @@ def _load_gradient(
     packed: tl.tensor,
     place: tl.tuple,
     numbers: tl.tuple,
+    x_gap: tl.tensor,
+    grad_gap: tl.tensor,
+    fork_gap: tl.tensor,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tuple:
     """For one tile: the gradient before the activation, `x - mean`, and the offsets and mask."""
-    start, exists, room = place
+    start, exists, room, pixel = place
     mean, scale, beta, leak = numbers
     offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-    dz = load(grad, offsets, mask, DOUBLE)
+    dz = load(grad, with_gaps(offsets, pixel, grad_gap, VECTOR), mask, DOUBLE)
     if fork_grad is not None:
-        dz += load(fork_grad, offsets, mask, DOUBLE)
-    centred = load(x, offsets, mask, DOUBLE) - mean
+        dz += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
+    centred = load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - mean
     if packed is not None:
         dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
     else:
@@ -251,7 +281,7 @@ def _load_gradient(
     return dz, centred, offsets, mask
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "grad_gap", "fork_gap"])
 def backward_kernel(
     grad: tl.tensor,
     fork_grad: tl.tensor,
@@ -282,6 +312,10 @@ def backward_kernel(
     reach: tl.tensor,
     step: tl.tensor,
     sample: tl.tensor,
+    x_gap: tl.tensor,
+    grad_gap: tl.tensor,
+    fork_gap: tl.tensor,
+    RELAYS: tl.constexpr,
     TRAINING: tl.constexpr,
     RANKS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -295,7 +329,7 @@ def backward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`share` is one over the number of values in a channel."""
+    """`share` is one over the number of values in a channel. With RELAYS, `fork_grad` is added to `dx`."""
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
@@ -327,14 +361,19 @@ def backward_kernel(
                 ahead = _load_mask_bits(
                     mask_bits, row_starts(tile + step, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
                 )
+            pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             dz, centred, offsets, mask = _load_gradient(
-                grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed,
+                (start, exists, room, pixel), numbers, x_gap, grad_gap, fork_gap,
                 ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
             if dresidual is not None:
                 store_own(dresidual, offsets, dz, mask, own, LAYOUT)
             if not TRAINING and dx is not None:
-                store_own(dx, offsets, dz * scale, mask, own, LAYOUT)
+                result = dz * scale
+                if RELAYS:
+                    result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
+                store_own(dx, offsets, result, mask, own, LAYOUT)
             if LAYOUT == "ragged":
                 sum_dz += tl.sum(tl.where(is_own(own, VECTOR), dz, 0), 1, keep_dims=True)
                 sum_product += tl.sum(tl.where(is_own(own, VECTOR), dz * centred, 0), 1, keep_dims=True)
@@ -359,8 +398,13 @@ def backward_kernel(
             start, exists, byte, own, _ = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             if mask_bits is not None:
                 packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
+            pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             dz, centred, offsets, mask = _load_gradient(
-                grad, fork_grad, x, residual, None if mask_bits is None else packed, (start, exists, room), numbers,
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed,
+                (start, exists, room, pixel), numbers, x_gap, grad_gap, fork_gap,
                 ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
-            store_own(dx, offsets, (dz - mean_dz - centred * projection) * scale, mask, own, LAYOUT)
+            result = (dz - mean_dz - centred * projection) * scale
+            if RELAYS:
+                result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
+            store_own(dx, offsets, result, mask, own, LAYOUT)

@@ -114,6 +114,32 @@ def spread(
 
 
 @triton.jit
+def pixels(
+    tile: tl.tensor,
+    first: tl.tensor,
+    channels: tl.tensor,
+    copies: tl.tensor,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """In a channels-last tensor, the pixel of each of a tile's elements. A folded row holds several."""
+    row = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    if LAYOUT == "columns":
+        row = row * copies + (first + tl.arange(0, BLOCK_COLUMNS)[None, :] // VECTOR) // (channels // VECTOR)
+    return row
+
+
+@triton.jit
+def with_gaps(offsets: tl.tensor, pixel: tl.tensor, gap: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The same elements in a slice of a wider tensor, which has `gap` more vectors for each pixel."""
+    if gap is not None:
+        offsets += pixel * gap * VECTOR
+    return offsets
+
+
+@triton.jit
 def spread_bits(start: tl.tensor, exists: tl.tensor, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tuple:
     """The offsets and mask of a tile's mask bits, which take a byte for each vector."""
     offsets, mask = spread(start, exists, room, 1, VECTORS)

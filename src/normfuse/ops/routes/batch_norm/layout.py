@@ -50,13 +50,17 @@ class Layout(NamedTuple):
         """Programs for one split of the rows."""
         return self.channels if self.by_channel else -(-self.columns // block_columns)
 
-    def sample(self) -> int:
+    def gap(self, pitch: int) -> int | None:
+        """The vectors between two pixels' channels, in a slice with that pitch. None for a dense tensor."""
+        return (pitch - self.channels) // self.vector if pitch else None
+
+    def sample(self, pitch: int = 0) -> int:
         """Vectors, or if ragged elements, from one to the next of the six values that choose a channel's pivot."""
         if self.kind == "ragged":
             return self.rows // self.width // 6 * self.channels * self.positions + self.positions // 6
         if self.kind == "planes":
             return self.rows // self.width // 6 * self.channels * self.width + self.width // 6
-        return self.rows // 6 * self.width
+        return self.rows // 6 * (self.width + self.copies * (self.gap(pitch) or 0))
 
 
 def division(divisor: int) -> tuple[int, int]:

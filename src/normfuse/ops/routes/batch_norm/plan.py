@@ -1,5 +1,6 @@
 """Batch norm's launches."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from normfuse.ops.routes.batch_norm import tuning
 from normfuse.ops.routes.batch_norm.layout import Layout, as_columns, division, unpack_ragged
 from normfuse.ops.routes.batch_norm.tuning import Pass
 from normfuse.ops.shared.autograd import unpack_bits
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, miniature
+from normfuse.ops.shared.memory import VECTOR, cdiv, ceil_power_of_2, dense_strides, miniature
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 
@@ -27,6 +28,19 @@ class Steps(NamedTuple):
     apply: Launch
     depth: int
     """Partial results that `reduce` writes for each channel."""
+
+
+class Pitches(NamedTuple):
+    """Of the tensors that are slices of wider ones, and zero for the others."""
+
+    x: int = 0
+    out: int = 0
+    """The output's, or in backward its gradient's."""
+    fork: int = 0
+
+
+_DENSE = Pitches()
+_NOTHING = (None,) * 10
 
 
 def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
@@ -42,16 +56,21 @@ def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tup
 
 
 class BatchNormPlan(Plan):
-    stages = ("ending", "norm")
+    stages = ("relay", "ending", "norm")
     description = "batch norm"
 
     def __init__(self, request: Request, strides: tuple[int, ...] | None = None) -> None:
         super().__init__(request)
         t = request.operands
         self.shape = t.x.shape
-        if strides is None and self.spec.keeps_order:
+        own_strides = strides is None
+        if own_strides and self.spec.keeps_order:
             strides = dense_strides(self.shape, t.x.stride())
         self.strides = self.input_strides = strides or output_strides(t.x, t.weight, t.bias)
+        self.takes_slices = not request.traced and self.spec.role is None
+        self._x_pitch = self.pitch(t.x) if own_strides else 0
+        if self._x_pitch:
+            self.input_strides = t.x.stride()
         self.world, self.deferred = t.group.size() if t.group else 1, self.spec.role == "deferred"
         self.accumulator, self.channels = accumulator(self.dtype), self.shape[1]
         self.count = t.x.numel() // self.channels
@@ -77,52 +96,83 @@ class BatchNormPlan(Plan):
         if given_moments:
             self.layout = as_columns(self.count, channels, 1)
         self.mask_size = self.mask_size or self.layout.mask_bytes
-        self._forward_steps = steps = self.steps(
-            backward=False, activation=activation, reduces=self.training, applies=not self.deferred, given=given_moments
-        )
-        self._backward_steps: dict[tuple[Gradients, bool], Steps] = {}
+        self._given_moments = given_moments
+        self._forward_steps: dict[tuple[int, int], Steps] = {}
+        self._backward_steps: dict[tuple[Gradients, bool, int, int], Steps] = {}
+        steps = self._plan_forward(0, 0)
         if self.differentiable:
             self.steps(backward=True, activation=activation, reduces=True)  # Beyond the profile? Say so now.
         launches = 1 + (steps.reduce is not None) + (steps.merge is not None)
         self.description = f"{self.layout.kind}, {launches} launch{'es' if launches > 1 else ''}"
 
-    def scratch(self, rows: int) -> Tensor:
+    def scratch(self, rows: int, channels: int | None = None) -> Tensor:
         """Rows of one number a channel. `empty_strided` parses its arguments in half the time that `empty` does."""
-        return torch.empty_strided(
-            (rows, self.channels), (self.channels, 1), dtype=self.accumulator, device=self.device
-        )
+        channels = self.channels if channels is None else channels
+        return torch.empty_strided((rows, channels), (channels, 1), dtype=self.accumulator, device=self.device)
 
-    def allocate(self, x: Tensor | None = None) -> tuple[Any, Saved]:
+    def _like(self, x: Tensor | None) -> Tensor:
+        return self.new_output() if x is None or self._x_pitch else torch.empty_like(x)
+
+    def allocate(self, x: Tensor | None = None, out: Tensor | None = None) -> tuple[Any, Saved]:
         """The table has the mean and invstd; then the count over all ranks, or if deferred the scale and bias."""
         if self.deferred:
             return None, (self.scratch(4), None)
         table = self.scratch(2 if self.world == 1 else 3) if self.differentiable else None
         mask = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.saves_mask else None
-        return self.new_output() if x is None else torch.empty_like(x), (table, mask)
+        return self._like(x) if out is None else out, (table, mask)
 
     def forward(self, t: Operands, partials: Tensor | None = None) -> tuple[Any, Saved]:
-        (reduce, merge, apply, depth), x, weight, scalars = self._forward_steps, t.x, t.weight, t.scalars
+        """A relay's moments follow what it saves."""
+        x, weight, scalars, out = t.x, t.weight, t.scalars, self.destination(t)
+        known = 0 if t.moments is None else self._known(t.moments)
+        key = (self.pitch(out), known)
+        reduce, merge, apply, depth = self._forward_steps.get(key) or self._plan_forward(*key)
         if reduce:
-            partials = self.scratch(3 * depth + 1)
-            reduce((x, None, partials, None, None, None, None, None, None, None, None, None, None), scalars)
+            partials = self.scratch(3 * depth + 1, self.channels - known)
+            reduce((x.detach()[:, known:] if known else x, None, None, partials, *_NOTHING), scalars)
         if merge:
-            unmerged, partials = partials, self.scratch(4)
-            merge((None, unmerged, partials, None, None, None, None, weight, None, None, None, None, None), scalars)
-        out, (table, mask) = result = self.allocate(x)
+            earlier, unmerged, partials = t.moments if known else None, partials, self.scratch(4)
+            merge((None, earlier, unmerged, partials, *_NOTHING[:4], weight, *_NOTHING[5:]), scalars)
+        out, (table, mask) = result = self.allocate(x, out)
+        if self.spec.relays:
+            result = out, (table, mask, partials if merge and self.world == 1 else self.scratch(4, 0))
         if self.world > 1 and partials is not None:
             partials = ranks.gather(partials.view(-1)[: 2 * self.channels + 1], t.group)
         added = (t.residual, None) if t.deferred is None else (t.deferred.source, t.deferred.table)
-        apply((x, partials, None, *added, out, mask, weight, t.bias, *t.buffers, table), scalars)
+        apply((x, None, partials, None, *added, out, mask, weight, t.bias, *t.buffers, table), scalars)
         return result
+
+    def _known(self, moments: Tensor) -> int:
+        """The channels whose moments need not be taken again."""
+        known, channels_last = moments.shape[1], self.positions == 1 and self.takes_slices
+        fits = known < self.channels and known % VECTOR == self.channels % VECTOR == 0
+        return known if fits and channels_last and self.training and self.world == 1 and not self._wide() else 0
+
+    def _wide(self) -> bool:
+        return self.profile.needs_int64(self.layout.numel)
+
+    def _plan_forward(self, out_pitch: int, known: int) -> Steps:
+        steps = self._forward_steps[out_pitch, known] = self.steps(
+            backward=False,
+            activation=self.activation,
+            reduces=self.training,
+            applies=not self.deferred,
+            given=self._given_moments,
+            merges=self.spec.relays or known > 0,
+            pitches=Pitches(self._x_pitch, out_pitch),
+            known=known,
+        )
+        return steps
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        x, weight, bias, (table, mask, *_), key = t.x, t.weight, t.bias, saved, (needs, fork_grad is not None)
+        x, weight, bias, (table, mask, *_) = t.x, t.weight, t.bias, saved
+        key = (needs, fork_grad is not None, self.pitch(grad), self.pitch(fork_grad))
         reduce, merge, apply, depth = self._backward_steps.get(key) or self._plan_backward(*key)
-        dx = torch.empty_like(x) if needs.x else None
+        dx = self._like(x) if needs.x else None
         # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
-        dz = torch.empty_like(x) if needs.residual else None
+        dz = self._like(x) if needs.residual else None
         dweight = torch.empty_like(weight) if needs.weight else None
         dbias = torch.empty_like(bias) if needs.bias else None
         gradients = Gradients(dx, None, None, dweight, dbias, dz)
@@ -149,13 +199,15 @@ class BatchNormPlan(Plan):
         apply((*sources, partials, None, None, late_dx, *parameters), scalars)
         return gradients
 
-    def _plan_backward(self, needs: Gradients, forked: bool) -> Steps:
-        steps = self._backward_steps[needs, forked] = self.steps(
+    def _plan_backward(self, needs: Gradients, forked: bool, pitch: int, fork_pitch: int) -> Steps:
+        steps = self._backward_steps[needs, forked, pitch, fork_pitch] = self.steps(
             backward=True,
             activation=self.activation,
             reduces=needs.weight or needs.bias or (self.training and needs.x),
             applies=self.training and needs.x,
             reactivates=not needs.residual,
+            pitches=Pitches(self._x_pitch, pitch, fork_pitch),
+            relays=forked and self.spec.relays,
         )
         return steps
 
@@ -182,8 +234,11 @@ class BatchNormPlan(Plan):
         reactivates: bool = True,
         given: int = 0,
         merges: bool = False,
+        pitches: Pitches = _DENSE,
+        known: int = 0,
+        relays: bool = False,
     ) -> Steps:
-        layout = self.layout
+        layout, launch = self.layout, functools.partial(self._launch, backward, relays=relays)
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
         # Ranks exchange merged results, and a product brings too many to merge twice.
         if merges or self.world > 1 or given:
@@ -193,25 +248,34 @@ class BatchNormPlan(Plan):
         tiles = schedule.apply if applies else schedule.apply._replace(programs=1, run=0)
         if schedule.launches == 1 or not reduces:
             whole = schedule.apply if backward else tiles  # In eval mode, backward's one pass writes all gradients.
-            return Steps(None, None, self._launch(backward, layout, block, whole, activation), 0)
+            return Steps(None, None, launch(layout, block, whole, activation, pitches=pitches), 0)
         reduce, depth = None, given
-        if not given:
-            reduce = self._launch(backward, layout, block, schedule.reduce, activation if backward else None)
+        if known:
+            new = tuning.choose_layout(self.count, self.channels - known, 1, self.dtype.itemsize)
+            _, columns, walk, _ = tuning.choose_schedule(new, self.dtype.itemsize, False, self.profile)
+            reduce = launch(new, columns, walk, None, pitches=Pitches(pitches.x or self.channels))
+            depth = reduce.programs // new.blocks(columns) * new.copies
+        elif not given:
+            read = pitches if backward else Pitches(pitches.x)
+            reduce = launch(layout, block, schedule.reduce, activation if backward else None, pitches=read)
             depth = reduce.programs // layout.blocks(block) * layout.copies
         merge = None
         if schedule.launches == 3:
             channels = as_columns(1, self.channels, 1)
             narrow = min(ceil_power_of_2(min(self.channels, max(8, cdiv(self.channels, self.profile.cores)))), 256)
-            merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth)
+            merge = self._launch(backward, channels, narrow, Pass(2048, 8, 1, programs=1), None, depth, known=known)
         unmerged = 0 if merge else depth
         if self.world > 1 and not backward:
             unmerged = self.world
-        apply = self._launch(backward, layout, block, tiles, activation if reactivates else None, unmerged)
+        if not reactivates:  # It reads the dense gradient that `reduce` stored.
+            activation, pitches = None, Pitches(pitches.x)
+        apply = launch(layout, block, tiles, activation, unmerged, pitches=pitches)
         return Steps(reduce, merge, apply, depth)
 
     def _launch(
-        self, backward: bool, layout: Layout, block_columns: int, tiles: Pass, activation: str | None, depth: int = 0
-    ) -> Launch:
+        self, backward: bool, layout: Layout, block_columns: int, tiles: Pass, activation: str | None, depth: int = 0,
+        *, pitches: Pitches = _DENSE, known: int = 0, relays: bool = False,
+    ) -> Launch:  # fmt: skip
         from normfuse.ops.routes.batch_norm import kernels
 
         profile = self.profile
@@ -226,6 +290,10 @@ class BatchNormPlan(Plan):
             walk = {"span": 1, "reach": row_tiles, "step": splits}
         magic, shift = division(layout.width)
         merged_at_once = tiles.warps * 32 if layout.by_channel else block_rows
+        x_gap, out_gap, fork_gap = map(layout.gap, pitches)
+        own: dict[str, Any] = {"out_gap": out_gap, "known": known}
+        if backward:
+            own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": relays}
         return Launch(
             kernels.backward_kernel if backward else kernels.forward_kernel,
             profile,
@@ -244,7 +312,9 @@ class BatchNormPlan(Plan):
             blocks=blocks,
             depth=depth,
             **walk,
-            sample=layout.sample(),
+            sample=layout.sample(pitches.x),
+            x_gap=x_gap,
+            **own,
             TRAINING=self.training,
             RANKS=self.world > 1,
             ACTIVATION=activation,

@@ -38,6 +38,14 @@ def tile(pointer: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor,
 
 
 @triton.jit
+def slice_tile(
+    pointer: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr, PITCH: tl.constexpr
+) -> tl.tensor:
+    """The same for some columns of a matrix that has PITCH."""
+    return fetch(pointer, row * PITCH + column, (row < rows) & (column < COLUMNS))
+
+
+@triton.jit
 def input_tile(
     x: tl.tensor, row: tl.tensor, rows: tl.tensor, index_map: tl.tuple, column: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:

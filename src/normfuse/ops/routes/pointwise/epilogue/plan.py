@@ -15,6 +15,7 @@ from normfuse.ops.shared.memory import cdiv
 
 class EpiloguePlan(PointwisePlan):
     name, description = "epilogue", "statistics in the epilogue"
+    takes_slices = True
 
     def serves(self, request: Request) -> bool:
         return super().serves(request) and self.training and not request.traced and self.index_map == (1,)

@@ -32,6 +32,7 @@ def apply_kernel(
     shortcut_index_map: tl.tuple,
     K: tl.constexpr,
     N: tl.constexpr,
+    PITCH: tl.constexpr,
     SHORTCUT_K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -63,6 +64,6 @@ def apply_kernel(
             z += tile(residual, row, rows, channel, N).to(tl.float32) * shortcut_scale
         elif residual is not None:
             z += tile(residual, row, rows, channel, N).to(tl.float32)
-        store(out, row * N + channel, activate(z, slope, ACTIVATION), (row < rows) & (channel < N))
+        store(out, row * PITCH + channel, activate(z, slope, ACTIVATION), (row < rows) & (channel < N))
         if mask_bits is not None:
             store_mask_bits(mask_bits, passes_gradient(z, ACTIVATION), row, rows, head, N)

@@ -23,6 +23,7 @@ from normfuse.ops.routes.pointwise.kernels_tiles import (
     load_mask_bits,
     operand,
     scale_and_shift,
+    slice_tile,
     tile,
 )
 from normfuse.ops.shared.kernels import INTERPRETED, at_least, await_predecessor, load, store, strided, zeros
@@ -67,15 +68,17 @@ def _dz(
     rows: tl.tensor,
     head: tl.tensor,
     N: tl.constexpr,
+    PITCH: tl.constexpr,
+    FORK_PITCH: tl.constexpr,
     BLOCK_N: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
     """A tile of `dz`. Only a smooth activation needs `product`, from which it computes its input again."""
     DTYPE: tl.constexpr = grad.dtype.element_ty
     channel = across(head, BLOCK_N)
-    dz = tile(grad, row, rows, channel, N)
+    dz = slice_tile(grad, row, rows, channel, N, PITCH)
     if fork_grad is not None:
-        dz = operand(dz + tile(fork_grad, row, rows, channel, N), DTYPE)
+        dz = operand(dz + slice_tile(fork_grad, row, rows, channel, N, FORK_PITCH), DTYPE)
     if mask_bits is not None:
         dz = operand(
             masked_gradient(dz, load_mask_bits(mask_bits, row, rows, head, N, BLOCK_N), slope, ACTIVATION), DTYPE
@@ -106,6 +109,8 @@ def sums_kernel(
     index_map: tl.tuple,
     K: tl.constexpr,
     N: tl.constexpr,
+    PITCH: tl.constexpr,
+    FORK_PITCH: tl.constexpr,
     TRAINING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -129,19 +134,9 @@ def sums_kernel(
         row = down(first, BLOCK_ROWS)
         source = input_tile(x, row, rows, index_map, column, K)
         dz = _dz(
-            grad,
-            fork_grad,
-            residual,
-            mask_bits,
-            (source, w, scale, shift),
-            slope,
-            row,
-            rows,
-            head,
-            N,
-            BLOCK_N,
-            ACTIVATION,
-        )
+            grad, fork_grad, residual, mask_bits, (source, w, scale, shift), slope, row, rows,
+            head, N, PITCH, FORK_PITCH, BLOCK_N, ACTIVATION,
+        )  # fmt: skip
         if stored_dz is not None:
             store(stored_dz, row * N + channel, dz, (row < rows) & (channel < N))
         products, sums = add_product(products, tl.trans(dz), source), add_product(sums, tl.trans(dz), ones)
@@ -167,7 +162,7 @@ def sums_kernel(
                         if turn == 0:
                             left = tl.trans(_dz(
                                 grad, fork_grad, residual, mask_bits, (source, w, scale, shift), slope, row, rows,
-                                head, N, BLOCK_N, ACTIVATION,
+                                head, N, PITCH, FORK_PITCH, BLOCK_N, ACTIVATION,
                             ))  # fmt: skip
                             small = tl.dot(left, low)
                         else:
@@ -332,6 +327,7 @@ def input_gradient_kernel(
     index_map: tl.tuple,
     K: tl.constexpr,
     N: tl.constexpr,
+    PITCH: tl.constexpr,
     TRAINING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     USED_PARTS: tl.constexpr,
@@ -360,7 +356,7 @@ def input_gradient_kernel(
         total -= constant
     for first in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         channel = across(first, BLOCK_N)
-        dz = tile(grad, row, rows, channel, N)
+        dz = slice_tile(grad, row, rows, channel, N, PITCH)
         if mask_bits is not None:
             dz = operand(
                 masked_gradient(dz, load_mask_bits(mask_bits, row, rows, first, N, BLOCK_N), slope, ACTIVATION), DTYPE

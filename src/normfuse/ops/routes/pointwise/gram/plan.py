@@ -33,6 +33,7 @@ class GramPlan(PointwisePlan):
         super().__init__(request)
         self.description = "Gram" if self.training else "folded into the product"
         self._masked, self._smooth = activations.is_masked(self.activation), activations.is_smooth(self.activation)
+        self.takes_slices = not request.traced
         self._narrows = self.weight_dtype != self.dtype or self.weight_strides[:2] != (self.k, 1)
 
     def serves(self, request: Request) -> bool:
@@ -48,7 +49,7 @@ class GramPlan(PointwisePlan):
             BLOCK_N=16, BLOCK_K=tuning.covering(k),
         )  # fmt: skip
         self._applies: dict[object, Launch] = {}
-        self._backwards: dict[tuple[Gradients, bool], _Backward] = {}
+        self._backwards: dict[tuple[Gradients, bool, int, int], _Backward] = {}
         if self.training:
             tiles = tuning.gram_tiles(k)
             blocks, size = cdiv(k, tiles.k) ** 2, (k + 1) * k
@@ -61,16 +62,20 @@ class GramPlan(PointwisePlan):
             self._sum = self.launch(kernels.sum_kernel, cdiv(size, block), 8, splits=splits, BLOCK=block)
             self._scratch_size = k + (splits + 1) * size
 
-    def allocate(self) -> tuple[Any, Saved]:
+    def allocate(self, out: Tensor | None = None) -> tuple[Any, Saved]:
         """The table, the weight as the kernels read it unless it is that already, and the mask's words."""
         k, n = self.k, self.n
         table = self.scratch(4 * n + ((n + 2) * k + n + 1 if self.training else 0))
         narrowed = self.scratch(n * k, self.dtype) if self._narrows else None
         mask = self.scratch(cdiv(n, 32) * self.rows, torch.int32) if self.differentiable and self._masked else None
-        return None if self.spec.role == "deferred" else self.new_output(), (table, narrowed, mask)
+        return None if self.spec.role == "deferred" else self.new_output() if out is None else out, (
+            table,
+            narrowed,
+            mask,
+        )
 
     def forward(self, t: Operands) -> tuple[Any, Saved]:
-        out, (table, narrowed, mask) = result = self.allocate()
+        out, (table, narrowed, mask) = result = self.allocate(self.destination(t))
         scratch = self.scratch(self._scratch_size) if self.training else None
         if self.training:
             self._gram((t.x, scratch))
@@ -78,11 +83,12 @@ class GramPlan(PointwisePlan):
         parameters = (t.conv_weight, t.conv_bias, t.weight, t.bias)
         self._table((t.x, scratch, *parameters, *t.buffers, table, narrowed), (t.momentum, t.eps))
         if out is not None:
-            added, kind, other = (t.residual, None, None), None, t.deferred
+            added, other = (t.residual, None, None), t.deferred
+            kind: tuple[Any, ...] = (self.pitch(out) or self.n,)
             if other is not None:
                 added = (other.source, other.conv_weight, other.table)
-                kind = (0 if other.conv_weight is None else other.source.shape[1], other.index_map)
-            apply = self._applies.get(kind) or self._applies.setdefault(kind, self._plan_apply(*kind or ()))
+                kind += (0 if other.conv_weight is None else other.source.shape[1], other.index_map)
+            apply = self._applies.get(kind) or self._applies.setdefault(kind, self._plan_apply(*kind))
             apply((t.x, narrowed if self._narrows else t.conv_weight, table, *added, out, mask), (t.slope,))
         return result
 
@@ -94,7 +100,7 @@ class GramPlan(PointwisePlan):
         fits = deferred.spec.conv is None or tuning.holds_both(self.k, deferred.k)  # type: ignore[attr-defined]
         return fits and super().accepts(deferred)
 
-    def _plan_apply(self, shortcut_k: int = 0, shortcut_index_map: tuple[int, ...] = (1,)) -> Launch:
+    def _plan_apply(self, pitch: int, shortcut_k: int = 0, shortcut_index_map: tuple[int, ...] = (1,)) -> Launch:
         from normfuse.ops.routes.pointwise.gram.kernels_apply import apply_kernel
 
         tiles = tuning.apply_tiles(self.k, self.n, self.spec.residual, shortcut_k)
@@ -102,7 +108,7 @@ class GramPlan(PointwisePlan):
         splits = tiles.splits(self.rows, blocks, self.profile.cores)
         return self.launch(
             apply_kernel, blocks * splits, tiles.warps,
-            splits=splits, shortcut_index_map=shortcut_index_map, SHORTCUT_K=shortcut_k,
+            splits=splits, shortcut_index_map=shortcut_index_map, PITCH=pitch, SHORTCUT_K=shortcut_k,
             BLOCK_ROWS=tiles.rows, BLOCK_N=tiles.n,
             BLOCK_K=tiles.k, SHORTCUT_BLOCK_K=tuning.covering(shortcut_k), STAGES=tiles.stages,
         )  # fmt: skip
@@ -114,7 +120,8 @@ class GramPlan(PointwisePlan):
         weight = narrowed if self._narrows else t.conv_weight
         # The mask turns `grad` into `dz` a second time at no cost in traffic. Any other way, `dz` is stored.
         stores_dz = needs.residual or (needs.x and (forked or self._smooth))
-        steps = self._backwards.get((needs, forked)) or self._plan_backward(needs, forked, stores_dz)
+        key = (needs, forked, self.pitch(grad) or self.n, self.pitch(fork_grad) or self.n)
+        steps = self._backwards.get(key) or self._backwards.setdefault(key, self._plan_backward(*key[1:], stores_dz))
         scratch, dz = self.scratch(steps.scratch), self.new_output() if stores_dz else None
         steps.sums((grad, fork_grad, t.x, weight, table, t.residual, mask, dz, scratch), (t.slope,))
         parameters = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias), needs[1:-1])
@@ -127,17 +134,18 @@ class GramPlan(PointwisePlan):
             steps.input_gradient((*source, t.x, scratch, factors, dx), (t.slope,))
         return Gradients._make((dx, *parameters, dz if needs.residual else None))
 
-    def _plan_backward(self, needs: Gradients, forked: bool, stores_dz: bool) -> _Backward:
+    def _plan_backward(self, forked: bool, pitch: int, fork_pitch: int, stores_dz: bool) -> _Backward:
         from normfuse.ops.routes.pointwise.gram import kernels_backward as kernels
 
         k, n = self.k, self.n
         first = tuning.sums_tiles(k, n, 1 + forked + (self._smooth and self.spec.residual), self._smooth)
         last = tuning.input_gradient_tiles(k, n, self._masked and not stores_dz)
         splits, block = first.splits(self.rows, cdiv(n, first.n), self.profile.cores), min(first.k, 32)
-        steps = self._backwards[needs, forked] = _Backward(
+        return _Backward(
             self.launch(
                 kernels.sums_kernel, cdiv(n, first.n) * splits, first.warps,
-                splits=splits, BLOCK_ROWS=first.rows, BLOCK_N=first.n, BLOCK_K=first.k, STAGES=first.stages,
+                splits=splits, PITCH=pitch, FORK_PITCH=fork_pitch,
+                BLOCK_ROWS=first.rows, BLOCK_N=first.n, BLOCK_K=first.k, STAGES=first.stages,
             ),
             self.launch(kernels.parameters_kernel, n, 4, splits=splits, BLOCK_K=first.k),
             self.launch(
@@ -146,12 +154,12 @@ class GramPlan(PointwisePlan):
             ),
             self.launch(
                 kernels.input_gradient_kernel, cdiv(self.rows, last.rows), last.warps,
-                ACTIVATION=None if stores_dz else self.activation, USED_PARTS=cdiv(k, block),
+                PITCH=n if stores_dz else pitch, ACTIVATION=None if stores_dz else self.activation,
+                USED_PARTS=cdiv(k, block),
                 BLOCK_ROWS=last.rows, BLOCK_N=last.n, BLOCK_K=last.k, STAGES=last.stages,
             ),
             kernels.scratch_size(k, n, splits),
         )  # fmt: skip
-        return steps
 
     def mask(self, saved: Saved) -> Tensor | None:
         if not self._masked:
