@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph.fusion import fusions
 from normfuse.graph.passes import joins
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.plan import Declined
 from normfuse.ops.neighbours import join
 
 EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 20))
@@ -119,8 +121,7 @@ def test_other_forms(traces, monkeypatch, wiring, form):
     if form == "channels-last":
         model, x = model.to(memory_format=torch.channels_last), channels_last(x)
     if form == "no kernels":
-        monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
-        monkeypatch.setattr("normfuse.graph.capture.install.backend.kernels_run_on", lambda *_: True, raising=False)
+        monkeypatch.setattr(dispatch.ChainOp, "decide", lambda *_: Declined("for this test"))
     assert_nothing_shows(model.train(form != "eval"), x)
     assert join.join in targets(traces)
 
