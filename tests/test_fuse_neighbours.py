@@ -62,6 +62,11 @@ def squeezes_and_excites(m, x):
     return m.conv(F.adaptive_avg_pool2d(y, 1)).sigmoid() * y
 
 
+def pools_after_another_use(m, x):
+    y = m.bn(x)
+    return m.conv(y), y.mean((2, 3))
+
+
 def drops_paths(m, x):
     y = m.bn(x)
     return y * y.new_empty(len(y), 1, 1, 1).bernoulli_(0.5).div_(0.5) + x
@@ -77,6 +82,7 @@ def overwrites_what_it_pooled(m, x):
     [
         (squeezes_and_excites, 3),
         (drops_paths, 2),
+        (pools_after_another_use, 1),
         (lambda m, x: torch.relu(m.bn(x)).mean([-1, -2]), 1),
         (lambda m, x: m.bn(x).mean((1, 2)), 0),
         (lambda m, x: m.bn(x) * m.conv.bias.view(1, 4, 1, 1), 0),

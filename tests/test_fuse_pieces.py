@@ -20,6 +20,7 @@ import normfuse
 from normfuse.graph import passes
 from normfuse.graph.passes.pieces import worth
 from normfuse.ops import pieces
+from normfuse.ops.layout import library
 from normfuse.ops.pieces import decompositions
 
 EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 30))
@@ -278,6 +279,41 @@ def test_the_gathered_bilinear_gradient_is_pytorchs(inputs, outputs, align_corne
         grad = torch.randn_like(out)
         ours = decompositions.bilinear_backward(grad, out.shape[2:], x.shape, align_corners, scale, scale)
         torch.testing.assert_close(ours, torch.autograd.grad(out, x, grad)[0])
+
+
+@given(st.tuples(*[st.integers(3, 7)] * 2), st.tuples(*[st.integers(0, 3)] * 2), st.booleans(), st.booleans())
+def test_a_pool_by_axis_picks_pytorchs_pixel_among_ties_and_nans(size, padding, has_nans, ceil_mode):
+    padding = tuple(min(pad, side // 2) for pad, side in zip(padding, size, strict=True))
+    x = randn(2, 3, 9, 8, dtype=torch.float64).round()
+    x = x.masked_fill(has_nans & (x < -1), torch.nan).requires_grad_()
+    ours, theirs = library.max_pool_by_axis(x, size, padding), F.max_pool2d(x, size, 1, padding, ceil_mode=ceil_mode)
+    grad = torch.randn_like(theirs)
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out, x, grad)) for out in (ours, theirs)], equal_nan=True)
+
+
+@pytest.mark.parametrize(("stride", "pools"), [(1, 2), (2, 1)])
+def test_a_sliding_max_pool_is_compiled_by_axis(request, monkeypatch, traces, stride, pools):
+    if DEVICE != "cuda":
+        request.getfixturevalue("compiled")
+    graphs, compile_graph = [], torch._inductor.compile
+    monkeypatch.setattr(
+        torch._inductor, "compile", lambda *given: graphs.append(given[0].code) or compile_graph(*given)
+    )
+    model = Model(lambda m, x: m.conv2(F.max_pool2d(m.bn(m.conv(x)).relu(), (3, 5), stride, (1, 2), ceil_mode=True)))
+    model.bn = nn.Identity()
+    assert_nothing_shows(model, images(), 1e-6, inductor=True)
+    assert set(reasons(traces)) == {None} and graphs[0].count("aten.max_pool2d_with_indices.default") == pools
+
+
+@pytest.mark.parametrize("dims", [1, 2])
+@pytest.mark.parametrize("inductor", [False, True])
+def test_a_global_max_pool_reads_channels_last(request, traces, dims, inductor):
+    if DEVICE != "cuda":
+        request.getfixturevalue("compiled")
+    steps = [("block", 0), ("global max", 0)]
+    assert_nothing_shows(Program(dims, steps, []), images(dims), 1e-6, inductor=inductor)
+    calls = [node.meta["piece"]._text if "piece" in node.meta else str(node.target) for node in traces[0].graph.nodes]
+    assert any("global_max_pool" in call for call in calls) and set(reasons(traces)) <= {None}
 
 
 def test_a_second_process_finds_the_pieces_on_disk(tmp_path):
