@@ -75,8 +75,10 @@ def _described(node: Node) -> tuple[Any, ...]:
 
 def _gradient_width(result: Node) -> int | None:
     """The channels of the tensor of which its gradient is a slice: zero for a dense one, and None for no gradient."""
-    first, *others = result.users or [None]
-    return first and (example_value(first).shape[1] if not others and joins_channels(first) else 0)
+    if not result.users:
+        return None
+    first, *others = result.users
+    return example_value(first).shape[1] if not others and joins_channels(first) else 0
 
 
 def _blank_gradient(like: Tensor, width: int) -> Tensor:
