@@ -112,6 +112,17 @@ def test_only_parts_that_no_norm_wrote_are_copied_and_only_once(traces, copied, 
     assert sum(chain.operands.moments is not None for chain in chains) == reusing
 
 
+def test_a_relays_result_may_be_part_of_a_later_cat(traces):
+    def wiring(m, x):
+        inner = torch.cat([x, m.layer(x)], 1)
+        skip = F.relu(m.norm(inner))
+        y = m.layer(torch.cat([inner, m.conv(skip)], 1))
+        return m.conv(torch.cat([skip, m.block(y), m.block(y * 2)], 1))
+
+    assert_nothing_shows(Net(wiring), images())
+    assert torch.cat not in targets(traces) and any(chain.spec.relays for chain in fusions(traces[0].graph))
+
+
 @both_kinds
 @pytest.mark.parametrize("form", ["3-D", "channels-last", "eval", "no kernels", "one image"])
 def test_other_forms(traces, monkeypatch, wiring, form):

@@ -175,6 +175,64 @@ def test_an_input_that_eager_does_not_save_may_be_overwritten(compiled, traces):
     assert any("may be overwritten" in reason for reason in filter(None, reasons(traces)))
 
 
+def test_a_parameter_that_forward_overwrites_is_not_saved(compiled):
+    def wiring(m, x):
+        with torch.no_grad():
+            m.bn2.bias.clamp_(-1, 1)
+        return m.conv2(m.bn(m.conv(x)) * m.bn2.bias.view(-1, 1, 1).exp())
+
+    def two_passes(model, x):
+        return torch.autograd.grad(model(x).sin().sum() + model(x * 2).sin().sum(), model.bn2.bias)
+
+    x = images()
+    torch.testing.assert_close(*[two_passes(model, x) for model in pair(Model(wiring), x.dtype, inductor=True)])
+
+
+def test_results_and_gradients_share_no_memory_where_inductor_drops_a_copy(traces):
+    def wiring(m, x):
+        y = m.conv(x) * (m.bn.bias + m.bn2.bias.view(-1, 1).flatten()).view(-1, 1, 1)
+        return y, y.clone(), x * 1.0 + 0
+
+    fused, stock = pair(Model(wiring), torch.float64, inductor=True)
+    x = images()
+    for model in (fused, stock):
+        for _ in range(2):
+            outputs = model(x)
+            (outputs[0] * outputs[1]).sum().backward()
+        assert len({tensor.untyped_storage().data_ptr() for tensor in (x, *outputs)}) == 4
+    torch.testing.assert_close(*[(model.bn.bias.grad, model.bn2.bias.grad) for model in (fused, stock)])
+    assert set(reasons(traces)) == {None}
+
+
+def test_values_that_reach_outputs_through_writes_keep_their_backward_passes_apart(compiled):
+    def wiring(m, x):
+        y, first, second = x.tanh(), torch.zeros_like(x), torch.zeros_like(x)
+        one, other = y * m.bn.weight.view(-1, 1, 1), y * m.bn2.weight.view(-1, 1, 1)
+        first[:], second[:] = one, other
+        return first, second
+
+    def passes_in_turn(model, x):
+        for out in model(x):
+            out.square().sum().backward()
+        return model.bn.weight.grad, model.bn2.weight.grad
+
+    x = images()
+    torch.testing.assert_close(*[passes_in_turn(model, x) for model in pair(Model(wiring), x.dtype, inductor=True)])
+
+
+@pytest.mark.parametrize("factor", [1.1, (1.1, 2.0), 1.5])
+def test_bilinear_upsampling_by_a_fraction(compiled, factor):
+    model = Model(lambda m, x: F.interpolate(m.bn(m.conv(x)), scale_factor=factor, mode="bilinear"))
+    assert_nothing_shows(model, images(), inductor=True)
+    assert bool(compiled) == (factor == 1.5)
+
+
+def test_a_piece_is_compiled_under_anomaly_detection(compiled, traces):
+    with torch.autograd.set_detect_anomaly(True):
+        assert_nothing_shows(Model(gated), images(), inductor=True)
+    assert reasons(traces) == [None]
+
+
 def test_a_deliberate_rounding_is_not_skipped(compiled):
     assert_nothing_shows(Model(lambda m, x: m.bn(x).exp().float().double().tanh()), images(), inductor=True)
     assert len(compiled) == 2 * 2

@@ -53,14 +53,15 @@ def join_in_place(graph: Graph) -> None:
     if not cats:
         return
     outermost = _nest(cats, Hazards(graph))
-    reach = outputs_reached(graph)
+    reach, rewritten = outputs_reached(graph), []
     for cat in outermost:
         nested = cat.nested()
         writers = [(at, chain) for start, one in nested for at, chain in _writers(one, start)]
         in_place = sum(_width(chain.node) for _, chain in writers)
         if cat.inner or (2 * in_place >= _width(cat.node) and _is_large(cat.node)):
             _rewrite(nested, writers)
-            _relay([one for _, one in reversed(nested)], reach)
+            rewritten += [one for _, one in reversed(nested)]
+    _relay(rewritten, reach)  # Last, because it replaces results that may be parts of a later `cat`.
 
 
 def joins_channels(node: Node) -> bool:

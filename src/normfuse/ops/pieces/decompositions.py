@@ -63,11 +63,13 @@ DECOMPOSITIONS: dict[Any, Any] = {
 
 
 def is_irregular(node: Node) -> bool:
-    """Whether it upsamples by a factor that is not whole, where Inductor may pick other nearest pixels than PyTorch."""
-    if "upsample_nearest" not in str(node.target) or "backward" in str(node.target):
+    """Whether it upsamples by a factor that is not whole, in a way for which Inductor may read other pixels."""
+    if "upsample_" not in str(node.target) or "backward" in str(node.target):
         return False
     source: Any = node.args[0]
     sizes = list(zip(node.meta["val"].shape[2:], source.meta["val"].shape[2:], strict=True))
     scales: Any = node.args[2:]
+    if "bilinear" in str(node.target):  # PyTorch copies a side that keeps its size, whatever the factor.
+        return any(new == old and scale not in (None, 1) for (new, old), scale in zip(sizes, scales[1:], strict=False))
     whole = all(scale is None or scale % 1 == 0 for scale in scales)
     return not whole or any(outputs % inputs for outputs, inputs in sizes)

@@ -1,10 +1,11 @@
 """A piece's compiled graphs for one signature, and their node in autograd's graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from normfuse.ops.pieces.split import Split, blank
 from normfuse.ops.shared.memory import conform
@@ -21,6 +22,7 @@ class Plan:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(differentiable),
+            torch.autograd.set_detect_anomaly(False),
             # The caller's hooks, a checkpoint's above all, must not see these tensors.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -29,15 +31,13 @@ class Plan:
             split = self.split = Split(body, given, exposed)
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 tensors = [value for value in given if isinstance(value, Tensor)]
-                self.forward = compile_without_gradients(split.forward, tensors)
-                results = self.forward(*tensors)
+                self.forward, results = _compile(split.forward, tensors)
                 _check_strides(results, split.strides)
                 if split.backward is not None:
                     values = [(*tensors, *results)[place] for place in split.saved]
                     self.saved_strides = [value.stride() for value in values]
                     values += map(split.zeros, split.roots)
-                    self.backward = compile_without_gradients(split.backward, values)
-                    self.backward(*values)
+                    self.backward, _ = _compile(split.backward, values, split.passed_through)
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
@@ -50,6 +50,28 @@ class Plan:
         launch.count[0] += 1
         with torch.autocast(self.device_type, enabled=False):
             return compiled(*tensors)
+
+
+def _compile(
+    graph: GraphModule, inputs: list[Tensor], may_alias: Container[int] = ()
+) -> tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor]]:
+    """The compiled graph, and its results. Only those in `may_alias` may lie in an input's or each other's memory.
+
+    Inductor drops clones, copies and products with one, even where that makes two results share memory.
+    """
+    compiled = compile_without_gradients(graph, inputs)
+    results = compiled(*inputs)
+    memory = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *results)]
+    shared = {
+        i for i, at in enumerate(memory[len(inputs) :]) if memory.index(at) < len(inputs) + i and i not in may_alias
+    }
+    if not shared:
+        return compiled, results
+
+    def apart(results: Sequence[Tensor]) -> list[Tensor]:
+        return [result.clone() if index in shared else result for index, result in enumerate(results)]
+
+    return lambda *tensors: apart(compiled(*tensors)), apart(results)
 
 
 def _check_strides(results: Sequence[Tensor], expected: Sequence[tuple[int, ...]]) -> None:

@@ -42,6 +42,8 @@ class Split:
     """The places of the values that backward reads."""
     gradients: list[tuple[int, frozenset[int]]]
     """For each tensor argument, its gradient's index among backward's results, and the roots that depend on it."""
+    passed_through: set[int]
+    """The indices of backward's results that are a root's gradient, or a view of it, in eager too."""
 
     def __init__(self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int]) -> None:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
@@ -84,6 +86,7 @@ class Split:
             place = 0 if node is None else results.setdefault((node, strides), len(results))
             sources = _ancestors([] if node is None else [node])
             self.gradients.append((place, frozenset(r for r, g in zip(self.roots, grads, strict=True) if g in sources)))
+        self.passed_through = {place for (node, _), place in results.items() if _base(node) in grads}
         self.backward = _part(graph, saved + grads, results)
         self.reference = _part(graph, saved + grads, [(node, None) for node, _ in results])
         for node in self.reference.graph.nodes:
@@ -142,6 +145,12 @@ def _writes(node: Node) -> bool:
 def _is_view(node: Node) -> bool:
     source: Any = node.args[0] if node.target is operator.getitem else node
     return getattr(source.target, "is_view", False)
+
+
+def _base(node: Node) -> Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _forward_nodes(outputs: list[Node]) -> set[Node]:

@@ -39,7 +39,10 @@ def _is_parameter(node: Node) -> bool:
 
 def _piece(part: Part, hazards: Hazards, visible: set[Node]) -> Piece:
     def is_exposed(value: Node) -> bool:
-        return hazards.may_write(part.nodes[-1], None, [value]) or not visible.isdisjoint(effects.owners([value]))
+        owners = effects.owners([value])
+        # What the graph writes to a parameter before the piece, its next call writes after it.
+        since = min(filter(_is_parameter, owners), default=part.nodes[-1])
+        return hazards.may_write(since, None, [value]) or not visible.isdisjoint(owners)
 
     exposed = frozenset(place for place, value in enumerate((*part.inputs, *part.outputs)) if is_exposed(value))
     sizes = [size for value in part.inputs for size in getattr(example_value(value), "shape", [example_value(value)])]
