@@ -19,6 +19,8 @@ from normfuse.ops.chain.plan import Declined
 from normfuse.ops.neighbours import join
 
 EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 20))
+# In float64 cuDNN returns contiguous tensors, so on a GPU nothing would lie in place.
+IN_PLACE, TOLERANCE = (torch.float32, 1e-3) if DEVICE == "cuda" else (torch.float64, 1e-8)
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +107,7 @@ def targets(traces):
 
 @pytest.mark.parametrize(("wiring", "widths", "relays", "reusing"), WIRINGS.values(), ids=WIRINGS)
 def test_only_parts_that_no_norm_wrote_are_copied_and_only_once(traces, copied, wiring, widths, relays, reusing):
-    assert_nothing_shows(Net(wiring), images())
+    assert_nothing_shows(Net(wiring), images(IN_PLACE), TOLERANCE)
     chains = fusions(traces[0].graph)
     assert torch.cat not in targets(traces) and copied == 2 * widths
     assert sum(chain.spec.relays for chain in chains) == relays
@@ -119,21 +121,21 @@ def test_a_relays_result_may_be_part_of_a_later_cat(traces):
         y = m.layer(torch.cat([inner, m.conv(skip)], 1))
         return m.conv(torch.cat([skip, m.block(y), m.block(y * 2)], 1))
 
-    assert_nothing_shows(Net(wiring), images())
+    assert_nothing_shows(Net(wiring), images(IN_PLACE), TOLERANCE)
     assert torch.cat not in targets(traces) and any(chain.spec.relays for chain in fusions(traces[0].graph))
 
 
 @both_kinds
 @pytest.mark.parametrize("form", ["3-D", "channels-last", "eval", "no kernels", "one image"])
 def test_other_forms(traces, monkeypatch, wiring, form):
-    model, x = Net(wiring, 3 if form == "3-D" else 2), images(count=1 if form == "one image" else 2)
+    model, x = Net(wiring, 3 if form == "3-D" else 2), images(IN_PLACE, 1 if form == "one image" else 2)
     if form == "3-D":
-        x = images(sizes=(2, 3, 2))
+        x = images(IN_PLACE, sizes=(2, 3, 2))
     if form == "channels-last":
         model, x = model.to(memory_format=torch.channels_last), channels_last(x)
     if form == "no kernels":
         monkeypatch.setattr(dispatch.ChainOp, "decide", lambda *_: Declined("for this test"))
-    assert_nothing_shows(model.train(form != "eval"), x)
+    assert_nothing_shows(model.train(form != "eval"), x, TOLERANCE)
     assert join.join in targets(traces)
 
 
@@ -252,10 +254,10 @@ def test_changing_sizes_and_inference(traces, wiring):
 
 @both_kinds
 def test_it_is_replayed(replays, wiring):
-    fused, stock = pair(Net(wiring), torch.float64)
+    fused, stock = pair(Net(wiring), IN_PLACE)
     for _ in range(6):
-        x = images()
-        torch.testing.assert_close(observe(fused, x)[0], observe(stock, x)[0])
+        x = images(IN_PLACE)
+        torch.testing.assert_close(observe(fused, x)[0], observe(stock, x)[0], rtol=TOLERANCE, atol=TOLERANCE)
     assert replays
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -81,15 +82,45 @@ each_wiring = pytest.mark.parametrize("wiring", WIRINGS.values(), ids=WIRINGS)
 STEP = st.tuples(st.sampled_from(list(STEPS)) | st.sampled_from(list(STEPS)[-9:]), st.integers(0, 3))
 
 
-@given(st.sampled_from([2, 1, 3]), st.lists(STEP, min_size=3, max_size=8), st.lists(st.integers(1, 9), max_size=2))
+def only_worth(chosen):
+    """The pieces whose places, modulo four, are among those chosen."""
+    pick = lambda graph, parts: [part for index, part in enumerate(parts) if index % 4 in chosen]  # noqa: E731
+    return mock.patch.object(passes.pieces, "worth_compiling", pick)
+
+
+@given(
+    st.sampled_from([2, 1, 3]),
+    st.lists(STEP, min_size=3, max_size=8),
+    st.lists(st.integers(1, 9), max_size=2),
+    st.just(range(4)) | st.sets(st.integers(0, 3)),
+)
 @settings(max_examples=EXAMPLES, derandomize=EXAMPLES < 100)
-def test_nothing_shows_in_a_random_module(compiled, dims, steps, outputs):
+def test_nothing_shows_in_a_random_module(compiled, dims, steps, outputs, chosen):
     model, x = Program(dims, [("block", 0), *steps], outputs), images(dims)
     try:
         observe(pair(Program(dims, [("block", 0), *steps], outputs), x.dtype)[1], x)
     except RuntimeError:  # It overwrites what backward needs, or views what cannot be viewed.
         assume(False)
-    assert_nothing_shows(model, x, inductor=True)
+    with only_worth(chosen):
+        assert_nothing_shows(model, x)
+
+
+@pytest.mark.parametrize("source", [lambda m, x: m.conv(x), lambda m, x: x * 2], ids=["bias", "product"])
+def test_a_write_that_is_left_to_eager_gets_the_result_of_a_piece(monkeypatch, compiled, source):
+    monkeypatch.setitem(passes.pieces.partition.__globals__, "MOST_NODES", 1)
+    with only_worth({0}):
+        assert_nothing_shows(Model(lambda m, x: source(m, m.bn(x)).add_(x)), images())
+    assert len(compiled) == 2
+
+
+def test_layer_scale_drop_path_and_the_residual_are_one_piece(compiled, traces):
+    def wiring(m, x):
+        y = m.conv(m.bn(x)) * m.bn2.weight.view(-1, 1, 1)
+        return (y * torch.empty(len(y), 1, 1, 1, dtype=y.dtype, device=y.device).bernoulli_(0.5).div_(0.5)).add_(x)
+
+    assert_nothing_shows(Model(wiring), images(), inductor=True)
+    [output] = traces[0].graph.output_node().all_input_nodes
+    assert all(name in output.args[0].meta["piece"]._text for name in ("add_bias", "mul_1", ".add("))
 
 
 @pytest.mark.parametrize("name", WIRINGS if DEVICE == "cuda" else ["layer norm"])

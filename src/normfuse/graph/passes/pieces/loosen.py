@@ -5,10 +5,11 @@ A max-pool with a large sliding window becomes two, which Inductor compiles and 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph import effects
 from normfuse.graph.hazards import Hazards
@@ -26,11 +27,9 @@ def loosen(graph: Graph) -> Undo:
     hazards = Hazards(graph)
     for node in list(graph.nodes):
         if _may_be_out_of_place(node, hazards):
-            undo[node] = functools.partial(_set_call, node, node.target, node.args, node.kwargs)
-            _set_call(node, *effects.out_of_place(node))
+            undo[node] = _respell(node, *effects.out_of_place(node))
         elif window := _sliding_window(node):
-            undo[node] = functools.partial(_set_call, node, node.target, node.args, node.kwargs)
-            _set_call(node, library.max_pool_by_axis, (node.args[0], *window), {})
+            undo[node] = _respell(node, library.max_pool_by_axis, (node.args[0], *window), {})
     hazards = Hazards(graph)
     for node in list(graph.nodes):
         if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
@@ -41,8 +40,17 @@ def loosen(graph: Graph) -> Undo:
     return undo
 
 
-def _set_call(node: Node, target: object, args: tuple, kwargs: dict) -> None:
-    node.target, node.args, node.kwargs = target, args, kwargs  # type: ignore[assignment]
+def _respell(node: Node, target: Any, args: tuple, kwargs: dict) -> Callable[[], None]:
+    """The new call takes the same nodes in the same order. A piece may replace them before it is undone."""
+    old_target, old_arguments = node.target, (node.args, node.kwargs)
+    node.target, node.args, node.kwargs = target, args, kwargs
+
+    def restore() -> None:
+        inputs: list[Node] = []
+        map_arg((node.args, node.kwargs), inputs.append)
+        node.target, (node.args, node.kwargs) = old_target, map_arg(old_arguments, lambda _: inputs.pop(0))
+
+    return restore
 
 
 def _may_be_out_of_place(node: Node, hazards: Hazards) -> bool:

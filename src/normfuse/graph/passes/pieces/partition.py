@@ -61,8 +61,7 @@ def partition(graph: Graph, hazards: Hazards) -> list[Part]:
             group_of.get(v) is group and members.rounds(v) for v in node.all_input_nodes
         ):
             return False
-        reads = {value for member in group.nodes for value in member.all_input_nodes}
-        return hazards.can_wait(group.nodes[0], node, reads)
+        return all(hazards.can_wait(member, node, member.all_input_nodes) for member in group.nodes)
 
     for node in graph.nodes:
         groups = list(dict.fromkeys(group_of[value] for value in node.all_input_nodes if value in group_of))
