@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["NORMFUSE_BACKEND"] = "triton"
 os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Inductor would first try out each of the CPU's vector instruction sets.
 poison.install()
 
 import pytest

@@ -21,10 +21,10 @@ CLASSIFIERS = {
     "cspdarknet53": "CSPDarknet-53",
     "dcgan": "DCGAN discriminator, batch 1,024",
 }
+AS_WRITTEN = ("resnet50", "mobilenet_v2")
 VARIANTS = {
     "resnet50_float16": "ResNet-50, float16",
     "mobilenet_v2_float16": "MobileNetV2, float16",
-    "resnet50_contiguous": "ResNet-50, contiguous",
     "vgg16_bn": "VGG-16 with batch norm, batch 128",
     "mlp_batch256": "`benchmarks/mlp.py`, batch 256",
     "mlp_batch65536": "`benchmarks/mlp.py`, batch 65,536",
@@ -70,12 +70,17 @@ def gib(peer, key):
 
 
 def headline():
-    peers = load("resnet50")["peers"]
-    yield "", "Step", "Speed-up", "Live tensors", "Reserved memory"
-    for name, label in {"eager": "Eager", "compile": "`torch.compile`", "normfuse": "`normfuse.fuse`"}.items():
-        peer = peers[name]
-        memory = (gib(peer, key) + " GiB" for key in ("peak_bytes", "reserved_bytes"))
-        yield label, f"{peer['step_ms']:.1f} ms", f"{peer['speedup']:.2f}", *memory
+    yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile"
+    for name in AS_WRITTEN:
+        times = {peer: row["step_ms"] for peer, row in load(f"as_written/{name}")["peers"].items()}
+        steps = (f"{times[peer]:.1f}" for peer in ("eager", "compile", "normfuse"))
+        yield CLASSIFIERS[name], *steps, ratio(times, "eager"), ratio(times, "compile")
+
+
+def as_written():
+    memory = [model_row(f"as_written/{name}", "")[-2:] for name in AS_WRITTEN]
+    for row, more in zip(headline(), [("Eager GiB", "Fused GiB"), *memory], strict=True):
+        yield *row, *more
 
 
 def model_row(name, label):
