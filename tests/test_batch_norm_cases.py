@@ -247,7 +247,7 @@ def test_inference_mode_works():
         (lambda: {"running_var": randn(2).requires_grad_()}, RuntimeError, "running_var requires grad"),
         (lambda: {"residual": randn(4, 2)}, RuntimeError, r"residual has shape \(4, 2\)"),
         (lambda: {"residual": 1.0}, TypeError, "residual is a float"),
-        (lambda: {"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+        (lambda: {"activation": "sine"}, ValueError, "activation is 'sine'"),
         (lambda: {"activation": ["relu"]}, ValueError, "activation is"),
         (lambda: {"momentum": None}, TypeError, "momentum is None"),
         (lambda: {"eps": -1.0}, ValueError, "eps is -1.0"),

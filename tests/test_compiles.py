@@ -12,7 +12,7 @@ from support import run_python
 
 import normfuse
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
 from normfuse.ops.layout import weights
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast
@@ -43,6 +43,21 @@ def dense_layer(channels, wider):
     out, alias, _ = dispatch.run(spec, Operands(x, eps=1e-5, moments=torch.empty(4, channels - 32)))
     torch.autograd.backward([out, alias], [torch.empty_like(out), x.detach()])
     return out.detach()
+
+
+def chain(spec, *shape, channels_last=True, **others):
+    """For what only `fuse` asks for."""
+    x, vector = empty(*shape, channels_last=channels_last), empty(shape[1], dtype=torch.float32)
+    named = {"weight": vector, "bias": vector, "conv_bias": vector if spec.input_bias else None}
+    if not spec.norm.training:
+        named = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), vector.detach())
+    named |= {"slopes": vector} if spec.activation == "prelu" else {}
+    named |= {"residual": x.float() if spec.norm.widens else x} if spec.residual else {}
+    out = dispatch.run(spec._replace(keeps_order=True), Operands(x, **named, **others, eps=1e-5))
+    return out[0] + out[1] if isinstance(out, tuple) else out
+
+
+GROUP, BATCH, FROZEN = Norm("group", True, groups=32), Norm("batch", True), Norm("frozen_batch", False, widens=True)
 
 
 def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
@@ -82,6 +97,16 @@ VECTORIZED = [
     lambda: convert(empty(8, 64, 56, 56, dtype=torch.float32), True, torch.bfloat16),
     lambda: dense_layer(96, 256),
     lambda: dense_layer(128, 160),
+    lambda: chain(ChainSpec(GROUP, activation="silu", input_bias=True, relays=True), 4, 128, 128, 128),
+    lambda: chain(ChainSpec(GROUP, residual=True, activation="relu"), 16, 256, 16, 16),
+    lambda: chain(ChainSpec(GROUP, activation="prelu"), 2, 64, 256, 256, channels_last=False),
+    lambda: chain(ChainSpec(FROZEN, None, True, "relu", fork=True, fork_dtype="bfloat16"), 8, 256, 100, 100),
+    lambda: chain(ChainSpec(BATCH, activation="relu", pool=GLOBAL_POOL), 64, 1024, 32, 32),
+    lambda: chain(
+        ChainSpec(BATCH, None, True, "mish", before=("relu", 0.0), input_bias=True, drops=True),
+        *(64, 256, 14, 14),
+        keep=empty(64).detach(),
+    ),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
@@ -106,7 +131,7 @@ def compile_all(target):
     if target == "sm_90":
         calls += VECTORIZED + PRODUCTS + OTHERS
     elif target in ("sm_89", "gfx942"):
-        calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:], *(OTHERS if target == "gfx942" else ())]
+        calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:19], *(OTHERS if target == "gfx942" else ())]
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
     for number, call in enumerate(calls):
@@ -119,7 +144,9 @@ def compile_all(target):
             assert kernels[-1].metadata.shared >= 131072
         if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
-            assert offline.loads_16_bytes(kernels[0]) and offline.loads_16_bytes(kernels[-1]), f"call {number}"
+            assert offline.loads_16_bytes(kernels[0]) and any(map(offline.loads_16_bytes, kernels[-2:])), (
+                f"call {number}"
+            )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")

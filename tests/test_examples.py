@@ -31,6 +31,15 @@ def test_digits_learns_alike_fused_and_unfused(tmp_path):
 
 
 @pytest.mark.gpu
+def test_a_diffusion_model_and_a_3d_unet_train_to_eagers_loss():
+    result = run_python(EXAMPLES / "unets.py", "--seeds", "2", "--steps", "100")
+    assert result.returncode == 0, result.stderr[-3000:]
+    runs = [tuple(map(float, pair)) for pair in re.findall(r"loss (\S+) to (\S+)", result.stdout)]
+    assert len(runs) == 4 and all(last < first / 2 for first, last in runs)
+    assert [last for _, last in runs[1::2]] == pytest.approx([last for _, last in runs[::2]], rel=0.02)
+
+
+@pytest.mark.gpu
 def test_torchrun_keeps_the_ranks_statistics_together():
     local = ["--nnodes", "1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     result = run_python(

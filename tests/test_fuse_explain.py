@@ -24,7 +24,7 @@ def wide(m, x):
     [
         (lambda m, x: F.max_pool2d(m.bn(x).relu(), 2, dilation=2), channels_last, "batch_norm relu", "dilated"),
         (lambda m, x: F.max_pool2d(m.bn(x).relu(), 2), torch.clone, "batch_norm relu", "not channels-last"),
-        (lambda m, x: F.max_pool2d(m.bn(x) + x, 2), channels_last, "batch_norm add", "only after a plain norm"),
+        (lambda m, x: F.max_pool2d(m.bn(x) + x, 2), channels_last, "batch_norm add", "only after a plain batch norm"),
         (lambda m, x: m.bn(m.conv(x)), channels_last, "conv batch_norm", None),
         (lambda m, x: m.bn(m.conv(x)), torch.clone, "conv batch_norm", None),
         (lambda m, x: m.bn(m.conv(x[:, :, :2])), channels_last, "batch_norm", "not dense and channels-last"),
@@ -37,7 +37,7 @@ def wide(m, x):
         (wide, channels_last, "batch_norm", "not 1x1"),
         (lambda m, x: m.bn(F.conv_transpose2d(x, m.conv.weight)), channels_last, "batch_norm", "kind of convolution"),
         (lambda m, x: m.bn(y := m.conv(x)) * y, channels_last, "batch_norm", "result is used elsewhere"),
-        (lambda m, x: m.bn(x).sigmoid(), channels_last, "batch_norm", "it ends at sigmoid"),
+        (lambda m, x: m.bn(x).exp(), channels_last, "batch_norm", "it ends at exp"),
         (lambda m, x: m.bn(x) + x[:1], channels_last, "batch_norm", "the residual broadcasts"),
         (lambda m, x: (m.bn(x) + x.contiguous()).relu(), channels_last, "batch_norm", "the residual differs"),
     ],
@@ -55,8 +55,7 @@ def test_every_other_kind_of_norm_is_listed():
     norms = [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), torchvision.ops.FrozenBatchNorm2d(4), nn.LayerNorm(3)]
     model, _ = pair(nn.Sequential(*norms, Model(lambda m, x: F.layer_norm(m.bn2(m.bn(x)), [3]))))
     skipped = {entry.name: entry for entry in normfuse.explain(model, batch()).skipped}
-    kinds = {"0": "group", "1": "instance", "2": "frozen_batch", "3": "layer", "4.layer_norm": "layer"}
-    assert {name: entry.ops for name, entry in skipped.items()} == {name: (f"{k}_norm",) for name, k in kinds.items()}
+    assert {name: entry.ops for name, entry in skipped.items()} == dict.fromkeys(["3", "4.layer_norm"], ("layer_norm",))
     assert all("no kernel for this kind" in entry.reason for entry in skipped.values())
 
 

@@ -28,9 +28,11 @@ def chains(model, x=None):
         (nn.SiLU(inplace=True), "silu"),
         (nn.GELU(), "gelu"),
         (nn.Hardswish(), "hardswish"),
-        (nn.GELU("tanh"), ""),
+        (nn.GELU("tanh"), "gelu_tanh"),
         (nn.Hardtanh(0, 5), ""),
-        (nn.Sigmoid(), ""),
+        (nn.ELU(0.5), ""),
+        (nn.Sigmoid(), "sigmoid"),
+        (lambda x: x * F.softplus(x).tanh(), "mish"),
     ],
 )
 def test_activations_are_recognised_exactly(activation, name):

@@ -147,7 +147,7 @@ def test_a_detector_with_changing_sizes_settles_silently(monkeypatch, traces, ca
             boxes = torch.tensor([[4.0, 4, 30, 40]] * count, device=DEVICE)
             with torch.no_grad():
                 model([randn(3, *size)] * 2, [{"boxes": boxes, "labels": boxes.new_ones(count).long()}] * 2)
-    assert len(traces) == 2 and list(called(model)) == ["", "backbone"]
+    assert len(traces) == 4 and list(called(model)) == ["", "backbone", "rpn", "rpn.head"], called(model)
     assert not warned and not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
@@ -180,7 +180,7 @@ def test_it_warns_once_if_nothing_is_fused_after_some_steps(monkeypatch, fuses):
 
 
 def test_a_model_with_nothing_to_fuse_is_traced_only_once(traces):
-    fused, stock = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)))
+    fused, stock = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Softplus()))
     for size in (2, 3, 4):
         assert_same_step(fused, stock, batch(size))
     assert len(traces) == 1 and called(fused) == {"": "plain Python: it has nothing to fuse"}

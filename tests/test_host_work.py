@@ -77,6 +77,8 @@ def branch(training):
 NORMS = {
     "batch_norm": lambda mode: normfuse.batch_norm(images(), *state(), mode, residual=images(), activation="relu"),
     "batch_norm_max_pool": lambda mode: normfuse.batch_norm_max_pool(images(), *state(), mode, kernel_size=2),
+    "group_norm": lambda mode: normfuse.group_norm(images(), 2, *state()[2:], activation="silu"),
+    "instance_norm": lambda mode: normfuse.instance_norm(images(), *state(), mode),
     "batch_norm_finalize": lambda mode: normfuse.batch_norm_finalize(randn(8), randn(8), 4, *state(), mode).scale,
 }
 PRODUCTS = {

@@ -18,7 +18,8 @@ import normfuse
     ("name", "dtype"),
     [
         *itertools.product(["normalize", "leaky_relu", "soft_margin_loss"], [torch.float32, torch.float64]),
-        ("batch_norm", torch.float64),  # Its samples cancel, so two right float32 results can differ.
+        # Their samples cancel, so two right float32 results can differ.
+        *itertools.product(["batch_norm", "group_norm", "instance_norm"], [torch.float64]),
     ],
     ids=str,
 )

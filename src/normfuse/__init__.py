@@ -6,6 +6,8 @@ from normfuse.functional import (
     batch_norm,
     batch_norm_max_pool,
     conv_batch_norm,
+    group_norm,
+    instance_norm,
     linear_batch_norm,
     residual_unit,
 )
@@ -30,6 +32,8 @@ __all__ = [
     "explain",
     "fuse",
     "gate_blend_normalize",
+    "group_norm",
+    "instance_norm",
     "leaky_relu",
     "linear_batch_norm",
     "nn",

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from normfuse.ops.chain import checks, dispatch, ranks
 from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands, Pool, literal
+from normfuse.ops.shared.checks import autocasts
 
 
 def batch_norm(
@@ -111,6 +113,52 @@ def batch_norm_max_pool(
     """`F.max_pool2d(batch_norm(..., activation=activation), ...)`. The pooling is fused for channels-last input."""
     t = Operands(input, None, None, weight, bias, None, running_mean, running_var, None, momentum, eps, negative_slope)
     return _run(t, training, activation, pool=Pool(*literal((kernel_size, stride, padding, dilation, ceil_mode))))
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`activation(F.group_norm(...) + residual)`, fused. The output has the input's memory format.
+
+    The keyword arguments are those of `batch_norm`. Half-precision input may have float32 parameters.
+    """
+    widens = autocasts(input) and input.device.type != "cpu" and input.dtype != torch.float64
+    norm = Norm("group", True, groups=checks.as_groups(num_groups), widens=widens)
+    t = Operands(input, weight=weight, bias=bias, residual=residual, eps=eps, slope=negative_slope)
+    return dispatch.run(ChainSpec(norm, None, residual is not None, activation, keeps_order=True), t)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`activation(F.instance_norm(...) + residual)`, fused. The output has the input's memory format.
+
+    The keyword arguments are those of `batch_norm`.
+    """
+    t = Operands(
+        input, None, None, weight, bias, residual, running_mean, running_var, None, momentum, eps, negative_slope
+    )
+    norm = Norm("instance", checks.as_training(use_input_stats, "use_input_stats"))
+    return dispatch.run(ChainSpec(norm, None, residual is not None, activation, keeps_order=True), t)
 
 
 def _run(

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normfuse import functional
 from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.modules import STOCK_FORWARDS, is_special, read_norm
@@ -11,12 +12,14 @@ from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
 from normfuse.ops.leaky_relu import leaky_relu
 from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
 from normfuse.ops.soft_margin import check_reduction, soft_margin_loss
-from normfuse.runtime.compat.modules import has_hooks, is_batch_norm
+from normfuse.runtime.compat.modules import has_hooks, is_batch_norm, is_instance_norm
 
 __all__ = [
     "BatchNormAct",
     "ConvBatchNorm",
     "GateBlendNormalize",
+    "GroupNormAct",
+    "InstanceNormAct",
     "LeakyReLU",
     "LinearBatchNorm",
     "Normalize",
@@ -25,6 +28,7 @@ __all__ = [
 ]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_INSTANCE_RANKS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 
 
 class _Activated(nn.Module):
@@ -35,7 +39,7 @@ class _Activated(nn.Module):
             kind = name.rpartition("_")[2]
             if kind == "bn" and not is_batch_norm(child):
                 raise TypeError(f"{name} is a {type(child).__name__}, but must be a batch norm module of torch.nn")
-            if kind != "bn" and not isinstance(child, nn.Linear if kind == "linear" else _CONVOLUTIONS):
+            if kind in ("linear", "conv") and not isinstance(child, nn.Linear if kind == "linear" else _CONVOLUTIONS):
                 needs = "Linear" if kind == "linear" else "Conv1d, Conv2d or Conv3d"
                 raise TypeError(f"{name} is a {type(child).__name__}, but must be a {needs}")
             self.add_module(name, child)
@@ -44,11 +48,16 @@ class _Activated(nn.Module):
 
     def _run(self, layer: Any, bn: Any, input: Tensor, residual: Tensor | None) -> Tensor:
         if not _is_stock(bn):
-            y = bn(input if layer is None else layer(input))
-            return activations.reference(y if residual is None else y + residual, self.activation, self.negative_slope)
+            return self._unfused(bn(input if layer is None else layer(input)), residual)
         spec, t = _read_chain(layer, bn, input)
         spec = spec._replace(residual=residual is not None, activation=self.activation)
         return dispatch.run(spec, t._replace(residual=residual, slope=self.negative_slope))
+
+    def _unfused(self, y: Tensor, residual: Tensor | None) -> Tensor:
+        return activations.reference(y if residual is None else y + residual, self.activation, self.negative_slope)
+
+    def _ending(self, residual: Tensor | None) -> dict[str, Any]:
+        return {"residual": residual, "activation": self.activation, "negative_slope": self.negative_slope}
 
     def extra_repr(self) -> str:
         has_slope = self.activation is not None and activations.ACTIVATIONS[self.activation].has_slope
@@ -68,6 +77,39 @@ class BatchNormAct(_Activated):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._run(None, self.bn, input, residual)
+
+
+class GroupNormAct(_Activated):
+    """`activation(norm(input) + residual)` for a stock `GroupNorm`, which is treated as `BatchNormAct` treats `bn`."""
+
+    def __init__(self, norm: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01) -> None:
+        if not isinstance(norm, nn.GroupNorm):
+            raise TypeError(f"norm is a {type(norm).__name__}, but must be a GroupNorm")
+        super().__init__(activation, negative_slope, norm=norm)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        norm: Any = self.norm
+        if type(norm).forward is not nn.GroupNorm.forward or _is_customized(norm):
+            return self._unfused(norm(input), residual)
+        return functional.group_norm(input, norm.num_groups, norm.weight, norm.bias, norm.eps, **self._ending(residual))
+
+
+class InstanceNormAct(_Activated):
+    """The same for a stock `InstanceNorm1d`, `InstanceNorm2d` or `InstanceNorm3d`."""
+
+    def __init__(self, norm: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01) -> None:
+        if not is_instance_norm(norm):
+            raise TypeError(f"norm is a {type(norm).__name__}, but must be an instance norm module of torch.nn")
+        super().__init__(activation, negative_slope, norm=norm)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        norm: Any = self.norm
+        batched = isinstance(input, Tensor) and input.dim() == _INSTANCE_RANKS.get(type(norm))
+        if not batched or input.shape[1] != norm.num_features or _is_customized(norm):
+            return self._unfused(norm(input), residual)
+        state = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
+        own_statistics, momentum = norm.training or not norm.track_running_stats, norm.momentum or 0.0
+        return functional.instance_norm(input, *state, own_statistics, momentum, norm.eps, **self._ending(residual))
 
 
 class LinearBatchNorm(_Activated):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import normfuse
+from normfuse.ops.layout.form import strides_of
 from normfuse.runtime.plans import accumulator
 
 HALF_AND_FULL = (torch.bfloat16, torch.float32)
@@ -27,7 +28,8 @@ class Case:
 
     @property
     def name(self) -> str:
-        layout = "" if len(self.shape) < 4 else " NHWC" if self.channels_last else " NCHW"
+        sides = "DHW"[5 - len(self.shape) :]
+        layout = "" if len(self.shape) < 4 else f" N{sides}C" if self.channels_last else f" NC{sides}"
         sizes = f"{self.shape[0]}x{self.inner}->{self.shape[1]}" if self.inner else "x".join(map(str, self.shape))
         return f"{self.operator} {sizes}{layout} {str(self.dtype).removeprefix('torch.')}"
 
@@ -45,8 +47,8 @@ class Case:
         return forward * self.tensor_bytes + factors, both * self.tensor_bytes + 3 * factors
 
     def random(self, device: str) -> Tensor:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=layout).normal_()
+        strides = strides_of(self.shape, self.channels_last)
+        return torch.empty_strided(self.shape, strides, dtype=self.dtype, device=device).normal_()
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,33 @@ def _stock_linear(x: Tensor, matrix: Tensor, offset: Tensor, *others: Tensor) ->
     return _stock_batch_norm(F.linear(x, matrix, offset), *others)
 
 
+def _affine_inputs(case: Case, device: str) -> list[Tensor]:
+    x, _, _, weight, bias = _batch_norm_inputs(case, device)
+    return [x, weight, bias]
+
+
+def _in_format_of(x: Tensor, y: Tensor) -> Tensor:
+    """As the next convolution would convert it, and cast it under autocast."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return y.to(x.dtype, memory_format=torch.contiguous_format if x.is_contiguous() else formats[x.dim()])
+
+
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return normfuse.group_norm(x, math.gcd(x.shape[1], 32), weight, bias, activation="silu")
+
+
+def _stock_group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _in_format_of(x, F.silu(F.group_norm(x.to(weight.dtype), math.gcd(x.shape[1], 32), weight, bias)))
+
+
+def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return normfuse.instance_norm(x, weight=weight, bias=bias, activation="leaky_relu")
+
+
+def _stock_instance_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _in_format_of(x, F.leaky_relu(F.instance_norm(x, weight=weight, bias=bias)))
+
+
 def _one_input(case: Case, device: str) -> list[Tensor]:
     return [case.random(device).requires_grad_()]
 
@@ -127,6 +156,8 @@ OPERATORS = {
     ),
     "linear+bn+relu": Operator(_linear, _stock_linear, _linear_inputs, (1, 2)),
     "linear+bn+add+relu": Operator(_linear, _stock_linear, functools.partial(_linear_inputs, residual=True), (2, 4)),
+    "gn+silu": Operator(_group_norm, _stock_group_norm, _affine_inputs, (3, 8)),
+    "in+leaky_relu": Operator(_instance_norm, _stock_instance_norm, _affine_inputs, (3, 8)),
     "blend": Operator(normfuse.gate_blend_normalize, _stock_blend, _blend_inputs, (4, 11)),
     "normalize": Operator(normfuse.normalize, F.normalize, _one_input, (2, 5)),
     "soft_margin": Operator(normfuse.soft_margin_loss, F.soft_margin_loss, _loss_inputs, (2, 5)),
@@ -162,6 +193,16 @@ def _cases() -> list[Case]:
         Case("linear+bn+relu", (65536, 1024), torch.bfloat16, inner=1024),
         Case("linear+bn+relu", (4096, 1024), torch.bfloat16, inner=1024),
         Case("linear+bn+relu", (16, 2048), torch.float32, inner=1024),
+    ]
+    # Those of a diffusion U-Net, an autoencoder and a 3-D U-Net, and large single samples.
+    images = [(16, 128, 128), (16, 256, 128), (16, 128, 64), (16, 384, 64), (16, 256, 32), (16, 512, 32), (16, 256, 16)]
+    images += [(4, 128, 256), (4, 256, 128), (4, 512, 64), (4, 512, 32), (1, 128, 1024)]
+    volumes = [(2, 32, 128), (2, 64, 64), (2, 128, 32), (2, 256, 16), (2, 320, 8), (1, 32, 160)]
+    for operator, dims, sizes in (("gn+silu", 2, images), ("in+leaky_relu", 3, volumes)):
+        cases += [Case(operator, (count, width, *[side] * dims), torch.bfloat16, True) for count, width, side in sizes]
+    cases += [
+        Case("gn+silu", (16, 128, 128, 128), torch.bfloat16),
+        Case("gn+silu", (4, 320, 128, 128), torch.float32, True),
     ]
     return cases + [Case(op, shape, dtype) for op, shape in others for dtype in HALF_AND_FULL]
 

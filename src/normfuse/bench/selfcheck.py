@@ -26,6 +26,8 @@ _SHAPES = [
     ("bn+add+relu", (6, 16, 7, 7), True),
     ("bn+add+relu", (6, 3, 8, 8), False),
     ("bn+relu+pool", (3, 8, 7, 6), True),
+    ("gn+silu", (2, 24, 5, 7), True),
+    ("in+leaky_relu", (1, 2, 24, 30, 30), False),
     ("blend", (9, 77), False),
     ("blend", (2, 20000), False),
     ("normalize", (3, 20, 4, 4), False),

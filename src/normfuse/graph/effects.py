@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.fusion import is_fused
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import convert, library, weights
-from normfuse.ops.neighbours import broadcast, join, stem
+from normfuse.ops.neighbours import affine, broadcast, join, stem
+from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
 
@@ -32,9 +33,9 @@ PRODUCTS |= {library.conv1d, library.conv_transpose1d}
 ARITHMETIC = targets("add sub mul")
 _IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
 _IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
-_FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS.keys() - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
+_FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
 _FRESH |= {convert.convert, library.repeat_pixels, library.add_bias, library.global_max_pool, library.max_pool_by_axis}
-_FRESH |= {join.allocate, join.join}
+_FRESH |= {join.allocate, join.join, library.global_max, affine.fold, affine.offset, tensors.pad}
 _FRESH |= targets(
     "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "

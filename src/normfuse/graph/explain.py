@@ -13,6 +13,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.capture import install
+from normfuse.graph.capture.norms import kind_of_norm
 from normfuse.graph.capture.region import Region
 from normfuse.graph.fusion import Fusion, fusion_at
 from normfuse.graph.report import Entry, Report
@@ -22,11 +23,9 @@ from normfuse.ops.chain.plan import Declined
 from normfuse.ops.chain.spec import ChainSpec, Operands
 from normfuse.runtime import backend, cuda_graphs, profiles
 from normfuse.runtime.compat.fx import module_path
-from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm
+from normfuse.runtime.compat.modules import buffer_slots
 
 _OTHER_NORMS: dict[Any, str] = {
-    **dict.fromkeys((nn.GroupNorm, F.group_norm), "group_norm"),
-    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, F.instance_norm), "instance_norm"),
     **dict.fromkeys((nn.LayerNorm, F.layer_norm), "layer_norm"),
     **dict.fromkeys((nn.RMSNorm, F.rms_norm, torch.rms_norm), "rms_norm"),
 }
@@ -67,7 +66,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         regions = install.regions(model)
     for name, module in model.named_modules():
         if name not in notes.entries and (kind := _kind_of_norm(module)):
-            reason = _why_unseen(name, regions) if kind == "batch_norm" else _NO_KERNEL
+            reason = _why_unseen(name, regions) if kind_of_norm(module) else _NO_KERNEL
             notes.entries[name] = Entry(name, (kind,), None, reason)
     return Report(tuple(notes.entries.values()), tuple(replays), _ON_A_GPU * notes.imagines)
 
@@ -159,12 +158,10 @@ class _Notes:
             reasons = [last.reason]
         else:
             route = last.description + ", as a shortcut" * (spec.role == "deferred") + ", fork" * spec.fork
-        ops: list[Any] = [spec.conv and spec.conv.kind, f"{spec.norm.kind}_norm", spec.residual and "add"]
-        ops += [spec.activation, spec.pool and "max_pool"]
         name = next(filter(None, map(self._owners.get, map(id, t.tensors))), None)
         name = name or self._name(path, f"{spec.norm.kind}_norm")
         reason = "; ".join(dict.fromkeys(filter(None, reasons + remarks * bool(route))))
-        self.entries.setdefault(name, Entry(name, tuple(filter(None, ops)), route, reason or None))
+        self.entries.setdefault(name, Entry(name, spec.stage_names, route, reason or None))
 
     def _noting_small(self, target: Any, ops: tuple[str, ...], path: str) -> Callable[..., Any]:
         def small(*arguments: Any) -> Any:
@@ -191,11 +188,8 @@ class _Notes:
 
 
 def _kind_of_norm(module: nn.Module) -> str | None:
-    if is_batch_norm(module):
-        return "batch_norm"
     kinds = (kind for base, kind in _OTHER_NORMS.items() if isinstance(base, type) and isinstance(module, base))
-    frozen = {"running_mean", "running_var"} <= buffer_slots(module).keys()
-    return next(kinds, "frozen_batch_norm" if frozen else None)
+    return kind_of_norm(module) or next(kinds, None)
 
 
 def _why_unseen(name: str, regions: dict[str, Region]) -> str:

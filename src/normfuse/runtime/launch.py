@@ -95,6 +95,10 @@ class Launch:
 
             self._direct = triton_compat.direct_launcher(compiled)
 
+    def argument(self, name: str) -> Any:
+        """One of the fixed ones."""
+        return self.fixed[self.kernel.arg_names.index(name) - len(self.kernel.arg_names)]
+
     def grouped(self, tensors: Sequence[Any]) -> Sequence[Any]:
         length = self._tuples
         return [tuple(tensors[at : at + length]) for at in range(0, len(tensors), length)] if length else tensors

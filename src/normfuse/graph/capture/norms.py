@@ -1,30 +1,49 @@
-"""Where a model's norms are, which decides what is traced."""
+"""Where a model's norms and convolutions are, which decides what is traced."""
 
 import inspect
 from typing import Any
 
 from torch import nn
 
-from normfuse.runtime.compat.modules import is_batch_norm, is_compiled
+from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm, is_compiled, is_convolution, is_instance_norm
+
+FEWEST_CONVOLUTIONS = 3
+"""A part with no norm needs this many to gain from their layout, as a detector's head does."""
+
+
+def kind_of_norm(module: nn.Module) -> str | None:
+    """The name of its operator, if it is a norm that normfuse has kernels for."""
+    if is_batch_norm(module):
+        return "batch_norm"
+    if is_instance_norm(module):
+        return "instance_norm"
+    if isinstance(module, nn.GroupNorm):
+        return "group_norm"
+    slots = buffer_slots(module)
+    return "frozen_batch_norm" if "running_mean" in slots and "running_var" in slots else None
 
 
 def holders(model: nn.Module) -> list[nn.Module]:
-    """The modules in `model` that are, or that hold, a norm with kernels. Compiled parts are not looked into."""
-    holds: dict[nn.Module, bool] = {}
+    """The modules in `model` that are or hold a norm, or hold convolutions. Compiled parts are not looked into."""
+    held: dict[nn.Module, int] = {}
 
-    def visit(module: nn.Module) -> bool:
-        if module not in holds:
-            holds[module] = False
+    def visit(module: nn.Module) -> int:
+        if module not in held:
+            held[module] = 0
             if not is_compiled(module):
-                holds[module] = any([is_batch_norm(module), *map(visit, module.children())])
-        return holds[module]
+                held[module] = _weight(module) + sum(map(visit, module.children()))
+        return held[module]
 
     visit(model)
-    return [module for module, found in holds.items() if found]
+    return [module for module, count in held.items() if count >= FEWEST_CONVOLUTIONS]
+
+
+def _weight(module: nn.Module) -> int:
+    return FEWEST_CONVOLUTIONS if kind_of_norm(module) else is_convolution(module)
 
 
 def is_holder(value: Any) -> bool:
-    return isinstance(value, nn.Module) and any(map(is_batch_norm, value.modules()))
+    return isinstance(value, nn.Module) and any(map(kind_of_norm, value.modules()))
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -33,4 +52,4 @@ def has_forward(module: nn.Module) -> bool:
 
 def calls_norms_itself(module: nn.Module) -> bool:
     """Whether norms are its own children, or those of a list or dict of modules that is."""
-    return any(is_batch_norm(c) or (not has_forward(c) and calls_norms_itself(c)) for c in module.children())
+    return any(kind_of_norm(c) or (not has_forward(c) and calls_norms_itself(c)) for c in module.children())

@@ -6,7 +6,20 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.fusion import fusions
-from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, joins, neighbours, pieces, small_ops
+from normfuse.graph.passes import (
+    canonicalize,
+    chains,
+    checkpoints,
+    conv,
+    frozen,
+    inputs,
+    joins,
+    neighbours,
+    pieces,
+    results,
+    small_ops,
+    spellings,
+)
 from normfuse.graph.passes.layout import activations, padding, precision, weights
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec
@@ -14,21 +27,32 @@ from normfuse.ops.chain.spec import ChainSpec
 PASSES: tuple[Callable[[Graph], None], ...] = (
     canonicalize.name_each_value,
     canonicalize.find_norms,
+    frozen.find_frozen_norms,
+    spellings.respell,
     small_ops.replace_small_ops,
     precision.store_in_half,
     activations.move_to_channels_last,
     chains.extend_chains,
+    inputs.absorb_inputs,
+    inputs.copy_overwritten_inputs,
+    results.keep_channels_last,
+    results.narrow_results,
     neighbours.rearrange_stems,
     conv.absorb_convs,
     conv.absorb_shortcuts,
     conv.absorb_biases,
     joins.join_in_place,
+    results.fork_in_half,
+    neighbours.relay_inputs,
     neighbours.fork_results,
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
 )
 LEFT_TO_A_COMPILER = {
+    frozen.find_frozen_norms,
+    results.fork_in_half,
+    neighbours.relay_inputs,
     precision.store_in_half,
     activations.move_to_channels_last,
     joins.join_in_place,

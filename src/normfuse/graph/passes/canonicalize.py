@@ -52,7 +52,34 @@ def _batch_norm(
     )  # fmt: skip
 
 
-NORMS: dict[Any, Any] = {F.batch_norm: _batch_norm}
+def _group_norm(
+    node: Node, input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> tuple[Norm, Operands] | None:
+    if type(num_groups) is not int:
+        return None
+    norm = Norm("group", True, groups=num_groups, widens=example_value(node).dtype != example_value(input).dtype)
+    return norm, Operands(input, weight=weight, bias=bias, eps=eps)
+
+
+def _instance_norm(
+    node: Node,
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> tuple[Norm, Operands] | None:
+    if isinstance(use_input_stats, Node):
+        return None
+    return Norm("instance", bool(use_input_stats)), Operands(
+        input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var, momentum=momentum, eps=eps
+    )
+
+
+NORMS: dict[Any, Any] = {F.batch_norm: _batch_norm, F.group_norm: _group_norm, F.instance_norm: _instance_norm}
 """For each function that starts a chain, what reads its node and arguments."""
 
 

@@ -56,6 +56,8 @@ def absorb_convs(graph: Graph) -> None:
     hazards = Hazards(graph)
     for fusion in fusions(graph):
         source = fusion.operands.x
+        if fusion.spec.norm.kind != "batch" or fusion.spec.before:
+            continue
         if fusion.spec.conv or not (source.target in effects.PRODUCTS or source.target is stem.convolve):
             continue
         call = read_conv(source) if effects.is_fresh(source) else None
@@ -102,7 +104,10 @@ def absorb_shortcuts(graph: Graph) -> None:
         if other is None or not fusion.reads_once(other.node):
             continue
         spec, t = other.spec, other.operands
-        special = any(one.norm.synchronized or one.norm.cumulative for one in (fusion.spec, spec))
+        special = any(
+            one.norm.kind != "batch" or one.norm.synchronized or one.norm.cumulative or one.extras
+            for one in (fusion.spec, spec)
+        )
         bare = not (spec.residual or spec.activation or spec.pool) and spec.torch_errors == fusion.spec.torch_errors
         shared = t.running_mean is not None and t.running_mean is fusion.operands.running_mean
         if bare and not special and not shared and hazards.can_wait(other.node, fusion.node, t.inputs, t.buffers):
@@ -116,7 +121,7 @@ def absorb_biases(graph: Graph) -> None:
     hazards = Hazards(graph)
     for fusion in fusions(graph):
         spec, source = fusion.spec, fusion.operands.x
-        if spec.conv or spec.shortcut or spec.norm.synchronized or not spec.norm.training:
+        if spec.conv or spec.shortcut or spec.norm.synchronized or not (spec.norm.training or spec.before):
             continue
         if source.op != "call_function" or source.target not in _BIASED or len(source.args) < 3:
             continue
@@ -129,4 +134,7 @@ def absorb_biases(graph: Graph) -> None:
         batched = example_value(x).dim() == example_value(weight).dim()
         if per_channel and batched and hazards.can_wait(source, fusion.node, [bias]):
             source.args = (x, weight, None, *others)
-            fusion.update(spec._replace(input_bias=True), conv_bias=bias)
+            if spec.input_bias:
+                fusion.operands.conv_bias.update_arg(1, bias)
+            else:
+                fusion.update(spec._replace(input_bias=True), conv_bias=bias)

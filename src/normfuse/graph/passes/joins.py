@@ -128,6 +128,8 @@ def _norm_of(value: Node, user: Node) -> Fusion | None:
     chain = fusion_at(user)
     if chain is None or chain.spec.conv or chain.spec.pool or chain.spec.shortcut:
         return None
+    if chain.spec.norm.kind != "batch" or chain.spec.extras:
+        return None
     return chain if chain.operands.x is value and chain.operands.residual is not value else None
 
 
@@ -142,7 +144,7 @@ def _writers(cat: _Cat, start: int) -> Iterator[tuple[int, Fusion]]:
         split = _split_from(cat.parts, index)
         result, reader, items = (split.args[0], split, list(split.users)) if split else (part, cat.node, [part])
         chain = fusion_at(result)
-        if not chain or chain.spec.pool or chain.spec.shortcut or list(chain.node.users) != [reader]:
+        if not chain or chain.spec.fork or chain.spec.pool or chain.spec.shortcut or list(chain.node.users) != [reader]:
             continue
         pixels = (example_value(value).shape[2:] for value in (chain.operands.x, chain.node))
         if effects.may_be_equal(*pixels) and all(counts[item] == 1 for item in items):

@@ -12,6 +12,7 @@ from normfuse.graph.fusion import fusion_at, fusions, unpacked
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.conv import read_conv
 from normfuse.graph.passes.joins import joins_channels
+from normfuse.graph.passes.reach import outputs_reached
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.neighbours import broadcast, stem
 from normfuse.runtime.compat.fx import example_value, set_example_value
@@ -24,7 +25,7 @@ def rearrange_stems(graph: Graph) -> None:
     for fusion in fusions(graph):
         node = fusion.operands.x
         call = read_conv(node) if node.target in (F.conv2d, F.conv3d) and fusion.spec.conv is None else None
-        if call is None or len(node.users) != 1 or not fusion.spec.norm.training:
+        if call is None or len(node.users) != 1 or not fusion.spec.cancels_bias:
             continue
         x, dims = example_value(call.x), 2 if node.target is F.conv2d else 3
         stride, padding, dilation = (((v if isinstance(v, tuple) else (v,)) * dims)[:dims] for v in call.conv[1:4])
@@ -48,18 +49,36 @@ def fork_results(graph: Graph) -> None:
     No user may write to the result, keep it or hook it, since each alias gets only part of the gradient. And each
     must send back a gradient that the kernel can read as it is, or the copies would cost more than the add.
     """
-
-    def suits(user: Node) -> bool:
-        dense = user.target in _DENSE_GRADIENTS or fusion_at(user) is not None or joins_channels(user)
-        return dense and effects.is_fresh(user)
-
     for fusion in fusions(graph):
         node, users = fusion.node, sorted(fusion.node.users)
-        if len(users) > 1 and example_value(node).requires_grad and all(map(suits, users)):
+        if len(users) > 1 and example_value(node).requires_grad and all(map(_suits_alias, users)):
             fusion.update(fusion.spec._replace(fork=True))
             first, second = unpacked(node, node, node)
             for user in users:
                 user.replace_input_with(node, second if user is users[-1] else first)
+
+
+def _suits_alias(user: Node) -> bool:
+    dense = user.target in _DENSE_GRADIENTS or fusion_at(user) is not None or joins_channels(user)
+    return dense and effects.is_fresh(user)
+
+
+def relay_inputs(graph: Graph) -> None:
+    """A block that begins with a group norm adds its input again. The norm's backward adds that gradient to its own."""
+    reach = outputs_reached(graph)
+    for fusion in fusions(graph):
+        node, x, spec = fusion.node, fusion.operands.x, fusion.spec
+        if not spec.norm.by_sample or spec.fork or not example_value(x).requires_grad or "is unpacked" in node.meta:
+            continue
+        later = [user for user in x.users if user > node and _suits_alias(user) and reach[user] <= reach[node]]
+        if later and effects.is_fresh(x) and all(map(effects.is_fresh, x.users)):
+            users = list(node.users)
+            fusion.update(spec._replace(relays=True))
+            out, alias, _ = unpacked(node, node, x, x)
+            for user in users:
+                user.replace_input_with(node, out)
+            for user in later:
+                user.replace_input_with(x, alias)
 
 
 def replace_broadcasts(graph: Graph) -> None:

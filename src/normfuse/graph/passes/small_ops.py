@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from normfuse.graph import effects
 from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.matching import arguments_of, either_way
 from normfuse.ops import leaky_relu, normalize, soft_margin
 from normfuse.runtime.backend import FLOATS
 from normfuse.runtime.compat.fx import example_value, is_plain, module_path
@@ -20,6 +21,8 @@ torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize,
 _ADD, _SUB, _MUL = (effects.targets(name) for name in ("add", "sub", "mul"))
 _DIV, _POW, _SQUARE = effects.targets("truediv div"), effects.targets("pow"), effects.targets("square")
 _SUM, _SQRT, _RSQRT, _LERP = (effects.targets(name) for name in ("sum", "sqrt", "rsqrt", "lerp"))
+_CLAMP = effects.targets("clamp clamp_min clip")
+_NORM = effects.targets("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
 
 
 @dataclass
@@ -85,18 +88,6 @@ def _is_gate(gate: Any, a: Node) -> bool:
     return type(gate) in (int, float) or (_is_real(gate) and example_value(gate).device == example_value(a).device)
 
 
-def _arguments(value: Any, targets: set[Any], count: int) -> tuple[Any, ...] | None:
-    """The arguments of `value`, if it is a call of one of `targets` with just these."""
-    if isinstance(value, Node) and effects.is_call(value) and value.target in targets and not value.kwargs:
-        return value.args if len(value.args) == count else None
-    return None
-
-
-def _either_way(value: Any, targets: set[Any]) -> list[tuple[Any, ...]]:
-    arguments = _arguments(value, targets, 2)
-    return [arguments, arguments[::-1]] if arguments else []
-
-
 def _normalizations(node: Node) -> Iterator[tuple[Any, Any, Any, bool, list[Node]]]:
     """Ways to read `node` as a normalization: its input, dim and eps, whether eps clamps, and the nodes."""
 
@@ -105,16 +96,45 @@ def _normalizations(node: Node) -> Iterator[tuple[Any, Any, Any, bool, list[Node
 
     if node.op == "call_function" and node.target is F.normalize:
         yield from library(*node.args, **node.kwargs)
-    scalings = [(v, root, _RSQRT) for v, root in _either_way(node, _MUL)]
-    scalings += [(v, root, _SQRT) for v, root in _either_way(node, _DIV)[:1]]
+    for v, length in either_way(node, _DIV)[:1]:
+        eps, clamped = _floor(length)
+        nodes = [node, length] if clamped is length else [node, length, clamped]
+        if (found := _kept_norm(clamped)) and found[0] is v:
+            yield v, found[1], eps, True, nodes
+    scalings = [(v, root, _RSQRT) for v, root in either_way(node, _MUL)]
+    scalings += [(v, root, _SQRT) for v, root in either_way(node, _DIV)[:1]]
     for v, root, kind in scalings:
-        for shifted in _arguments(root, kind, 1) or ():
-            for total, eps in _either_way(shifted, _ADD):
+        for shifted in arguments_of(root, kind, 1) or ():
+            for total, eps in either_way(shifted, _ADD):
                 if isinstance(total, Node) and effects.is_call(total) and total.target in _SUM:
                     square, dim = _kept_sum(*total.args, **total.kwargs)
-                    squares = (_arguments(square, _MUL, 2), _arguments(square, _POW, 2), _arguments(square, _SQUARE, 1))
+                    squares = (
+                        arguments_of(square, _MUL, 2),
+                        arguments_of(square, _POW, 2),
+                        arguments_of(square, _SQUARE, 1),
+                    )
                     if any(found == form for found, form in zip(squares, ((v, v), (v, 2), (v,)), strict=True)):
                         yield v, dim, eps, False, [node, root, shifted, total, square]
+
+
+def _floor(node: Any) -> tuple[Any, Any]:
+    """The lower bound that `node` puts on a value, and that value. A bound of zero, if it is no such call."""
+
+    def read(input: Any, min: Any = None, max: Any = None, **others: Any) -> tuple[Any, Any]:
+        return (min, input) if max is None and not others else (0.0, node)
+
+    clamps = isinstance(node, Node) and effects.is_call(node) and node.target in _CLAMP
+    return read(*node.args, **node.kwargs) if clamps else (0.0, node)
+
+
+def _kept_norm(node: Any) -> tuple[Any, Any] | None:
+    """The operand and the dimension of an L2 norm that keeps it."""
+
+    def read(input: Any = None, p: Any = 2, dim: Any = None, keepdim: Any = False, ord: Any = 2, **others: Any) -> Any:
+        return _kept_sum(input, dim, keepdim, **others) if p in (2, "fro", None) and ord in (2, None) else None
+
+    is_norm = isinstance(node, Node) and effects.is_call(node) and node.target in _NORM and len(node.args) <= 4
+    return read(*node.args, **node.kwargs) if is_norm else None
 
 
 def _kept_sum(input: Any = None, dim: Any = None, keepdim: Any = False, **others: Any) -> tuple[Any, Any]:
@@ -126,13 +146,13 @@ def _kept_sum(input: Any = None, dim: Any = None, keepdim: Any = False, **others
 
 def _blends(v: Node) -> Iterator[tuple[Any, Any, Any, list[Node]]]:
     """Ways to read `v` as `gate * a + (1 - gate) * b`: a, b, the gate, and the nodes."""
-    if arguments := _arguments(v, _LERP, 3):
+    if arguments := arguments_of(v, _LERP, 3):
         start, end, weight = arguments
         yield end, start, weight, [v]
-    for first, second in _either_way(v, _ADD):
-        for gate, a in _either_way(first, _MUL):
-            for complement, b in _either_way(second, _MUL):
-                if _arguments(complement, _SUB, 2) == (1, gate):
+    for first, second in either_way(v, _ADD):
+        for gate, a in either_way(first, _MUL):
+            for complement, b in either_way(second, _MUL):
+                if arguments_of(complement, _SUB, 2) == (1, gate):
                     # Other blends may share the complement. It then stays.
                     yield a, b, gate, [v, first, second, *([complement] * (len(complement.users) == 1))]
 

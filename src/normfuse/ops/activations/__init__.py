@@ -12,7 +12,7 @@ Binder = Callable[..., Any]
 
 
 class Activation(NamedTuple):
-    reference: Callable[[Tensor, float], Tensor]
+    reference: Callable[[Tensor, Any], Tensor]
     """In plain PyTorch, given the input and the slope."""
     spellings: Mapping[Any, Binder]
     """The functions and method names by which a model may call it."""
@@ -39,6 +39,14 @@ def _gelu(input: Any, approximate: str = "none") -> float | None:
     return 0.0 if approximate == "none" else None
 
 
+def _gelu_tanh(input: Any, approximate: str = "none") -> float | None:
+    return 0.0 if approximate == "tanh" else None
+
+
+def _elu(input: Any, alpha: Any = 1, inplace: bool = False) -> float | None:
+    return 0.0 if alpha == 1 else None
+
+
 ACTIVATIONS = {
     "relu": Activation(
         lambda z, slope: F.relu(z),
@@ -62,8 +70,34 @@ ACTIVATIONS = {
     "silu": Activation(lambda z, slope: F.silu(z), {F.silu: _plain}),
     "gelu": Activation(lambda z, slope: F.gelu(z), {F.gelu: _gelu}),
     "hardswish": Activation(lambda z, slope: F.hardswish(z), {F.hardswish: _plain}, kinks=(-3, 3)),
+    "gelu_tanh": Activation(lambda z, slope: F.gelu(z, approximate="tanh"), {F.gelu: _gelu_tanh}),
+    "mish": Activation(lambda z, slope: F.mish(z), {F.mish: _plain}),
+    "elu": Activation(lambda z, slope: F.elu(z), {F.elu: _elu}),
+    "tanh": Activation(
+        lambda z, slope: torch.tanh(z), dict.fromkeys((torch.tanh, torch.tanh_, "tanh", "tanh_"), _plain)
+    ),
+    "sigmoid": Activation(
+        lambda z, slope: torch.sigmoid(z), dict.fromkeys((torch.sigmoid, torch.sigmoid_, "sigmoid", "sigmoid_"), _plain)
+    ),
 }
-SPELLINGS = {target: (name, bind) for name, row in ACTIVATIONS.items() for target, bind in row.spellings.items()}
+SPELLINGS = {target for row in ACTIVATIONS.values() for target in row.spellings}
+PRELU = "prelu"
+"""Its slopes are a tensor with a gradient. Only `fuse` makes such chains."""
+_PRELU_ROW = Activation(lambda z, slopes: F.prelu(z, slopes.to(z.dtype)), {}, kinks=(0,))
+
+
+def _row(name: str) -> Activation:
+    return _PRELU_ROW if name == PRELU else ACTIVATIONS[name]
+
+
+def read(target: Any, args: tuple, kwargs: Mapping[str, Any]) -> tuple[str, Any] | None:
+    """The name and slope of the activation that this call is."""
+    for name, row in ACTIVATIONS.items():
+        if target in row.spellings and "out" not in kwargs:
+            slope = row.spellings[target](*args, **kwargs)
+            if slope is not None:
+                return name, slope
+    return None
 
 
 def check(activation: object) -> None:
@@ -73,13 +107,13 @@ def check(activation: object) -> None:
 
 
 def is_masked(activation: str | None) -> bool:
-    return activation is not None and ACTIVATIONS[activation].mask is not None
+    return activation is not None and _row(activation).mask is not None
 
 
 def is_smooth(activation: str | None) -> bool:
     """Whether backward needs the activation's input."""
-    return activation is not None and ACTIVATIONS[activation].mask is None
+    return activation is not None and _row(activation).mask is None
 
 
-def reference(z: Tensor, activation: str | None, slope: float) -> Tensor:
-    return z if activation is None else ACTIVATIONS[activation].reference(z, slope)
+def reference(z: Tensor, activation: str | None, slope: float | Tensor) -> Tensor:
+    return z if activation is None else _row(activation).reference(z, slope)

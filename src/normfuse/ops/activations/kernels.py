@@ -20,6 +20,45 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _expm1(z: tl.tensor) -> tl.tensor:
+    """Near zero, `exp(z) - 1` would cancel."""
+    TERMS: tl.constexpr = 13 if z.dtype == tl.float64 else 7
+    series = 1 + z * (1 / TERMS)
+    for term in tl.static_range(TERMS - 1, 1, -1):
+        series = 1 + z * series * (1 / term)
+    return tl.where(tl.abs(z) < 0.3, z * series, tl.exp(z) - 1)
+
+
+@triton.jit
+def _tanh(z: tl.tensor) -> tl.tensor:
+    shrunk = _expm1(-2 * tl.abs(z))
+    return tl.where(z < 0, shrunk, -shrunk) / (shrunk + 2)
+
+
+@triton.jit
+def _sigmoid_slope(z: tl.tensor) -> tl.tensor:
+    """It is even, and on the negative side nothing cancels."""
+    small = _sigmoid(-tl.abs(z))
+    return small * (1 - small)
+
+
+@triton.jit
+def _gelu_logit(z: tl.tensor) -> tl.tensor:
+    """Its sigmoid is the tanh form of the normal distribution's CDF."""
+    return z * (1.5957691216057308 + 0.07135481627260025 * z * z)
+
+
+@triton.jit
+def _tanh_softplus(z: tl.tensor) -> "tl.tuple":
+    """With `z` times its derivative. Beyond 21 they are one and zero in every dtype."""
+    z = tl.where(z > 21, 21, z)
+    grown = tl.exp(z)
+    square = grown * (grown + 2)
+    inverse = 1 / (square + 2)
+    return square * inverse, 4 * z * (grown * inverse) * ((grown + 1) * inverse)
+
+
+@triton.jit
 def _clamp6(z: tl.tensor) -> tl.tensor:
     return tl.where(z < 0, 0, tl.where(z > 6, 6, z))
 
@@ -30,7 +69,7 @@ def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
         z = tl.where(z < 0, 0, z)
     elif ACTIVATION == "relu6":
         z = _clamp6(z)
-    elif ACTIVATION == "leaky_relu":
+    elif ACTIVATION == "leaky_relu" or ACTIVATION == "prelu":
         z = tl.where(z > 0, z, z * slope)
     elif ACTIVATION == "silu":
         z = z * _sigmoid(z)
@@ -38,6 +77,17 @@ def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
         z = z * _normal_cdf(z)
     elif ACTIVATION == "hardswish":
         z = z * _clamp6(z + 3) * _SIXTH
+    elif ACTIVATION == "gelu_tanh":
+        z = z * _sigmoid(_gelu_logit(z))
+    elif ACTIVATION == "mish":
+        gate, _ = _tanh_softplus(z)
+        z = z * gate
+    elif ACTIVATION == "elu":
+        z = tl.where(z > 0, z, _expm1(z))
+    elif ACTIVATION == "tanh":
+        z = _tanh(z)
+    elif ACTIVATION == "sigmoid":
+        z = _sigmoid(z)
     else:
         tl.static_assert(ACTIVATION is None, "this activation has no device code")
     return z
@@ -73,6 +123,20 @@ def gradient(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.con
         grad = grad * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
     elif ACTIVATION == "hardswish":
         grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
+    elif ACTIVATION == "gelu_tanh":
+        logit = _gelu_logit(z)
+        grad = grad * (_sigmoid(logit) + _sigmoid_slope(logit) * z * (1.5957691216057308 + 0.21406444881780073 * z * z))
+    elif ACTIVATION == "mish":
+        gate, rest = _tanh_softplus(z)
+        grad = grad * (gate + rest)
+    elif ACTIVATION == "elu":
+        grad = tl.where(z <= 0, grad * tl.exp(z), grad)
+    elif ACTIVATION == "tanh":
+        grad = grad * 4 * _sigmoid_slope(2 * z)
+    elif ACTIVATION == "sigmoid":
+        grad = grad * _sigmoid_slope(z)
+    elif ACTIVATION == "prelu":
+        grad = tl.where(z > 0, grad, grad * slope)
     elif ACTIVATION is not None:
         grad = masked_gradient(grad, passes_gradient(z, ACTIVATION), slope, ACTIVATION)
     return grad

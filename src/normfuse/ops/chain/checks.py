@@ -1,6 +1,7 @@
 """What a chain asks of its arguments. Each error names the argument, what it got and what it needs."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -8,23 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Operands
 from normfuse.ops.shared import checks
+from normfuse.runtime.backend import FLOATS
 from normfuse.runtime.compat.modes import size_hint
 
 
 def check(spec: ChainSpec, t: Operands) -> None:
     """A convolution changes nothing, so what follows one is checked only once its result is known."""
-    activations.check(spec.activation)
+    if t.slopes is None:
+        activations.check(spec.activation)
     if spec.conv is not None:
         return _check_conv(spec.conv, t.x, t.conv_weight, t.conv_bias)
     checks.floating("input", t.x)
-    if spec.pool is not None:
+    if spec.pool not in (None, GLOBAL_POOL):
         if t.x.dim() != 4:
             raise RuntimeError(f"input has shape {tuple(t.x.shape)}, but needs 4 dimensions: (N, C, H, W)")
         if not torch.compiler.is_dynamo_compiling():
-            F.max_pool2d(torch.empty(tuple(map(size_hint, t.x.shape)), device="meta"), *spec.pool)
-    _check_batch_norm(spec, t)
+            F.max_pool2d(torch.empty(tuple(map(size_hint, t.x.shape)), device="meta"), *spec.pool or ())
+    _NORMS[spec.norm.kind](spec, t)
     if t.residual is not None:
         check_residual(t.x, t.residual)
 
@@ -38,10 +41,16 @@ def fault(spec: ChainSpec, t: Operands) -> str | None:
     return None
 
 
-def as_training(training: Any) -> bool:
+def as_training(training: Any, name: str = "training") -> bool:
     if training is None:
-        raise TypeError("training is None, but must be a bool")
+        raise TypeError(f"{name} is None, but must be a bool")
     return bool(training)
+
+
+def as_groups(groups: Any) -> int:
+    if not isinstance(groups, numbers.Integral | torch.SymInt) or isinstance(groups, bool):
+        raise TypeError(f"num_groups is {groups!r}, but must be an integer")
+    return int(groups)
 
 
 def check_scalars(training: bool, momentum: Any, eps: Any) -> None:
@@ -84,6 +93,42 @@ def _check_batch_norm(spec: ChainSpec, t: Operands) -> None:
     _check_per_channel(input, weight=t.weight, bias=t.bias, running_mean=t.running_mean, running_var=t.running_var)
 
 
+def _check_group_norm(spec: ChainSpec, t: Operands) -> None:
+    input, groups = t.x, spec.norm.groups
+    checks.number("eps", t.eps)
+    checks.number("negative_slope", t.slope)
+    if input.dim() < 2:
+        raise RuntimeError(f"input has shape {tuple(input.shape)}, but needs at least 2 dimensions: (N, C, ...)")
+    if groups < 1 or input.shape[1] % groups:
+        raise RuntimeError(f"num_groups is {groups}, but must be a positive divisor of the {input.shape[1]} channels")
+    if input.shape[0] * math.prod(input.shape[2:]) * input.shape[1] == groups:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
+    if not spec.modulated:
+        _check_per_channel(input, any_dtype=spec.norm.widens, weight=t.weight, bias=t.bias)
+
+
+def _check_instance_norm(spec: ChainSpec, t: Operands) -> None:
+    input, training = t.x, spec.norm.training
+    checks.number("momentum", t.momentum)
+    checks.number("eps", t.eps)
+    checks.number("negative_slope", t.slope)
+    if input.dim() < 2:
+        raise RuntimeError(f"input has shape {tuple(input.shape)}, but needs at least 2 dimensions: (N, C, ...)")
+    if training and math.prod(input.shape[2:]) == 1:
+        raise ValueError(f"Expected more than 1 spatial element when training, got input size {input.shape}")
+    check_running_statistics(t.running_mean, t.running_var, training)
+    weight, bias = (None, None) if spec.modulated else (t.weight, t.bias)
+    _check_per_channel(input, weight=weight, bias=bias, running_mean=t.running_mean, running_var=t.running_var)
+
+
+_NORMS = {
+    "batch": _check_batch_norm,
+    "frozen_batch": _check_batch_norm,
+    "group": _check_group_norm,
+    "instance": _check_instance_norm,
+}
+
+
 def _check_conv(conv: Conv, input: Any, weight: Any, bias: Any) -> None:
     """PyTorch's own checks follow, where it runs the convolution."""
     kind, groups = conv.kind, conv.groups
@@ -112,9 +157,11 @@ def _check_conv(conv: Conv, input: Any, weight: Any, bias: Any) -> None:
                 raise RuntimeError(f"{name} has dtype {tensor.dtype}, but needs that of input, {input.dtype}")
 
 
-def _check_per_channel(input: Tensor, **tensors: Any) -> None:
+def _check_per_channel(input: Tensor, any_dtype: bool = False, **tensors: Any) -> None:
+    """With `any_dtype`, autocast casts them all."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     allowed = {input.dtype, torch.float32} if input.element_size() == 2 else {input.dtype}
+    allowed = set(FLOATS[:3]) if any_dtype else allowed
     for name, tensor in given.items():
         checks.floating(name, tensor)
         checks.same_device(name, tensor, "input", input)
@@ -126,10 +173,10 @@ def _check_per_channel(input: Tensor, **tensors: Any) -> None:
             needs = " or ".join(sorted(map(str, allowed)))
             raise RuntimeError(f"{name} has dtype {tensor.dtype}, but needs {needs} for input of {input.dtype}")
         if name.startswith("running") and tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"{name} requires grad, but must not: batch norm has no derivative for it")
+            raise RuntimeError(f"{name} requires grad, but must not: the norm has no derivative for it")
     # On a GPU, PyTorch lets the running statistics differ in dtype from the weight and bias.
     names = list(tensors)
-    for group in [names] if input.device.type == "cpu" else [names[:2], names[2:]]:
+    for group in [] if any_dtype else [names] if input.device.type == "cpu" else [names[:2], names[2:]]:
         present = [name for name in group if name in given]
         for name in present[1:]:
             if given[name].dtype != given[present[0]].dtype:

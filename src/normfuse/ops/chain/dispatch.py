@@ -94,15 +94,16 @@ class ChainOp:
         return Declined(found) if isinstance(found, str) else found
 
     def choose(self, t: Operands, profile: Profile, traced: bool = False) -> Decision:
-        """The first plan that a route offers, or else the first route's reason."""
+        """The first plan that a route offers, or else the first reason that one gives."""
         differentiable = torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in t.inputs)
         request = Request(self.spec, t, profile, differentiable, self.spec.conv and autocast_dtype(t.x), traced)  # type: ignore[arg-type]
         choices = [route.choose(request) for route in self._routes]
-        return next((choice for choice in choices if isinstance(choice, Plan)), choices[0])
+        offered: list[Decision] = [choice for choice in choices if isinstance(choice, Plan)]
+        return next(iter(offered or [choice for choice in choices if choice != _NO_ROUTE]), _NO_ROUTE)
 
 
 def _routes_for(spec: ChainSpec, stage: str) -> list[type[Plan]]:
-    return [route for route in ROUTES if stage in route.stages and spec.norm.kind in route.norms]
+    return [r for r in ROUTES if stage in r.stages and spec.norm.kind in r.norms and spec.extras <= r.extras]
 
 
 def why_conv_is_left_out(spec: ChainSpec, x: Any, weight: Any, y: Any, differentiable: bool) -> str | None:
@@ -132,8 +133,8 @@ def run(spec: ChainSpec, t: Operands, *shortcut: Operands) -> Any:
     """For the public functions and modules, which Dynamo may be tracing."""
     if not torch.compiler.is_dynamo_compiling():
         return chain_op(spec)(t, *shortcut)
-    # `fuse` matches the reference again, and may then extend the chain. But these two have no form that it could match.
-    opaque = spec.norm.synchronized or (spec.norm.cumulative and not tracing.is_for_compiler())
+    # `fuse` matches the reference again, and may then extend the chain. But these have no form that it could match.
+    opaque = spec.norm.synchronized or ((spec.norm.cumulative or spec.keeps_order) and not tracing.is_for_compiler())
     if not opaque and not all([tracing.keeps_whole(one.x, *one.scalars) for one in (t, *shortcut)]):
         return unit_reference(spec, t, *shortcut) if shortcut else reference.forward(spec, t)
     checks.check(spec, t)

@@ -12,7 +12,7 @@ from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
-_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var")
+_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "keep")
 _INPUTS, _NO_BUFFERS = len(Gradients._fields), (None, None, None)
 
 
@@ -20,7 +20,7 @@ def is_ready(plan: Plan, t: Operands) -> bool:
     return (
         t.x.dtype == plan.dtype
         and same_places(t.x.shape, t.x.stride(), plan.input_strides)
-        and all(getattr(t, name) is None or getattr(t, name).stride() == (1,) for name in _PER_CHANNEL)
+        and all(getattr(t, name) is None or getattr(t, name).is_contiguous() for name in _PER_CHANNEL)
         and not any(tensor is not None and tensor.is_neg() for tensor in t.tensors)
         and all(type(value) is float for value in t.scalars)
     )
@@ -34,15 +34,19 @@ def _made_ready(plan: Plan, t: Operands) -> Operands:
         momentum=float(t.momentum),
         eps=float(t.eps),
         slope=float(t.slope),
-        **{name: conform(getattr(t, name), (1,)) for name in _PER_CHANNEL if getattr(t, name) is not None},
+        **{name: _dense(getattr(t, name)) for name in _PER_CHANNEL if getattr(t, name) is not None},
     )
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
 
 
 def run(plan: Plan, given: Operands) -> Any:
     """The output, a fork's two, or a relay's three. A deferred plan gives what `Plan.defer` does."""
     t, spec = given if plan.ready else _made_ready(plan, given), plan.spec
     if plan.differentiable:
-        checks.saveable(t.x, t.residual if plan.saves_residual else None)
+        checks.saveable(t.x if plan.saves_input else None, t.residual if plan.saves_residual else None)
     out: Any
     if spec.role == "deferred":
         saved = plan.forward(t)[1]
@@ -51,12 +55,12 @@ def run(plan: Plan, given: Operands) -> Any:
     elif spec.relays:
         out, (*kept, moments) = plan.forward(t)
         out, alias = _apply((plan, t, (out, kept)), *t.inputs) if plan.differentiable else (out, None)
-        out = out, alias if plan.differentiable and t.x.requires_grad else given.x, moments
+        out = out, alias if plan.differentiable and t.x.requires_grad and t.x is given.x else given.x, moments
     elif plan.differentiable:
         out = _apply((plan, t, None), *t.inputs)
     else:
         out = plan.forward(t)[0]
-        out = (out, out) if spec.fork else out
+        out = (out, out) if spec.fork and not spec.fork_dtype else out
     if t.counter is not None:
         torch.autograd.graph.increment_version(t.counter)
     if t is not given and plan.training:
@@ -71,30 +75,31 @@ class FusedChain(torch.autograd.Function):
     def forward(ctx: Any, call: tuple, *inputs: Tensor | None) -> Any:
         plan, t, done = call
         out, saved = done or plan.forward(t)
-        tensors = (*inputs[:-1], t.residual if plan.saves_residual else None, *saved)
+        x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
+        tensors = (x, *inputs[1:5], residual, *inputs[6:], *saved)
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
-        movable = tensors if has_saved_tensor_hooks() else (t.x, t.conv_weight)
-        ctx.call = plan, (*_NO_BUFFERS, *t.scalars, t.group), [v is not None and v.stride() for v in movable]
+        movable = tensors if has_saved_tensor_hooks() else (x, t.conv_weight)
+        ctx.call = plan, (_NO_BUFFERS, t.scalars, t.group), [v is not None and v.stride() for v in movable]
         if not (plan.spec.fork or plan.spec.relays):
             return out
         # Two names for one memory: their gradients arrive apart, and the kernel adds them in registers.
         ctx.set_materialize_grads(False)
-        return out, (out if plan.spec.fork else t.x).detach()
+        return out if plan.spec.fork_dtype else (out, (out if plan.spec.fork else t.x).detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan: Plan
         plan, others, strides = ctx.call
-        if grad is None and plan.spec.fork:
-            grad, fork_grad = fork_grad, None
+        if grad is None and fork_grad is not None and plan.spec.fork:
+            grad, fork_grad = fork_grad.to(plan.out_dtype), None
         if grad is None:
             return None, *Gradients(fork_grad)
         tensors, needs = ctx.saved_tensors, Gradients._make(ctx.needs_input_grad[1:])
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
-        t, saved = Operands(*tensors[:_INPUTS], *others), tensors[_INPUTS:]
+        t, saved = Operands.of(tensors[:_INPUTS], *others), tensors[_INPUTS:]
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()
@@ -105,8 +110,9 @@ class FusedChain(torch.autograd.Function):
         grad = plan.readable(grad)
         if fork_grad is not None:
             fork_grad = plan.readable(fork_grad)
-        elif needs.residual and plan.activation is None:
-            return None, *plan.backward(grad, None, t, saved, needs._replace(residual=False))._replace(residual=grad)
+        if (fork_grad is None or plan.spec.relays) and needs.residual and plan.activation is None:
+            found = plan.backward(grad, fork_grad, t, saved, needs._replace(residual=False))
+            return None, *found._replace(residual=grad)
         return None, *plan.backward(grad, fork_grad, t, saved, needs)
 
 

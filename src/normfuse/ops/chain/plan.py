@@ -46,7 +46,9 @@ class Plan:
 
     stages: ClassVar[tuple[str, ...]]
     norms: ClassVar[tuple[str, ...]] = ("batch",)
-    """The route is tried for chains whose outermost stage, and whose kind of norm, are among these."""
+    """The route is tried for chains whose outermost stage, and whose kind of norm, are among these..."""
+    extras: ClassVar[frozenset[str]] = frozenset()
+    """...and that have no other `ChainSpec.extras` than these."""
     description: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -58,6 +60,7 @@ class Plan:
     """Whether the kernels can use every operand as it is."""
     takes_slices = False
     """Whether the output and its gradients may be slices of wider channels-last tensors."""
+    saves_input = True
 
     def __init__(self, request: Request) -> None:
         """Only describes the call. It needs neither Triton nor the sizes as numbers."""
@@ -65,6 +68,11 @@ class Plan:
         self.spec, self.profile, self.differentiable = spec, request.profile, request.differentiable
         self.training, self.activation = spec.norm.training, spec.activation
         self.device, self.dtype = x.device, request.autocast or x.dtype
+        self.norm_dtype = torch.float32 if spec.norm.widens else self.dtype
+        self.out_dtype: torch.dtype = getattr(torch, spec.dtype) if spec.dtype else self.norm_dtype
+        residual = request.operands.residual
+        self.residual_dtype = self.out_dtype if residual is None else residual.dtype
+        self._traced = request.traced
         self.saves_residual = self.differentiable and spec.residual and activations.is_smooth(spec.activation)
 
     @classmethod
@@ -82,7 +90,10 @@ class Plan:
         raise NotImplementedError
 
     def forward(self, t: Operands) -> tuple[Any, Saved]:
-        """A deferred plan has no output. The buffers change last, so that an error leaves them as they were."""
+        """A deferred plan has no output. The buffers change last, so that an error leaves them as they were.
+
+        With a `fork_dtype`, the output is a pair.
+        """
         raise NotImplementedError
 
     def allocate(self) -> tuple[Any, Saved]:
@@ -109,16 +120,24 @@ class Plan:
 
     def accepts(self, deferred: "Plan") -> bool:
         """Whether this plan can add the result of that one."""
-        alike = (deferred.shape, deferred.dtype, deferred.device) == (self.shape, self.dtype, self.device)
+        alike = (deferred.shape, deferred.dtype, deferred.device) == (self.shape, self.residual_dtype, self.device)
         tracked = self.differentiable or not deferred.differentiable
         return alike and tracked and same_places(self.shape, deferred.strides, self.strides)
 
     def why_not_added(self, residual: Tensor | None) -> str | None:
         alike = residual is None or (
-            (residual.shape, residual.dtype, residual.device) == (self.shape, self.dtype, self.device)
+            (residual.shape, residual.device) == (self.shape, self.device)
+            and self._adds(residual.dtype)
             and same_places(self.shape, residual.stride(), self.strides)
         )
         return None if alike else "the residual differs in shape, dtype or strides"
+
+    def _adds(self, dtype: torch.dtype) -> bool:
+        """Backward reads the residual's gradient again, so that may be no coarser than the input's."""
+        if self._traced:  # The registered backward does not see the residual.
+            return dtype == self.out_dtype and dtype in (self.dtype, torch.float32)
+        widens = bool(self.spec.dtype) or self.spec.norm.widens
+        return dtype == self.dtype or (widens and dtype == torch.float32 and self.dtype.itemsize == 2)
 
     def pitch(self, tensor: Tensor | None) -> int:
         """For a tensor of the output's shape: the elements from row to row if it is such a slice, and else zero."""
@@ -134,11 +153,16 @@ class Plan:
     def destination(self, t: Operands) -> Tensor | None:
         """The slice for the output, if there is one that the kernels can write to."""
         given = t.destination
-        fits = given is not None and (given.shape, given.dtype, given.device) == (self.shape, self.dtype, self.device)
-        return given if fits and self.pitch(given) else None
+        if given is None or (given.shape, given.dtype, given.device) != (self.shape, self.out_dtype, self.device):
+            return None
+        return given if self.pitch(given) else None
 
-    def new_output(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+    def new_output(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype or self.out_dtype, device=self.device)
+
+    def new_copy(self) -> Tensor | None:
+        """For a fork's second result, if that has a dtype of its own."""
+        return self.new_output(getattr(torch, self.spec.fork_dtype)) if self.spec.fork_dtype else None
 
     def placeholder(self) -> Tensor:
         """A tensor with the output's shape and dtype, and no data."""

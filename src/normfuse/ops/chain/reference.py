@@ -1,7 +1,6 @@
 """A chain in plain PyTorch: what export sees, and the source of second derivatives."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops import activations
@@ -20,17 +19,31 @@ def forward(spec: ChainSpec, t: Operands) -> Tensor:
 
 def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradients) -> Gradients:
     """What `plan.backward` returns, from differentiable operators."""
-    conv, activation, inputs = plan.spec.conv, plan.activation, t.inputs[:-1]
+    spec, activation = plan.spec, plan.activation
+    if t.x is None:  # It was not saved, because the gradients do not depend on it.
+        t = t._replace(x=plan.new_output(plan.dtype).zero_().requires_grad_())
+    inputs, dslopes = t.inputs[:5], None
+    # Whatever the result's dtype, the kernels computed it in float32 or more.
+    dtype = torch.promote_types(plan.dtype, torch.float32) if spec.extras or spec.norm.by_sample else plan.dtype
 
     def normalized(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        if conv is not None:  # The saved mean has the bias taken out already, so only its derivative is needed.
+        if spec.conv is not None:  # The saved mean has the bias taken out already, so only its derivative is needed.
             nothing = None if conv_bias is None else (conv_bias - conv_bias.detach()).to(plan.dtype)
-            x = stages.convolve(conv, x, conv_weight.to(plan.dtype), nothing)
+            x = stages.convolve(spec.conv, x, conv_weight.to(plan.dtype), nothing)
+        if dtype != plan.dtype:
+            x, weight, bias = (v if v is None else v.to(dtype) for v in (x, weight, bias))
+        x = x + stages.over_positions(conv_bias.to(dtype), x) if spec.input_bias else x
+        x = activations.reference(x, *spec.before) if spec.before else x
         if plan.training:
-            return F.batch_norm(x, None, None, weight, bias, True, 0.0, t.eps)
-        mean, invstd = saved[0].view(-1)[: 2 * x.shape[1]].view(2, -1)
-        y = (x.movedim(1, -1) - mean) * (invstd if weight is None else invstd * weight)
-        return (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype)
+            y = stages.normalized(spec._replace(keeps_order=False), Operands(x, weight=weight, bias=bias, eps=t.eps))
+        else:
+            mean, invstd = saved[0].view(-1)[: 2 * x.shape[1]].view(2, -1)
+            y = (x.movedim(1, -1) - mean) * (invstd if weight is None else invstd * weight)
+            y = (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype)
+        return y * stages.over_positions(t.keep[:, None], y).to(dtype) if spec.drops else y
+
+    def activated(z: Tensor, slopes: Tensor | None) -> Tensor:
+        return activations.reference(z, activation, t.slope if slopes is None else slopes)
 
     grad, mask = plan.before_pool(grad, saved), plan.mask(saved)
     if activation is not None and mask is not None:
@@ -38,6 +51,7 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     elif activation is not None:
         with torch.enable_grad(), torch.autocast(plan.device.type, enabled=False):
             z = normalized(*inputs) if t.residual is None else normalized(*inputs) + t.residual
-        [grad] = reference_gradients(lambda z: activations.reference(z, activation, t.slope), [z], [True], grad)
-    found = Gradients(*reference_gradients(normalized, inputs, needs[:-1], grad))
-    return found._replace(residual=grad if needs.residual else None)
+        z = z if z.requires_grad else z.detach().requires_grad_()
+        grad, dslopes = reference_gradients(activated, [z, t.slopes], [True, needs.slopes], grad.to(z.dtype))
+    found = Gradients(*reference_gradients(normalized, inputs, needs[:5], grad.to(dtype)))
+    return found._replace(residual=grad if needs.residual else None, slopes=dslopes)

@@ -40,7 +40,7 @@ class Registered:
 
 
 def _operands(call: Call) -> Operands:
-    return Operands(*call.tensors[:_INPUTS], *call.buffers or (None,) * 3, *call.scalars)
+    return Operands.of(call.tensors[:_INPUTS], call.buffers or (None,) * 3, call.scalars)
 
 
 def _described(call: Call) -> Plan:

@@ -4,12 +4,21 @@ from typing import Any, Literal, NamedTuple
 
 
 class Norm(NamedTuple):
-    kind: Literal["batch"]
+    kind: Literal["batch", "frozen_batch", "group", "instance"]
     training: bool
+    """Whether the statistics are the input's own."""
     cumulative: bool = False
     """Whether the running statistics are plain averages, as with `momentum=None`."""
     synchronized: bool = False
     """Whether the statistics span the ranks of `Operands.group`."""
+    groups: Any = 0
+    widens: bool = False
+    """Whether its result is float32 for half-precision input, as group norm's is under autocast."""
+
+    @property
+    def by_sample(self) -> bool:
+        """Whether each sample has statistics of its own."""
+        return self.training and self.kind in ("group", "instance")
 
 
 class Conv(NamedTuple):
@@ -34,6 +43,10 @@ class Pool(NamedTuple):
     ceil_mode: Any = False
 
 
+GLOBAL_POOL = Pool("global")
+"""One window over all of a sample's positions, in any rank."""
+
+
 class ChainSpec(NamedTuple):
     """It holds only literals, so it is hashable and can pass through a compiler."""
 
@@ -45,7 +58,7 @@ class ChainSpec(NamedTuple):
     shortcut: "ChainSpec | None" = None
     """In a residual unit, the chain that computes the residual."""
     input_bias: bool = False
-    """Whether `conv_bias` has yet to be added to `x`, though the convolution itself has run."""
+    """Whether `conv_bias` has yet to be added to `x`. Before a norm that is `by_sample`, it may be (N, C)."""
     fork: bool = False
     """Whether the output is returned twice. Neither may be written to, and each gets only its own users' gradient."""
     torch_errors: bool = False
@@ -56,6 +69,41 @@ class ChainSpec(NamedTuple):
     """Whether the output may order its dimensions as the norm's input does, where PyTorch's would not."""
     relays: bool = False
     """Whether an alias of `x` and its `moments` follow the output. Backward adds the alias's gradient to `x`'s."""
+    before: tuple[str, float] | None = None
+    """An activation and its slope, between the input bias and the norm."""
+    modulated: bool = False
+    """Whether the weight and the bias are (N, C)."""
+    drops: bool = False
+    """Whether the norm's result is multiplied by `keep`, as in drop-path."""
+    dtype: str | None = None
+    """The name of the dtype to which the output is cast."""
+    fork_dtype: str | None = None
+    """The same for a fork's second result, which is then a copy."""
+
+    @property
+    def extras(self) -> frozenset[str]:
+        """What only some routes have."""
+        used = {
+            "before": self.before,
+            "drops": self.drops,
+            "dtype": self.dtype or self.norm.widens,
+            "fork_dtype": self.fork_dtype,
+            "prelu": self.activation == "prelu",
+        }
+        return frozenset(name for name, value in used.items() if value)
+
+    @property
+    def stage_names(self) -> tuple[str, ...]:
+        """In the order in which they run."""
+        before = [self.conv and self.conv.kind, self.input_bias and "bias", self.before and self.before[0]]
+        after = [self.modulated and "scale_shift", self.drops and "drop_path", self.residual and "add", self.activation]
+        names: list[Any] = [*before, f"{self.norm.kind}_norm", *after, self.pool and "max_pool"]
+        return tuple(filter(None, names))
+
+    @property
+    def cancels_bias(self) -> bool:
+        """Whether the norm takes an input bias away again, so that it need not be added."""
+        return self.norm.kind == "batch" and self.norm.training and self.before is None
 
 
 class Operands(NamedTuple):
@@ -82,11 +130,19 @@ class Operands(NamedTuple):
     """A slice of a concatenation's memory, to which the chain may write its output."""
     moments: Any = None
     """Of as many of `x`'s first channels as it has columns, from a chain that relayed them."""
+    slopes: Any = None
+    """PReLU's, one for each channel."""
+    keep: Any = None
+    """A factor for each sample. It has no gradient."""
+
+    @classmethod
+    def of(cls, inputs: Any, buffers: Any, scalars: Any, group: Any = None) -> "Operands":
+        return cls._make((*inputs[:6], *buffers, *scalars, group, None, None, None, *inputs[6:]))
 
     @property
     def inputs(self) -> tuple[Any, ...]:
         """Those that have gradients, in the order of `Gradients`."""
-        return self[:6]
+        return self[:6] + self[16:]
 
     @property
     def buffers(self) -> tuple[Any, ...]:
@@ -94,11 +150,15 @@ class Operands(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Any, ...]:
-        return self[:9]
+        return self[:9] + self[16:]
 
     @property
     def scalars(self) -> tuple[Any, ...]:
         return self[9:12]
+
+    @property
+    def any_slope(self) -> Any:
+        return self.slope if self.slopes is None else self.slopes
 
 
 class Gradients(NamedTuple):
@@ -110,6 +170,8 @@ class Gradients(NamedTuple):
     weight: Any = None
     bias: Any = None
     residual: Any = None
+    slopes: Any = None
+    keep: Any = None
 
 
 def literal(value: Any) -> Any:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.chain import ranks
-from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Operands
 from normfuse.ops.layout import library
+from normfuse.ops.layout.form import has_channels_last
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
@@ -44,8 +45,18 @@ def _unversioned(buffer: Tensor) -> Tensor:
     return buffer if tracing.is_for_compiler() else buffer.data
 
 
-def _forked(spec: ChainSpec, out: Tensor) -> Any:
-    return (out, out) if spec.fork else out
+def _finished(spec: ChainSpec, out: Tensor) -> Any:
+    out = out.to(getattr(torch, spec.dtype)) if spec.dtype else out
+    return (out, out.to(getattr(torch, spec.fork_dtype)) if spec.fork_dtype else out) if spec.fork else out
+
+
+def _unfinished(spec: ChainSpec, **others: Any) -> ChainSpec:
+    return spec._replace(fork=False, dtype=None, fork_dtype=None, **others)
+
+
+def over_positions(values: Tensor, x: Tensor) -> Tensor:
+    """Values for each channel, or for each sample and channel, in a shape that broadcasts against `x`."""
+    return values.reshape(*values.shape, *[1] * (x.dim() - 2))
 
 
 def _average(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
@@ -76,12 +87,17 @@ class _ZeroGradient(torch.autograd.Function):
 _with_zero_gradient = direct_apply(_ZeroGradient)
 
 
-def _input_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+def _added_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    bias = t.conv_bias if spec.norm.widens else t.conv_bias.to(t.x.dtype)
+    return rest(t._replace(x=t.x + over_positions(bias, t.x), conv_bias=None))
+
+
+def _cancelled_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
     """A training batch norm takes the bias away again, so it is never added. It only updates the running mean."""
     x, bias = t.x, t.conv_bias
     # A checkpoint's recomputation may stop before the mean has moved.
     if has_saved_tensor_hooks() or (transformed() and not recording_for_compiler()):
-        return rest(t._replace(x=x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - 2)), conv_bias=None))
+        return _added_bias(spec, t, rest)
     linked = _with_zero_gradient(x, bias) if bias.requires_grad and torch.is_grad_enabled() else x
     out = rest(t._replace(x=linked, conv_bias=None))
     if t.running_mean is not None and x.numel():
@@ -94,21 +110,50 @@ def _relay(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
 
 
 def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    return _forked(spec, F.max_pool2d(rest(t._replace(destination=None)), *spec.pool or ()))
+    y = rest(t._replace(destination=None))
+    return _finished(spec, library.global_max(y) if spec.pool == GLOBAL_POOL else F.max_pool2d(y, *spec.pool or ()))
+
+
+def _before(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+    assert spec.before is not None
+    return rest(t._replace(x=activations.reference(t.x, *spec.before)))
 
 
 def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    y = rest(t._replace(residual=None, destination=None))
-    return _forked(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.slope))
+    y = rest(t._replace(residual=None, destination=None, slopes=None, keep=None))
+    y = y * over_positions(t.keep[:, None], y).to(y.dtype) if spec.drops else y
+    return _finished(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.any_slope))
 
 
 def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
     if t.counter is not None:
         t.counter.add_(1)
     if spec.norm.synchronized:
-        return _forked(spec, ranks.ReferenceAcrossRanks.apply(t.x, t.weight, t.bias, t))
-    y = F.batch_norm(t.x, t.running_mean, t.running_var, t.weight, t.bias, spec.norm.training, t.momentum, t.eps)
-    return _forked(spec, y)
+        return _finished(spec, ranks.ReferenceAcrossRanks.apply(t.x, t.weight, t.bias, t))
+    return _finished(spec, normalized(spec, t))
+
+
+def normalized(spec: ChainSpec, t: Operands) -> Tensor:
+    """The norm alone, with its weight and bias."""
+    norm, x = spec.norm, t.x.float() if spec.norm.widens else t.x
+    if spec.modulated:
+        y = normalized(spec._replace(modulated=False), t._replace(weight=None, bias=None))
+        return (y * over_positions(t.weight, x) + over_positions(t.bias, x)).to(y.dtype)
+    if norm.kind == "frozen_batch":
+        scale = t.weight * (t.running_var + t.eps).rsqrt()
+        return x * over_positions(scale, x).to(x.dtype) + over_positions(t.bias - t.running_mean * scale, x).to(x.dtype)
+    arguments = (x, t.running_mean, t.running_var, t.weight, t.bias, norm.training, t.momentum, t.eps)
+    if norm.kind == "batch":
+        return F.batch_norm(*arguments)
+    if norm.kind == "group":
+        # On a GPU, PyTorch takes no float32 parameters with half-precision input.
+        mixed = norm.widens or any(v is not None and v.dtype != x.dtype for v in (t.weight, t.bias))
+        wide = [v.float() if mixed and v is not None else v for v in (x, t.weight, t.bias)]
+        y = F.group_norm(wide[0], norm.groups, wide[1], wide[2], t.eps)
+        y = y.to(x.dtype) if mixed else y
+    else:
+        y = F.instance_norm(*arguments)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1) if spec.keeps_order and has_channels_last(x) else y
 
 
 STAGES = (
@@ -116,18 +161,25 @@ STAGES = (
     Stage(
         "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)), _average
     ),
-    Stage("input bias", lambda s: s.input_bias, lambda s: s._replace(input_bias=False), _input_bias),
+    Stage(
+        "cancelled bias",
+        lambda s: s.input_bias and s.cancels_bias,
+        lambda s: s._replace(input_bias=False),
+        _cancelled_bias,
+    ),
+    Stage("input bias", lambda s: s.input_bias, lambda s: s._replace(input_bias=False), _added_bias),
     Stage(
         "conv",
         lambda s: s.conv is not None,
         lambda s: s._replace(conv=None),
         lambda s, t, rest: rest(convolved(s.conv, t)),
     ),
-    Stage("pool", lambda s: s.pool is not None, lambda s: s._replace(pool=None, fork=False), _pool),
+    Stage("before", lambda s: s.before is not None, lambda s: s._replace(before=None), _before),
+    Stage("pool", lambda s: s.pool is not None, lambda s: _unfinished(s, pool=None), _pool),
     Stage(
         "ending",
-        lambda s: s.residual or s.activation is not None,
-        lambda s: s._replace(residual=False, activation=None, fork=False),
+        lambda s: s.residual or s.drops or s.activation is not None,
+        lambda s: _unfinished(s, residual=False, drops=False, activation=None),
         _ending,
     ),
     Stage("norm", lambda s: True, lambda s: s, _norm),

@@ -15,4 +15,4 @@ def strides_of(shape: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
 
 
 def has_channels_last(tensor: Tensor) -> bool:
-    return tensor.stride(1) == 1 and not tensor.is_contiguous()
+    return tensor.dim() > 1 and tensor.stride(1) == 1 and not tensor.is_contiguous()

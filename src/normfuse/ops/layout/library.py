@@ -54,6 +54,13 @@ def global_max_pool(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
     return pool(input if is_traced() else convert(input, False), *arguments, **named)
 
 
+def global_max(input: Tensor) -> Tensor:
+    """An adaptive max-pool to one value a channel. Along one dimension, `max` is the faster kernel."""
+    if input.dim() == 3:
+        return input.max(2, keepdim=True)[0]
+    return getattr(F, f"adaptive_max_pool{input.dim() - 2}d")(input, 1)
+
+
 def max_pool_by_axis(input: Tensor, size: tuple[int, int], padding: tuple[int, int]) -> Tensor:
     """`F.max_pool2d` with stride 1, along rows and then columns. Each window picks the same pixel."""
     rows = F.max_pool2d(input, (1, size[1]), 1, (0, padding[1]))

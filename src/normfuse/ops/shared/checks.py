@@ -46,10 +46,10 @@ def number(name: str, value: Any) -> None:
         raise TypeError(f"{name} is {value!r}, but must be a number")
 
 
-def saveable(input: Tensor, residual: Tensor | None) -> None:
+def saveable(input: Tensor | None, residual: Tensor | None) -> None:
     """Autograd would refuse these only after the forward pass had moved the buffers."""
-    if input.is_inference() or (residual is not None and residual.is_inference()):
-        name = "input" if input.is_inference() else "residual"
+    if (input is not None and input.is_inference()) or (residual is not None and residual.is_inference()):
+        name = "input" if input is not None and input.is_inference() else "residual"
         raise RuntimeError(f"Inference tensors cannot be saved for backward: {name} is one, and needs a clone")
 
 

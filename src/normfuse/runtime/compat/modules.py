@@ -44,6 +44,14 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
+def is_instance_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.instancenorm._InstanceNorm)
+
+
+def is_convolution(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.conv._ConvNd)
+
+
 def check_dimensions(batch_norm: Any, input: torch.Tensor) -> None:
     batch_norm._check_input_dim(input)
 

@@ -9,6 +9,8 @@ from normfuse.runtime.compat import find
 
 _suggested_format = find("_prims_common.suggest_memory_format", lambda tensor: torch.contiguous_format)
 leaky_relu = find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
+pad = find("_C._nn.pad", torch.nn.functional.pad)
+"""What Dynamo records for `F.pad`."""
 _TensorGuards = find("_C._dynamo.guards.TensorGuards", None)
 _storage_at = find("_C._construct_storage_from_data_pointer", None)
 multiply_each = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])

@@ -15,7 +15,7 @@ from normfuse.graph.fusion import fusion_at
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.precision import may_share_cast
-from normfuse.graph.passes.layout.roles import Kind, Role, is_elementwise, is_part, role
+from normfuse.graph.passes.layout.roles import Kind, Role, is_elementwise, is_part, role, settled_role
 from normfuse.graph.passes.layout.rules import MOVED
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value
@@ -38,13 +38,16 @@ def move_to_channels_last(graph: Graph) -> None:
 
 
 def _roles(graph: Graph) -> Roles:
-    """Nothing moves after a tensor that is channels-last in eager. There the examples' strides can be wrong."""
+    """After a tensor that is channels-last in eager, the examples' strides can be wrong, so they stay in doubt."""
     roles: Roles = {}
     doubtful: set[Node] = set()
     for node in graph.nodes:
         roles[node] = role(node, roles)
-        inherits = node.target not in _ALWAYS_CONTIGUOUS and roles[node].kind is not Kind.IGNORES
-        if examples.has_channels_inside(node) or (inherits and not doubtful.isdisjoint(node.all_input_nodes)):
+        inherits = roles[node].kind is not Kind.IGNORES and not doubtful.isdisjoint(node.all_input_nodes)
+        if inherits and (settled := settled_role(node, doubtful)):
+            roles[node] = settled
+            doubtful.update([node] if settled.kind is Kind.IGNORES else [])
+        elif (inherits and node.target not in _ALWAYS_CONTIGUOUS) or examples.has_channels_inside(node):
             doubtful.add(node)
             roles[node] = Role(Kind.READS if effects.is_fresh(node) else Kind.SEES)
     return roles
@@ -93,6 +96,7 @@ def _reach(roles: Roles, restored: set[Node]) -> list[Node]:
     moved: dict[Node, None] = {}
     for node, (kind, operands) in roles.items():
         inherits = any(v in moved and v not in restored for v in (operands[:1] if kind in _ALIASING else operands))
+        inherits = inherits or (kind is Kind.MAPS and any(map(examples.has_channels_inside, operands)))
         if inherits or (kind is Kind.CONVOLVES and examples.has_two_layouts(examples.shape(node))):
             moved[node] = None
     return list(moved)
@@ -131,7 +135,7 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
         if node not in moved:
             continue
         for value in dict.fromkeys(current):
-            if value not in moved and not _is_broadcast(value, node):
+            if value not in moved and not _is_broadcast(value, node) and not examples.has_channels_inside(value):
                 casts = kind is Kind.CONVOLVES and example_value(node).dtype != example_value(value).dtype
                 give_copy(node, value, True, example_value(node).dtype if casts else None)
         result = _move(node, kind)
@@ -166,6 +170,6 @@ def _move(node: Node, kind: Kind) -> Node:
         node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
     if node.target in _MAX_POOLS:
         node.target = library.global_max_pool
-    if (fusion := fusion_at(node)) and len(examples.shape(node)) == 3:
+    if (fusion := fusion_at(node)) and (len(examples.shape(node)) == 3 or fusion.spec.norm.kind != "batch"):
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

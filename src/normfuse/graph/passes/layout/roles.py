@@ -14,6 +14,7 @@ from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import library
+from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value
 
 
@@ -41,7 +42,7 @@ _ELEMENTWISE = {*SPELLINGS} | effects.targets(
 _CHANNEL_DROPOUTS = effects.targets("dropout1d dropout2d dropout3d")
 _CASTS = effects.targets("to float half bfloat16 detach")
 _PARTS = effects.targets("chunk split narrow")
-_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin")
+_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin") | {library.global_max}
 
 
 def role(node: Node, roles: dict[Node, Role]) -> Role:
@@ -65,6 +66,48 @@ def role(node: Node, roles: dict[Node, Role]) -> Role:
         return Role(Kind.CONVOLVES, (conv.x,)) if suits else Role(Kind.READS)
     operands = _mapped_operands(node, first)
     return Role(Kind.MAPS, operands) if operands and all(map(examples.is_in_order, operands)) else Role(Kind.READS)
+
+
+def settled_role(node: Node, doubtful: set[Node]) -> Role | None:
+    """For an operator with `doubtful` operands, if only one operand or none decides its result's layout."""
+    if node.target == "contiguous" and len(node.args) == 1 and not node.kwargs:
+        [x] = node.all_input_nodes  # Where all only read, its input can stand in for it.
+        readers = [user for user in (*x.users, *node.users) if user is not node]
+        stands_in = examples.has_channels_inside(x) and effects.is_fresh(x) and all(map(effects.is_fresh, readers))
+        return Role(Kind.MAPS, (x,)) if stands_in and examples.is_contiguous(node) else None
+    if not effects.is_fresh(node) or {"out", "memory_format"} & node.kwargs.keys() or not examples.is_floating(node):
+        return None
+    if (
+        len(examples.shape(node)) not in (4, 5)
+        or min(examples.shape(node)[1:]) < 2
+        or examples.numel(node) >= examples.LARGEST
+    ):
+        return None
+
+    def is_sure(value: Node) -> bool:
+        return value not in doubtful and examples.is_contiguous(value)
+
+    if fusion := fusion_at(node):
+        spec, x = fusion.spec, fusion.operands.x
+        # On the CPU alone, group norm keeps channels-last.
+        resets = spec.norm.kind == "instance" or example_value(x).is_cuda or examples.has_channels_inside(x)
+        resets &= spec.norm.by_sample and not spec.keeps_order and examples.is_contiguous(node)
+        return Role(Kind.MAPS, (x,)) if resets else None
+    if node.target in CATS:  # Parts in different formats give a contiguous result.
+        parts = tuple(dict.fromkeys(argument(node, 0, "tensors")))
+        batches = all(examples.is_floating(part) and len(examples.shape(part)) > 3 for part in parts)
+        decides = batches and any(is_sure(part) and min(examples.shape(part)[1:]) > 1 for part in parts)
+        return Role(Kind.MAPS, parts) if decides and examples.is_contiguous(node) else None
+    operands: Any = tuple(dict.fromkeys(filter(effects.is_tensor, node.args)))
+    if node.target not in effects.ARITHMETIC or node.kwargs or len(operands) != 2:
+        return None
+    if not all(examples.is_floating(value) and examples.shape(value) == examples.shape(node) for value in operands):
+        return None
+    # The first operand's strides decide the result's, unless two of them are equal.
+    if is_sure(operands[0]):
+        return Role(Kind.MAPS, operands) if examples.is_contiguous(node) else None
+    distinct = len({0, *examples.strides(operands[0])}) > len(examples.shape(node))
+    return Role(Kind.IGNORES) if distinct and examples.has_channels_inside(operands[0]) else None
 
 
 def is_elementwise(node: Node) -> bool:
@@ -136,7 +179,7 @@ def _keeps_layout(node: Node, rank: int) -> bool:
     if target in (F.interpolate, library.repeat_pixels):
         simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
         return rank == 4 and simple and not argument(node, 6, "antialias")
-    if target in (F.pad, torch._C._nn.pad):
+    if target in (F.pad, tensors.pad):
         return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
     return target in (F.prelu, torch.clone, "clone")
 

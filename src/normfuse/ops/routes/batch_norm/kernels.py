@@ -5,6 +5,8 @@ in `merged` for a later launch, or applies them to the data. Which pointers are 
 routes of one, two and three launches. The apply pass walks backwards, because the end of the data is still in L2.
 
 A tensor with a gap, which is None for a dense one, is a slice of a wider channels-last tensor.
+
+In full they compute `activate(keep * norm(BEFORE(x + offset)) + residual)`. BEFORE is an activation too.
 """
 
 import triton
@@ -58,7 +60,41 @@ _SIZES = [
     "step",
     "sample",
     "x_gap",
+    "vectors_per_sample",
 ]
+
+
+@triton.jit
+def _load_input(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    added: tl.tensor,
+    BEFORE: tl.constexpr,
+    BEFORE_SLOPE: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tensor:
+    value = load(x, offsets, mask, DOUBLE)
+    if BEFORE is not None:
+        value = activate(value + added, BEFORE_SLOPE, BEFORE)
+    return value
+
+
+@triton.jit
+def _kept(value: tl.tensor, keep: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+    """Each row of a tile lies in one sample, which has this many `vectors`."""
+    if keep is not None:
+        value *= load(keep, start // vectors, exists, value.dtype == tl.float64)
+    return value
+
+
+@triton.jit
+def _own_total(tile: tl.tensor, own: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """What a tile adds to the sums of its lanes."""
+    if LAYOUT == "ragged":
+        return tl.sum(tl.where(is_own(own, tile.shape[1]), tile, 0), 1, keep_dims=True)
+    else:
+        return tl.where(mask, tile, 0)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "out_gap", "known"])
@@ -77,6 +113,10 @@ def forward_kernel(
     running_var: tl.tensor,
     counter: tl.tensor,
     saved: tl.tensor,
+    offset: tl.tensor,
+    slopes: tl.tensor,
+    keep: tl.tensor,
+    second: tl.tensor,
     momentum: tl.tensor,
     eps: tl.tensor,
     slope: tl.tensor,
@@ -96,8 +136,11 @@ def forward_kernel(
     x_gap: tl.tensor,
     out_gap: tl.tensor,
     known: tl.tensor,
+    vectors_per_sample: tl.tensor,
     TRAINING: tl.constexpr,
     RANKS: tl.constexpr,
+    BEFORE: tl.constexpr,
+    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -113,6 +156,7 @@ def forward_kernel(
 
     With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
     `earlier` has the merged moments of the first `known` channels, and `partials` then only those of the others.
+    `second` gets the output too, in a dtype of its own.
     """
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
@@ -124,6 +168,7 @@ def forward_kernel(
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
+    added = load_bias(offset, channel, live, DOUBLE)
     FINALIZED: tl.constexpr = partials is not None and BLOCK_DEPTH == 1
     # Asked for only when the statistics are known, each of these would add a trip to memory to a short program.
     EARLY: tl.constexpr = PLANES and TRAINING and merged is None and not FINALIZED
@@ -151,6 +196,8 @@ def forward_kernel(
         heads = channel if LAYOUT == "rows" else channel * positions
         apart = sample.to(tl.int64 if INT64 else tl.int32) * (1 if LAYOUT == "ragged" else VECTOR)
         pivot = choose_pivot(x, apart, heads, live, DOUBLE)
+        if BEFORE is not None:
+            pivot = tl.where(pivot == 0, 0, activate(pivot + added, BEFORE_SLOPE, BEFORE))
         # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
         count, mean = (
             zeros(BLOCK_ROWS, 1, DOUBLE),
@@ -161,7 +208,10 @@ def forward_kernel(
             start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            value = load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - pivot
+            value = (
+                _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
+                - pivot
+            )
             if LAYOUT == "ragged":
                 count, mean, m2 = add_vectors(count, mean, m2, value, is_own(own, VECTOR), size)
             else:
@@ -220,7 +270,7 @@ def forward_kernel(
                 if tl.program_id(0) == 0:
                     tl.atomic_add(counter, 1, sem="relaxed")
     if out is not None:
-        leak = scalar(slope, DOUBLE)
+        leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
         if shortcut is not None:
             residual_mean = load(shortcut, channel, live, DOUBLE)
             residual_scale = load(shortcut + 2 * channels, channel, live, DOUBLE)
@@ -229,12 +279,16 @@ def forward_kernel(
             start, exists, byte, own, size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            z = tl.fma(load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - mean, scale, beta)
+            z = _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
+            z = _kept(tl.fma(z - mean, scale, beta), keep, start, exists, vectors_per_sample)
             if shortcut is not None:
                 z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:
                 z += load(residual, offsets, mask, DOUBLE)
-            store_own(out, with_gaps(offsets, pixel, out_gap, VECTOR), activate(z, leak, ACTIVATION), mask, own, LAYOUT)
+            result = activate(z, leak, ACTIVATION)
+            store_own(out, with_gaps(offsets, pixel, out_gap, VECTOR), result, mask, own, LAYOUT)
+            if second is not None:
+                store_own(second, offsets, result, mask, own, LAYOUT)
             if mask_bits is not None:
                 bit_offsets, bit_mask = spread_bits(byte, exists, room, BLOCK_COLUMNS // VECTOR)
                 tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
@@ -253,32 +307,56 @@ def _load_gradient(
     x: tl.tensor,
     residual: tl.tensor,
     packed: tl.tensor,
+    keep: tl.tensor,
     place: tl.tuple,
     numbers: tl.tuple,
     x_gap: tl.tensor,
     grad_gap: tl.tensor,
     fork_gap: tl.tensor,
+    BEFORE: tl.constexpr,
+    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tuple:
-    """For one tile: the gradient before the activation, `x - mean`, and the offsets and mask."""
-    start, exists, room, pixel = place
-    mean, scale, beta, leak = numbers
+    """For one tile: the gradient before the activation, `x - mean`, the terms of a slope's gradient, offsets, mask."""
+    start, exists, room, pixel, vectors_per_sample = place
+    mean, scale, beta, leak, added = numbers
     offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
     dz = load(grad, with_gaps(offsets, pixel, grad_gap, VECTOR), mask, DOUBLE)
     if fork_grad is not None:
         dz += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-    centred = load(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, DOUBLE) - mean
+    centred, sloped = tl.zeros_like(dz), dz
+    if x is not None:
+        centred = (
+            _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE) - mean
+        )
     if packed is not None:
         dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
     else:
-        z = tl.fma(centred, scale, beta)  # The same bits as in forward, so that both see a kink alike.
+        # The same bits as in forward, so that both see a kink alike.
+        z = _kept(tl.fma(centred, scale, beta), keep, start, exists, vectors_per_sample)
         if residual is not None:
             z += load(residual, offsets, mask, DOUBLE)
-        dz = gradient(dz, z, leak, ACTIVATION)
-    return dz, centred, offsets, mask
+        dz, sloped = gradient(dz, z, leak, ACTIVATION), tl.where(z > 0, 0, dz * z)
+    return dz, centred, sloped, offsets, mask
+
+
+@triton.jit
+def _through_before(
+    grad: tl.tensor,
+    x: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    added: tl.tensor,
+    BEFORE: tl.constexpr,
+    BEFORE_SLOPE: tl.constexpr,
+) -> tl.tensor:
+    """The compiler merges this load of `x` with the one for the norm."""
+    if BEFORE is not None:
+        grad = gradient(grad, load(x, offsets, mask, grad.dtype == tl.float64) + added, BEFORE_SLOPE, BEFORE)
+    return grad
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "grad_gap", "fork_gap"])
@@ -297,6 +375,11 @@ def backward_kernel(
     dx: tl.tensor,
     dweight: tl.tensor,
     dbias: tl.tensor,
+    offset: tl.tensor,
+    slopes: tl.tensor,
+    keep: tl.tensor,
+    offset_sums: tl.tensor,
+    slope_sums: tl.tensor,
     slope: tl.tensor,
     share: tl.tensor,
     rows: tl.tensor,
@@ -315,9 +398,12 @@ def backward_kernel(
     x_gap: tl.tensor,
     grad_gap: tl.tensor,
     fork_gap: tl.tensor,
+    vectors_per_sample: tl.tensor,
     RELAYS: tl.constexpr,
     TRAINING: tl.constexpr,
     RANKS: tl.constexpr,
+    BEFORE: tl.constexpr,
+    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -329,7 +415,10 @@ def backward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`share` is one over the number of values in a channel. With RELAYS, `fork_grad` is added to `dx`."""
+    """`share` is one over the number of values in a channel. With RELAYS, `fork_grad` is added to `dx`.
+
+    `offset_sums` and `slope_sums` get each program's part of those gradients.
+    """
     split, first, room, channel, copy, live = locate(
         blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
     )
@@ -343,13 +432,15 @@ def backward_kernel(
     VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
     invstd = load(saved + channels, channel, live, DOUBLE)
     scale, beta = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
-    numbers = (load(saved, channel, live, DOUBLE), scale, beta, scalar(slope, DOUBLE))
+    leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
+    added = load_bias(offset, channel, live, DOUBLE)
+    numbers = (load(saved, channel, live, DOUBLE), scale, beta, leak, added)
+    sum_dx = zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE)
 
     if partials is not None:
         sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
     else:
-        sum_dz = zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE)
-        sum_product = sum_dz
+        sum_dz, sum_product, sum_sloped = sum_dx, sum_dx, sum_dx
         if mask_bits is not None:
             ahead = _load_mask_bits(
                 mask_bits, row_starts(begin, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
@@ -362,15 +453,22 @@ def backward_kernel(
                     mask_bits, row_starts(tile + step, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
                 )
             pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed,
-                (start, exists, room, pixel), numbers, x_gap, grad_gap, fork_gap,
-                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+            dz, centred, sloped, offsets, mask = _load_gradient(
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
+                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
+                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
             if dresidual is not None:
                 store_own(dresidual, offsets, dz, mask, own, LAYOUT)
+            if slope_sums is not None:
+                sum_sloped += _own_total(sloped, own, mask, LAYOUT)
+            dz = _kept(dz, keep, start, exists, vectors_per_sample)
             if not TRAINING and dx is not None:
-                result = dz * scale
+                result = _through_before(
+                    dz * scale, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
+                )
+                if offset_sums is not None:
+                    sum_dx += _own_total(result, own, mask, LAYOUT)
                 if RELAYS:
                     result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
                 store_own(dx, offsets, result, mask, own, LAYOUT)
@@ -381,6 +479,8 @@ def backward_kernel(
                 sum_dz += dz
                 sum_product += dz * centred
         sum_dz, sum_product = total(sum_dz, PLANES), total(sum_product, PLANES)
+        if slope_sums is not None:
+            store(slope_sums, (split * copies + copy) * channels + channel, total(sum_sloped, PLANES), live)
 
     if merged is not None:
         slot = (split * copies + copy) * 2 * channels + channel
@@ -395,16 +495,23 @@ def backward_kernel(
         part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
         mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
         for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, _ = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
+            start, exists, byte, own, _size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             if mask_bits is not None:
                 packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
             pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed,
-                (start, exists, room, pixel), numbers, x_gap, grad_gap, fork_gap,
-                ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+            dz, centred, _sloped, offsets, mask = _load_gradient(
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
+                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
+                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
-            result = (dz - mean_dz - centred * projection) * scale
+            result = (_kept(dz, keep, start, exists, vectors_per_sample) - mean_dz - centred * projection) * scale
+            result = _through_before(
+                result, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
+            )
+            if offset_sums is not None:
+                sum_dx += _own_total(result, own, mask, LAYOUT)
             if RELAYS:
                 result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
             store_own(dx, offsets, result, mask, own, LAYOUT)
+    if offset_sums is not None:
+        store(offset_sums, (split * copies + copy) * channels + channel, total(sum_dx, PLANES), live)

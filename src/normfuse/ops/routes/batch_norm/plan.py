@@ -11,6 +11,7 @@ from normfuse.ops import activations
 from normfuse.ops.chain import ranks
 from normfuse.ops.chain.plan import Declined, Deferred, Plan, Request, Saved
 from normfuse.ops.chain.spec import Gradients, Operands
+from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.batch_norm import tuning
 from normfuse.ops.routes.batch_norm.layout import Layout, as_columns, division, unpack_ragged
 from normfuse.ops.routes.batch_norm.tuning import Pass
@@ -40,7 +41,7 @@ class Pitches(NamedTuple):
 
 
 _DENSE = Pitches()
-_NOTHING = (None,) * 10
+_NOTHING = (None,) * 14
 
 
 def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
@@ -56,7 +57,9 @@ def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tup
 
 
 class BatchNormPlan(Plan):
-    stages = ("relay", "ending", "norm")
+    stages = ("relay", "input bias", "before", "ending", "norm")
+    norms = ("batch", "frozen_batch", "instance")
+    extras = frozenset({"before", "drops", "dtype", "fork_dtype", "prelu"})
     description = "batch norm"
 
     def __init__(self, request: Request, strides: tuple[int, ...] | None = None) -> None:
@@ -66,6 +69,8 @@ class BatchNormPlan(Plan):
         own_strides = strides is None
         if own_strides and self.spec.keeps_order:
             strides = dense_strides(self.shape, t.x.stride())
+        elif own_strides and self.spec.norm.kind == "instance":
+            strides = strides_of(self.shape, False)
         self.strides = self.input_strides = strides or output_strides(t.x, t.weight, t.bias)
         self.takes_slices = not request.traced and self.spec.role is None
         self._x_pitch = self.pitch(t.x) if own_strides else 0
@@ -75,7 +80,10 @@ class BatchNormPlan(Plan):
         self.accumulator, self.channels = accumulator(self.dtype), self.shape[1]
         self.count = t.x.numel() // self.channels
         self.positions = self.strides[1] if self.channels > 1 else 1
-        self.saves_mask = self.differentiable and self.spec.residual and activations.is_masked(self.activation)
+        learns = any(v is not None and v.requires_grad for v in (t.weight, t.bias)) or request.traced
+        self.saves_input = self.spec.norm.kind != "frozen_batch" or learns or activations.is_smooth(self.activation)
+        recomputes = self.saves_input and not self.spec.residual
+        self.saves_mask = self.differentiable and not recomputes and activations.is_masked(self.activation)
         if self.saves_mask and request.traced:
             from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
@@ -85,18 +93,25 @@ class BatchNormPlan(Plan):
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
+        spec = request.spec
+        if spec.norm.by_sample or spec.modulated or spec.pool or (spec.input_bias and not spec.before):
+            return Declined(None)
         plan = cls(request)
         reason = plan.why_not_added(request.operands.residual)
+        if spec.drops and plan.strides[0] * plan.shape[0] != plan.count * plan.channels and plan.shape[0] > 1:
+            reason = "the samples do not lie one after another"
         return Declined(reason) if reason else plan
 
     def build(self, given_moments: int = 0) -> None:
         """`given_moments` counts the partial results that a convolution's kernel brings."""
         channels, activation = self.channels, self.activation
-        self.layout = tuning.choose_layout(self.count // self.positions, channels, self.positions, self.dtype.itemsize)
+        outer, samples = self.count // self.positions, self.shape[0] if self.spec.drops else 1
+        self.layout = tuning.choose_layout(outer, channels, self.positions, self.dtype.itemsize, samples)
         if given_moments:
             self.layout = as_columns(self.count, channels, 1)
         self.mask_size = self.mask_size or self.layout.mask_bytes
         self._given_moments = given_moments
+        self._widest = max(dtype.itemsize for dtype in (self.dtype, self.out_dtype, self.residual_dtype))
         self._forward_steps: dict[tuple[int, int], Steps] = {}
         self._backward_steps: dict[tuple[Gradients, bool, int, int], Steps] = {}
         steps = self._plan_forward(0, 0)
@@ -110,8 +125,8 @@ class BatchNormPlan(Plan):
         channels = self.channels if channels is None else channels
         return torch.empty_strided((rows, channels), (channels, 1), dtype=self.accumulator, device=self.device)
 
-    def _like(self, x: Tensor | None) -> Tensor:
-        return self.new_output() if x is None or self._x_pitch else torch.empty_like(x)
+    def _like(self, x: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.new_output(dtype) if x is None or self._x_pitch or x.dtype != dtype else torch.empty_like(x)
 
     def allocate(self, x: Tensor | None = None, out: Tensor | None = None) -> tuple[Any, Saved]:
         """The table has the mean and invstd; then the count over all ranks, or if deferred the scale and bias."""
@@ -119,17 +134,19 @@ class BatchNormPlan(Plan):
             return None, (self.scratch(4), None)
         table = self.scratch(2 if self.world == 1 else 3) if self.differentiable else None
         mask = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.saves_mask else None
-        return self._like(x) if out is None else out, (table, mask)
+        return self._like(x, self.out_dtype) if out is None else out, (table, mask)
 
     def forward(self, t: Operands, partials: Tensor | None = None) -> tuple[Any, Saved]:
         """A relay's moments follow what it saves."""
         x, weight, scalars, out = t.x, t.weight, t.scalars, self.destination(t)
+        offset = t.conv_bias if self.spec.input_bias else None
         known = 0 if t.moments is None else self._known(t.moments)
         key = (self.pitch(out), known)
         reduce, merge, apply, depth = self._forward_steps.get(key) or self._plan_forward(*key)
         if reduce:
             partials = self.scratch(3 * depth + 1, self.channels - known)
-            reduce((x.detach()[:, known:] if known else x, None, None, partials, *_NOTHING), scalars)
+            source = x.detach()[:, known:] if known else x
+            reduce((source, None, None, partials, *_NOTHING[:10], offset, None, None, None), scalars)
         if merge:
             earlier, unmerged, partials = t.moments if known else None, partials, self.scratch(4)
             merge((None, earlier, unmerged, partials, *_NOTHING[:4], weight, *_NOTHING[5:]), scalars)
@@ -139,8 +156,10 @@ class BatchNormPlan(Plan):
         if self.world > 1 and partials is not None:
             partials = ranks.gather(partials.view(-1)[: 2 * self.channels + 1], t.group)
         added = (t.residual, None) if t.deferred is None else (t.deferred.source, t.deferred.table)
-        apply((x, None, partials, None, *added, out, mask, weight, t.bias, *t.buffers, table), scalars)
-        return result
+        second = self.new_copy()
+        extras = (offset, t.slopes, t.keep, second)
+        apply((x, None, partials, None, *added, out, mask, weight, t.bias, *t.buffers, table, *extras), scalars)
+        return result if second is None else ((out, second), result[1])
 
     def _known(self, moments: Tensor) -> int:
         """The channels whose moments need not be taken again."""
@@ -170,41 +189,45 @@ class BatchNormPlan(Plan):
         x, weight, bias, (table, mask, *_) = t.x, t.weight, t.bias, saved
         key = (needs, fork_grad is not None, self.pitch(grad), self.pitch(fork_grad))
         reduce, merge, apply, depth = self._backward_steps.get(key) or self._plan_backward(*key)
-        dx = self._like(x) if needs.x else None
+        offset = t.conv_bias if self.spec.input_bias else None
+        sums_dx = needs.conv_bias and offset is not None
+        dx = self._like(x, self.dtype) if needs.x or sums_dx else None
         # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
-        dz = self._like(x) if needs.residual else None
+        dz = self._like(x, self.residual_dtype) if needs.residual else None
         dweight = torch.empty_like(weight) if needs.weight else None
         dbias = torch.empty_like(bias) if needs.bias else None
-        gradients = Gradients(dx, None, None, dweight, dbias, dz)
+        extras = (offset, t.slopes, t.keep)
+        offset_sums = self._sums_of(apply if self.training else reduce or apply) if sums_dx else None
+        slope_sums = self._sums_of(reduce or apply) if needs.slopes else None
         sources, scalars = (grad, fork_grad, x, t.residual, mask, weight, bias, table), (t.slope, 1 / self.count)
         if reduce is None:
-            apply((*sources, None, None, dz, dx, dweight, dbias), scalars)
-            return gradients
-        partials = self.scratch(2 * depth)
-        early_dx, late_dx = (None, dx) if self.training else (dx, None)
-        reduce((*sources, None, partials, dz, early_dx, None, None), scalars)
-        parameters = (dweight, dbias)
-        if merge:
-            unmerged, partials = partials, self.scratch(2)
-            merge(
-                (None, None, None, None, None, None, None, table, unmerged, partials, None, None, *parameters), scalars
-            )
-            if late_dx is None:
-                return gradients
-            parameters = (None, None)
-        if self.world > 1:
-            partials = ranks.add_up(partials, t.group)
-        if dz is not None:
-            sources = (dz, None, x, None, None, weight, bias, table)
-        apply((*sources, partials, None, None, late_dx, *parameters), scalars)
-        return gradients
+            apply((*sources, None, None, dz, dx, dweight, dbias, *extras, offset_sums, slope_sums), scalars)
+        else:
+            partials, parameters = self.scratch(2 * depth), (dweight, dbias)
+            early, late = ((None, None), (dx, offset_sums))[:: 1 if self.training else -1]
+            reduce((*sources, None, partials, dz, early[0], None, None, *extras, early[1], slope_sums), scalars)
+            if merge:
+                unmerged, partials, parameters = partials, self.scratch(2), (None, None)
+                merge((*_NOTHING[:7], table, unmerged, partials, None, None, dweight, dbias, *_NOTHING[:5]), scalars)
+            if late[0] is not None or not merge:
+                partials = ranks.add_up(partials, t.group) if self.world > 1 else partials
+                sources = sources if dz is None else (dz, None, x, None, None, weight, bias, table)
+                apply((*sources, partials, None, None, late[0], *parameters, *extras, late[1], None), scalars)
+        doffset = None if offset_sums is None else offset_sums.sum(0).to(t.conv_bias.dtype)
+        dslopes = None if slope_sums is None else slope_sums.sum(0).to(t.slopes.dtype)
+        return Gradients(dx if needs.x else None, None, doffset, dweight, dbias, dz, dslopes)
+
+    def _sums_of(self, launch: Launch) -> Tensor:
+        """A row for each partial sum that a backward launch takes of a channel."""
+        return self.scratch(launch.programs // launch.argument("blocks") * self.layout.copies)
 
     def _plan_backward(self, needs: Gradients, forked: bool, pitch: int, fork_pitch: int) -> Steps:
+        needs_dx = needs.x or (needs.conv_bias and self.spec.input_bias)
         steps = self._backward_steps[needs, forked, pitch, fork_pitch] = self.steps(
             backward=True,
             activation=self.activation,
-            reduces=needs.weight or needs.bias or (self.training and needs.x),
-            applies=self.training and needs.x,
+            reduces=needs.weight or needs.bias or (self.training and needs_dx),
+            applies=self.training and needs_dx,
             reactivates=not needs.residual,
             pitches=Pitches(self._x_pitch, pitch, fork_pitch),
             relays=forked and self.spec.relays,
@@ -239,7 +262,7 @@ class BatchNormPlan(Plan):
         relays: bool = False,
     ) -> Steps:
         layout, launch = self.layout, functools.partial(self._launch, backward, relays=relays)
-        schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile)
+        schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile, self._widest)
         # Ranks exchange merged results, and a product brings too many to merge twice.
         if merges or self.world > 1 or given:
             schedule = schedule._replace(launches=3)
@@ -314,9 +337,12 @@ class BatchNormPlan(Plan):
             **walk,
             sample=layout.sample(pitches.x),
             x_gap=x_gap,
+            vectors_per_sample=self.layout.numel // self.layout.vector // self.shape[0] if self.spec.drops else None,
             **own,
             TRAINING=self.training,
             RANKS=self.world > 1,
+            BEFORE=self.spec.before and self.spec.before[0],
+            BEFORE_SLOPE=self.spec.before and self.spec.before[1],
             ACTIVATION=activation,
             LAYOUT=layout.kind,
             VECTOR=layout.vector,

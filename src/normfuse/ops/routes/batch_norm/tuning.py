@@ -36,24 +36,27 @@ class Schedule(NamedTuple):
     apply: Pass
 
 
-def choose_layout(outer: int, channels: int, positions: int, itemsize: int) -> Layout:
-    large = outer * channels * positions >= 1 << 20
+def choose_layout(outer: int, channels: int, positions: int, itemsize: int, samples: int = 1) -> Layout:
+    """No row of the layout spans two of `samples` equal parts."""
+    large, each = outer * channels * positions >= 1 << 20, outer // samples
     if positions == 1:
         # Folding makes rows whole cache lines. Rows of at least 64 such lines waste little without it.
         line = 128 // itemsize
         folds = large and outer > _ONE_LAUNCH_ROWS and (channels % 8 or channels < 64 * line)
-        return as_columns(outer, channels, 1, math.gcd(outer, line // math.gcd(channels, line)) if folds else 1)
+        return as_columns(outer, channels, 1, math.gcd(each, line // math.gcd(channels, line)) if folds else 1)
     if large and outer >= 32 and positions * itemsize < 32:
-        return as_columns(outer, channels, positions, math.gcd(outer, 8 // math.gcd(channels * positions, 8)))
+        return as_columns(outer, channels, positions, math.gcd(each, 8 // math.gcd(channels * positions, 8)))
     narrow = positions * itemsize % 8 and positions * itemsize >= 32
-    return as_planes(outer, channels, positions, min(16 // itemsize, 8) if narrow else 1)
+    wanted = math.gcd(each * channels * positions, min(16 // itemsize, 8))
+    return as_planes(outer, channels, positions, wanted if narrow else 1)
 
 
-def choose_schedule(layout: Layout, itemsize: int, backward: bool, profile: Profile) -> Schedule:
+def choose_schedule(layout: Layout, itemsize: int, backward: bool, profile: Profile, widest: int = 0) -> Schedule:
+    """`widest` is the largest itemsize among the tensors, where they differ."""
     choose = _for_planes if layout.by_channel else _for_columns
     schedule = choose(layout, itemsize, backward, profile.cores)
     # Forward reads at most the input and a residual. Backward reads those, and the two gradients of a fork.
-    room = profile.shared_memory // ((4 if backward else 2) * itemsize)
+    room = profile.shared_memory // ((4 if backward else 2) * max(itemsize, widest))
 
     def fitted(tiles: Pass) -> Pass:
         """Each stage but the last keeps a tile of every input in shared memory."""

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL
 from normfuse.ops.routes.batch_norm.layout import division
-from normfuse.ops.routes.batch_norm.plan import BatchNormPlan, Steps
+from normfuse.ops.routes.max_pool.base import PoolPlan
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, same_places
-from normfuse.ops.shared.registered import like_needed
 from normfuse.runtime.launch import Launch
 
 LARGEST_WINDOW = 25
@@ -45,8 +44,7 @@ def _pooled(length: int, size: int, stride: int, padding: int, ceil_mode: bool) 
     return (min(reach + stride - 1, length + padding - 1) if ceil_mode else reach) // stride + 1
 
 
-class MaxPoolPlan(Plan):
-    stages = ("pool",)
+class MaxPoolPlan(PoolPlan):
     description = "pooled"
 
     def __init__(self, request: Request) -> None:
@@ -58,16 +56,13 @@ class MaxPoolPlan(Plan):
         self.input_shape, self.input_strides = x.shape, _channels_last(x.shape)
         self.shape = (*x.shape[:2], *map(_pooled, x.shape[2:], size, stride, padding, [pool.ceil_mode] * 2))
         self.strides = _channels_last(self.shape)
-
-        def part(spec: ChainSpec, x: Tensor, strides: tuple[int, ...]) -> BatchNormPlan:
-            return BatchNormPlan(Request(spec, Operands(x), self.profile, False), strides)
-
-        self._statistics = part(ChainSpec(self.spec.norm, role="deferred"), x, self.input_strides)
-        self._winners = part(ChainSpec(self.spec.norm, activation=self.activation), self.placeholder(), self.strides)
+        self.plan_norms(request)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
         x = request.operands.x
+        if request.spec.pool == GLOBAL_POOL:
+            return Declined(None)
         # With one channel or one pixel, the strides do not tell the format.
         if not same_places(x.shape, x.stride(), _channels_last(x.shape)) or x.is_contiguous():
             return Declined("the max-pool's input is not channels-last")
@@ -78,13 +73,7 @@ class MaxPoolPlan(Plan):
             return Declined("the max-pool's kernels use 32-bit offsets")
         return plan
 
-    def build(self) -> None:
-        self._statistics.build()
-        self._winners.build()
-        self._pool, self._unpool = self._launch(backward=False), self._launch(backward=True)
-        self._sums: dict[tuple[Gradients, bool], Steps] = {}
-
-    def _launch(self, backward: bool) -> Launch:
+    def launch(self, backward: bool) -> Launch:
         from normfuse.ops.routes.max_pool import kernels
 
         images, channels, height, width = self.input_shape if backward else self.shape
@@ -105,43 +94,6 @@ class MaxPoolPlan(Plan):
             WINDOW=self.window, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, RUN=run,
             DOUBLE=self.dtype == torch.float64, DEPENDENT=self.profile.dependent_launch,
         )  # fmt: skip
-
-    def _new_outputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output, and for backward each window's winning input and its place."""
-        out = self.new_output()
-        if not self.differentiable:
-            return out, None, None
-        return out, torch.empty_like(out), torch.empty_like(out, dtype=torch.uint8)
-
-    def allocate(self) -> tuple[Any, Saved]:
-        out, *others = self._new_outputs()
-        return out, (self._statistics.scratch(4), *others)
-
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
-        out, *others = self._new_outputs()
-        table = self._statistics.forward(t)[1][0]
-        self._pool((t.x, table, out, *others), (t.slope,))
-        return out, (table, *others)
-
-    def backward(
-        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
-    ) -> Gradients:
-        (table, winners, choices), key, norm = saved, (needs, fork_grad is not None), self._winners
-        if key not in self._sums:
-            self._sums[key] = norm.steps(
-                backward=True, activation=self.activation, reduces=True, applies=False, merges=True
-            )
-        reduce, merge, _, depth = self._sums[key]
-        assert reduce and merge
-        dz = torch.empty_like(grad) if needs.x and (fork_grad is not None or self.activation) else None
-        partials, sums, scalars = norm.scratch(2 * depth), norm.scratch(2), (t.slope, 1.0)
-        d = Gradients(*like_needed(t.inputs, needs))
-        sources = (grad, fork_grad, winners, None, None, t.weight, t.bias, table)
-        reduce((*sources, None, partials, dz, None, None, None), scalars)
-        merge((None, None, None, None, None, None, None, table, partials, sums, None, None, d.weight, d.bias), scalars)
-        if needs.x:
-            self._unpool((grad if dz is None else dz, choices, t.x, table, sums, d.x), (1 / self._statistics.count,))
-        return d
 
     def before_pool(self, grad: Tensor, saved: Saved) -> Tensor:
         choices, (_, size, step_down, step_across, top, left) = saved[2], self.window

@@ -69,6 +69,14 @@ def load_conv_bias(conv_bias: tl.tensor, channel: tl.tensor, live: tl.tensor, DT
 
 
 @triton.jit
+def kept(value: tl.tensor, keep: tl.tensor, row: tl.tensor, rows: tl.tensor, pixels: tl.tensor) -> tl.tensor:
+    """Each row times its sample's factor, in the dtype of `value`."""
+    if keep is not None:
+        value = operand(value.to(tl.float32) * load(keep, row // pixels, row < rows, False), value.dtype)
+    return value
+
+
+@triton.jit
 def scale_and_shift(table: tl.tensor, channel: tl.tensor, N: tl.constexpr) -> tl.tuple:
     """From a table with the rows mean, invstd, scale and bias."""
     live = channel < N

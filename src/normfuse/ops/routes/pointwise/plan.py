@@ -122,6 +122,7 @@ class PointwisePlan(Plan):
         """`fixed` need not repeat what the plan itself says."""
         known = {
             "rows": self.rows,
+            "pixels": self.rows // self.shape[0] if self.spec.drops else None,
             "index_map": self.index_map,
             "K": self.k,
             "N": self.n,

@@ -8,6 +8,7 @@ from normfuse.ops.routes.pointwise.kernels_tiles import (
     across,
     down,
     input_tile,
+    kept,
     scale_and_shift,
     store_mask_bits,
     tile,
@@ -15,7 +16,7 @@ from normfuse.ops.routes.pointwise.kernels_tiles import (
 from normfuse.ops.shared.kernels import await_predecessor, store
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit(do_not_specialize=["rows", "pixels", "splits"])
 def apply_kernel(
     x: tl.tensor,
     conv_weight: tl.tensor,
@@ -25,8 +26,10 @@ def apply_kernel(
     shortcut_table: tl.tensor,
     out: tl.tensor,
     mask_bits: tl.tensor,
+    keep: tl.tensor,
     slope: tl.tensor,
     rows: tl.tensor,
+    pixels: tl.tensor,
     splits: tl.tensor,
     index_map: tl.tuple,
     shortcut_index_map: tl.tuple,
@@ -57,6 +60,7 @@ def apply_kernel(
     for turn in tl.range(split, tiles, splits, num_stages=STAGES):
         row = down((tiles - 1 - turn) * BLOCK_ROWS, BLOCK_ROWS)
         z = tl.fma(tl.dot(input_tile(x, row, rows, index_map, across(0, BLOCK_K), K), tl.trans(w)), scale, shift)
+        z = kept(z, keep, row, rows, pixels)
         if shortcut_weight is not None:
             source = input_tile(residual, row, rows, shortcut_index_map, across(0, SHORTCUT_BLOCK_K), SHORTCUT_K)
             z += tl.dot(source, tl.trans(shortcut_w)) * shortcut_scale

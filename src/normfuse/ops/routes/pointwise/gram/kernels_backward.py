@@ -20,6 +20,7 @@ from normfuse.ops.routes.pointwise.kernels_tiles import (
     add_product,
     down,
     input_tile,
+    kept,
     load_mask_bits,
     operand,
     scale_and_shift,
@@ -92,7 +93,7 @@ def _dz(
     return dz
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit(do_not_specialize=["rows", "pixels", "splits"])
 def sums_kernel(
     grad: tl.tensor,
     fork_grad: tl.tensor,
@@ -103,8 +104,10 @@ def sums_kernel(
     mask_bits: tl.tensor,
     stored_dz: tl.tensor,
     scratch: tl.tensor,
+    keep: tl.tensor,
     slope: tl.tensor,
     rows: tl.tensor,
+    pixels: tl.tensor,
     splits: tl.tensor,
     index_map: tl.tuple,
     K: tl.constexpr,
@@ -139,6 +142,7 @@ def sums_kernel(
         )  # fmt: skip
         if stored_dz is not None:
             store(stored_dz, row * N + channel, dz, (row < rows) & (channel < N))
+        dz = kept(dz, keep, row, rows, pixels)
         products, sums = add_product(products, tl.trans(dz), source), add_product(sums, tl.trans(dz), ones)
     flagged = load(recentre_flags(table, K, N), line, line < N, False) != 0 if TRAINING else line < 0
     partials, start = _partials(scratch, K, N), (line * splits + split) * (K + PAD)
@@ -160,10 +164,10 @@ def sums_kernel(
                         high, low = _split(centred, DTYPE)
                         source = input_tile(x, row, rows, index_map, column, K)
                         if turn == 0:
-                            left = tl.trans(_dz(
+                            left = tl.trans(kept(_dz(
                                 grad, fork_grad, residual, mask_bits, (source, w, scale, shift), slope, row, rows,
                                 head, N, PITCH, FORK_PITCH, BLOCK_N, ACTIVATION,
-                            ))  # fmt: skip
+                            ), keep, row, rows, pixels))  # fmt: skip
                             small = tl.dot(left, low)
                         else:
                             y = tl.dot(w, tl.trans(source)) - load(table, line, line < N, False)
@@ -314,7 +318,7 @@ def factors_kernel(
         store(scratch + 3 * N + 2 * K, part * K + column, row, column < K)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "pixels"])
 def input_gradient_kernel(
     grad: tl.tensor,
     mask_bits: tl.tensor,
@@ -322,8 +326,10 @@ def input_gradient_kernel(
     scratch: tl.tensor,
     factors: tl.tensor,
     dx: tl.tensor,
+    keep: tl.tensor,
     slope: tl.tensor,
     rows: tl.tensor,
+    pixels: tl.tensor,
     index_map: tl.tuple,
     K: tl.constexpr,
     N: tl.constexpr,
@@ -361,7 +367,7 @@ def input_gradient_kernel(
             dz = operand(
                 masked_gradient(dz, load_mask_bits(mask_bits, row, rows, first, N, BLOCK_N), slope, ACTIVATION), DTYPE
             )
-        total = tl.dot(dz, tile(factors, down(first, BLOCK_N), N, column, K), total)
+        total = tl.dot(kept(dz, keep, row, rows, pixels), tile(factors, down(first, BLOCK_N), N, column, K), total)
     if DTYPE.is_fp16():
         total *= load(scratch + 3 * N, column, column < K, False)
     store(dx, strided(row, index_map) * K + column, total, (row < rows) & (column < K))

@@ -27,7 +27,7 @@ class _Backward(NamedTuple):
 
 
 class GramPlan(PointwisePlan):
-    name = "gram"
+    name, extras = "gram", frozenset({"drops"})
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -37,7 +37,7 @@ class GramPlan(PointwisePlan):
         self._narrows = self.weight_dtype != self.dtype or self.weight_strides[:2] != (self.k, 1)
 
     def serves(self, request: Request) -> bool:
-        return True
+        return not (self.spec.drops and self._smooth)
 
     def build(self) -> None:
         from normfuse.ops.routes.pointwise.gram import kernels
@@ -89,7 +89,7 @@ class GramPlan(PointwisePlan):
                 added = (other.source, other.conv_weight, other.table)
                 kind += (0 if other.conv_weight is None else other.source.shape[1], other.index_map)
             apply = self._applies.get(kind) or self._applies.setdefault(kind, self._plan_apply(*kind))
-            apply((t.x, narrowed if self._narrows else t.conv_weight, table, *added, out, mask), (t.slope,))
+            apply((t.x, narrowed if self._narrows else t.conv_weight, table, *added, out, mask, t.keep), (t.slope,))
         return result
 
     def defer(self, t: Operands, saved: Saved) -> tuple[Tensor, Deferred]:
@@ -123,16 +123,16 @@ class GramPlan(PointwisePlan):
         key = (needs, forked, self.pitch(grad) or self.n, self.pitch(fork_grad) or self.n)
         steps = self._backwards.get(key) or self._backwards.setdefault(key, self._plan_backward(*key[1:], stores_dz))
         scratch, dz = self.scratch(steps.scratch), self.new_output() if stores_dz else None
-        steps.sums((grad, fork_grad, t.x, weight, table, t.residual, mask, dz, scratch), (t.slope,))
-        parameters = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias), needs[1:-1])
+        steps.sums((grad, fork_grad, t.x, weight, table, t.residual, mask, dz, scratch, t.keep), (t.slope,))
+        parameters = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias), needs[1:5])
         steps.parameters((scratch, weight, table, *parameters))
         dx = self.new_input_gradient(t.x) if needs.x else None
         if needs.x:
             factors = self.scratch((self.n + 2 * self.k) * self.k, self.dtype)
             steps.factors((scratch, weight, table, factors))
             source = (dz, None) if stores_dz else (grad, mask)
-            steps.input_gradient((*source, t.x, scratch, factors, dx), (t.slope,))
-        return Gradients._make((dx, *parameters, dz if needs.residual else None))
+            steps.input_gradient((*source, t.x, scratch, factors, dx, t.keep), (t.slope,))
+        return Gradients._make((dx, *parameters, dz if needs.residual else None, None, None))
 
     def _plan_backward(self, forked: bool, pitch: int, fork_pitch: int, stores_dz: bool) -> _Backward:
         from normfuse.ops.routes.pointwise.gram import kernels_backward as kernels

@@ -40,7 +40,7 @@ class WholePlan(PointwisePlan):
 
     def forward(self, t: Operands) -> tuple[Any, Saved]:
         out, saved = self.allocate()
-        self._forward((*t.tensors, out, *saved), t.scalars)
+        self._forward((*t.inputs[:6], *t.buffers, out, *saved), t.scalars)
         return out, saved
 
     def backward(
@@ -49,7 +49,7 @@ class WholePlan(PointwisePlan):
         key = (needs, fork_grad is not None)
         launch = self._backwards.get(key) or self._backwards.setdefault(key, self._plan_backward(needs))
         dx, dy = (self.new_input_gradient(t.x), torch.empty_like(grad)) if needs.x else (None, None)
-        others = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias, grad), needs[1:])
+        others = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias, grad), needs[1:6])
         launch((grad, fork_grad, t.x, t.weight, saved[0], dy, *others), (t.slope,))
         if needs.x:
             self._input_gradient((dy, t.conv_weight, dx))

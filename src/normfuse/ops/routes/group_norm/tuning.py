@@ -1,0 +1,47 @@
+"""The rules that choose launches and tiles. They come from `tools/sweep_group_norm.py` on Hopper GPUs."""
+
+import math
+from typing import NamedTuple
+
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
+from normfuse.ops.shared.samples import Samples, Walk
+
+WIDEST_WHOLE = 128
+"""A program merges its groups through a square tile of this side at most."""
+
+
+class Schedule(NamedTuple):
+    reduce: Walk | None
+    """None if a program holds whole groups of a sample, so that one launch does all."""
+    apply: Walk
+
+
+def whole_width(samples: Samples, group_width: int, nbytes: int) -> int:
+    """The fewest whole groups that are whole vectors, and `nbytes` of a channels-last row."""
+    if not samples.channels_last:
+        groups = max(min(2048 // ceil_power_of_2(samples.positions), WIDEST_WHOLE // 2) // group_width, 1)
+        return min(groups * group_width, samples.channels)
+    unit = math.lcm(group_width, samples.vector)
+    return min(cdiv(nbytes // samples.itemsize, unit) * unit, samples.channels)
+
+
+def choose_schedule(samples: Samples, group_width: int, backward: bool, cores: int) -> Schedule:
+    elements = 32 // samples.itemsize
+    width = whole_width(samples, group_width, 64)
+    if samples.count * cdiv(samples.channels, width) < 0.9 * cores:
+        width = whole_width(samples, group_width, 32)
+    each, programs = width * samples.positions * samples.itemsize, samples.count * cdiv(samples.channels, width)
+    if width <= WIDEST_WHOLE and (each <= 32 << 10 or (each <= 128 << 10 and programs >= 0.7 * cores)):
+        warps = 16 if each > 32 << 10 else 8 if each > 8 << 10 else 4
+        return Schedule(None, Walk(width, elements * 32 * warps, warps, 3))
+    width = split_width(samples, 128)
+    return Schedule(Walk(width, elements * 256, 8, 3, 2 * cores), Walk(width, elements * 256, 8, 3, 2 * cores))
+
+
+def split_width(samples: Samples, nbytes: int) -> int:
+    """About `nbytes` of a channels-last row, and half as many if that wastes fewer lanes."""
+    if not samples.channels_last:
+        return min(max(2048 // ceil_power_of_2(samples.positions), 1), ceil_power_of_2(samples.channels))
+    width = min(nbytes // samples.itemsize, ceil_power_of_2(samples.channels))
+    wasteful = cdiv(samples.channels, width) * width > 1.2 * samples.channels
+    return width // 2 if wasteful and width * samples.itemsize >= 128 else width
