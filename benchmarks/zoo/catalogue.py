@@ -1,0 +1,139 @@
+"""Whole models as their libraries define them, each with the batch that it is timed on."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+os.environ["YOLO_OFFLINE"] = "1"
+
+
+class Subject(NamedTuple):
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    arguments: Callable[[torch.Tensor], tuple[Any, ...]] = lambda x: (x,)
+    mode: str | None = "reduce-overhead"
+    """torch.compile's best that runs."""
+
+
+def _torchvision(name: str, **options: Any) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        from torchvision.models import get_model
+
+        return get_model(name, **options)
+
+    return build
+
+
+def _timm(name: str) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        from timm import create_model
+
+        return create_model(name)
+
+    return build
+
+
+def _segmenter(architecture: str, encoder: str) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        from segmentation_models_pytorch import create_model
+
+        return create_model(architecture, encoder, encoder_weights=None, classes=8)
+
+    return build
+
+
+def _yolo() -> nn.Module:
+    from ultralytics.nn.tasks import DetectionModel
+
+    return DetectionModel("yolo11s.yaml", verbose=False)
+
+
+def _pointnet() -> nn.Module:
+    model = nn.Sequential()
+    for inputs, outputs in ((3, 64), (64, 64), (64, 128), (128, 1024)):
+        model.extend([nn.Conv1d(inputs, outputs, 1), nn.BatchNorm1d(outputs), nn.ReLU()])
+    head = [nn.Linear(1024, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 40)]
+    return model.extend([nn.AdaptiveMaxPool1d(1), nn.Flatten(), *head])
+
+
+def _retinanet() -> nn.Module:
+    """With frozen batch norm, as when it is pretrained."""
+    from torchvision.models.detection import RetinaNet
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+    from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+    pyramid = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)}
+    backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None, **pyramid)
+    for name, module in backbone.named_modules():
+        if name.endswith("bn3"):  # Untrained blocks would otherwise overflow.
+            module.weight.fill_(0.2)
+    return RetinaNet(backbone, num_classes=91)
+
+
+def _with_boxes(images: torch.Tensor) -> tuple[Any, ...]:
+    target = {"boxes": images.new_tensor([[40, 60, 400, 500], [100, 200, 600, 620]])}
+    target["labels"] = images.new_tensor([3, 7], dtype=torch.int64)
+    return list(images.sigmoid()), [dict(target) for _ in images]
+
+
+def _dynunet() -> nn.Module:
+    from monai.networks.nets import DynUNet
+
+    return DynUNet(3, 4, 3, kernel_size=[3] * 5, strides=[1, 2, 2, 2, 2], upsample_kernel_size=[2] * 4)
+
+
+def _segresnet() -> nn.Module:
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(init_filters=32, in_channels=4, out_channels=3)
+
+
+def _ddpm() -> nn.Module:
+    from diffusers import UNet2DModel
+
+    down, up = (["DownBlock2D"] * 3 + ["AttnDownBlock2D"], ["AttnUpBlock2D"] + ["UpBlock2D"] * 3)
+    widths = (128, 128, 256, 256)
+    return UNet2DModel(down_block_types=down, up_block_types=up, block_out_channels=widths, attention_head_dim=64)
+
+
+def _vae() -> nn.Module:
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    return AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+
+
+def _images(batch: int, side: int = 224) -> tuple[int, ...]:
+    return batch, 3, side, side
+
+
+TUNED = {
+    "resnet50": Subject(_torchvision("resnet50"), _images(256)),
+    "regnetx_032": Subject(_timm("regnetx_032"), _images(256)),
+    "densenet121": Subject(_torchvision("densenet121"), _images(96)),
+    "mobilenet_v2": Subject(_torchvision("mobilenet_v2"), _images(192)),
+    "efficientnet_b0": Subject(_timm("efficientnet_b0"), _images(192)),
+    "convnext_tiny": Subject(_timm("convnext_tiny"), _images(128)),
+    "r3d_18": Subject(_torchvision("r3d_18"), (32, 3, 16, 112, 112)),
+    "pointnet": Subject(_pointnet, (128, 3, 2048)),
+    "yolo11s": Subject(_yolo, _images(32, 640)),
+    "retinanet": Subject(_retinanet, _images(8, 800), _with_boxes, mode=None),
+    "deeplabv3": Subject(_torchvision("deeplabv3_resnet50", weights_backbone=None, aux_loss=True), _images(12, 512)),
+    "unet_resnet34": Subject(_segmenter("unet", "resnet34"), _images(24, 512)),
+    "dynunet": Subject(_dynunet, (2, 4, 128, 128, 128)),
+    "ddpm_unet": Subject(_ddpm, _images(16, 128), lambda x: (x, torch.randint(1000, x.shape[:1], device=x.device))),
+    "vae": Subject(_vae, _images(4, 256)),
+}
+HELD_OUT = {
+    "googlenet": Subject(_torchvision("googlenet", init_weights=False, aux_logits=False), _images(256)),
+    "shufflenet_v2": Subject(_torchvision("shufflenet_v2_x1_5"), _images(256)),
+    "repvgg_a2": Subject(_timm("repvgg_a2"), _images(256)),
+    "resnest26d": Subject(_timm("resnest26d"), _images(128)),
+    "fpn_resnet18": Subject(_segmenter("fpn", "resnet18"), _images(32, 512)),
+    "segresnet": Subject(_segresnet, (2, 4, 96, 96, 96)),
+}
+"""No rule was tuned on these."""
+SUBJECTS = TUNED | HELD_OUT
