@@ -70,5 +70,5 @@ def unpacked(call: Node, *likes: Node) -> list[Node]:
 
 
 def is_fused(node: Node) -> bool:
-    """Whether a node is a chain, one of the small operators, or a piece."""
-    return "fusion" in node.meta or "small operator" in node.meta or "piece" in node.meta
+    """Whether a node is a chain, one of the small operators, a depthwise convolution, or a piece."""
+    return not node.meta.keys().isdisjoint(("fusion", "small operator", "depthwise", "piece"))

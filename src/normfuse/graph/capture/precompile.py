@@ -13,13 +13,13 @@ from torch.fx.node import map_aggregate, map_arg
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout import convert, weights
-from normfuse.ops.neighbours import broadcast, join
+from normfuse.ops.neighbours import broadcast, depthwise, join
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.modes import size_hint
 
-_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare)
+_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, depthwise.convolve, weights.prepare)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from normfuse.graph.fusion import fusions
 from normfuse.graph.passes import canonicalize, chains, checkpoints, conv, joins, neighbours, pieces, small_ops
+from normfuse.graph.passes.depthwise import replace_depthwise
 from normfuse.graph.passes.layout import activations, padding, precision, weights
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec
@@ -27,6 +28,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
+    replace_depthwise,
 )
 LEFT_TO_A_COMPILER = {
     precision.store_in_half,
@@ -35,6 +37,7 @@ LEFT_TO_A_COMPILER = {
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
+    replace_depthwise,
 }
 
 

@@ -2,10 +2,11 @@
 
 from normfuse.ops.chain.plan import Plan
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.routes.depthwise.plan import DepthwisePlan
 from normfuse.ops.routes.max_pool.plan import MaxPoolPlan
 from normfuse.ops.routes.pointwise.epilogue.plan import EpiloguePlan
 from normfuse.ops.routes.pointwise.gram.plan import GramPlan
 from normfuse.ops.routes.pointwise.whole.plan import WholePlan
 
-ROUTES: tuple[type[Plan], ...] = (WholePlan, GramPlan, EpiloguePlan, MaxPoolPlan, BatchNormPlan)
+ROUTES: tuple[type[Plan], ...] = (WholePlan, GramPlan, EpiloguePlan, DepthwisePlan, MaxPoolPlan, BatchNormPlan)
 """In the order in which the dispatcher tries them."""

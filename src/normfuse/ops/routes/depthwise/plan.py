@@ -1,0 +1,78 @@
+"""The depthwise route's plan: the convolution with its moments, and then batch norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain import checks
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
+from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.routes.depthwise.convolution import Convolution, plan_convolution, read_shape
+from normfuse.runtime import backend
+
+
+def _why_not_chain(spec: ChainSpec) -> str | None:
+    if spec.norm.synchronized or spec.pool:
+        return "a convolution is not fused before a max-pool or a synchronized norm"
+    if not spec.norm.training or spec.role is not None:
+        return "a depthwise convolution is not fused with a norm in eval mode, or in a residual unit"
+    return None
+
+
+class DepthwisePlan(Plan):
+    stages = ("conv",)
+    description = "depthwise, statistics in the epilogue"
+    takes_slices = True
+
+    def __init__(self, request: Request, convolution: Convolution) -> None:
+        super().__init__(request)
+        self._convolution, self.input_strides = convolution, request.operands.x.stride()
+        self.shape, self.strides = convolution.shape, convolution.strides
+
+    @classmethod
+    def choose(cls, request: Request) -> Plan | Declined:
+        spec, t = request.spec, request.operands
+        assert spec.conv is not None
+        if reason := backend.TRACED if request.traced else _why_not_chain(spec):
+            return Declined(reason)
+        found = plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)
+        if isinstance(found, str):
+            return Declined(found)
+        plan = cls(request, found)
+        after = spec._replace(conv=None), t._replace(x=plan.placeholder())
+        reason = checks.fault(*after) or plan.why_not_added(t.residual)
+        return Declined(reason) if reason else plan
+
+    @classmethod
+    def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
+        assert spec.conv is not None
+        shape = read_shape(spec.conv, x, weight, y.dtype)
+        return shape if isinstance(shape, str) else _why_not_chain(spec)
+
+    def build(self) -> None:
+        operands = Operands(x=self.placeholder())
+        after = Request(self.spec._replace(conv=None), operands, self.profile, self.differentiable)
+        self._norm = BatchNormPlan(after, self.strides)
+        self._norm.build(given_moments=self._convolution.splits)
+
+    def forward(self, t: Operands) -> tuple[Any, Saved]:
+        partials = self._norm.scratch(3 * self._convolution.splits + 1)
+        y = self._convolution.forward(t.x, t.conv_weight, t.conv_bias, partials)
+        out, saved = self._norm.forward(t._replace(x=y), partials)
+        return out, (*saved, y)
+
+    def backward(
+        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+    ) -> Gradients:
+        needs_dy, dx, dconv_weight = needs.x or needs.conv_weight, None, None
+        after = self._norm.backward(grad, fork_grad, t._replace(x=saved[-1]), saved, needs._replace(x=needs_dy))
+        if needs_dy:
+            wanted = needs.x, needs.conv_weight, False
+            dx, dconv_weight, _ = self._convolution.backward(after.x, t.x, t.conv_weight, wanted)
+        dconv_bias = torch.zeros_like(t.conv_bias) if needs.conv_bias else None
+        return after._replace(x=dx, conv_weight=dconv_weight, conv_bias=dconv_bias)
+
+    def mask(self, saved: Saved) -> Tensor | None:
+        return self._norm.mask(saved)

@@ -1,0 +1,88 @@
+"""The rules that choose the tiles of a depthwise convolution, and what is left to cuDNN.
+
+`tools/sweep_depthwise.py` measures them.
+"""
+
+import math
+from typing import NamedTuple
+
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
+
+FILTERS, STRIDES = (3, 5, 7), (1, 2)
+WARPS = 4
+FEWEST_ELEMENTS = 1 << 20
+"""Of the input. Below this, `auto` leaves the convolution to cuDNN, which costs the CPU less."""
+
+
+class Shape(NamedTuple):
+    """Pairs are (rows, columns). A signal is an image of one row, with a filter of one row."""
+
+    images: int
+    channels: int
+    input: tuple[int, int]
+    filter: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    itemsize: int
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        axes = zip(self.input, self.filter, self.stride, self.padding, strict=True)
+        return tuple((size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes)
+
+
+class Tiles(NamedTuple):
+    vector: int
+    """A thread's channels."""
+    columns: int
+    """A thread's columns of the output."""
+    per_core: int
+    """Programs on each core. All run at once, so this limits a thread's registers."""
+    stages: int = 1
+    block: int = 32
+    """A program's channels."""
+    specialized: int = 0
+    """Whether each number of channels gets a kernel of its own, which saves two instructions a load."""
+
+
+# By the filter's rows and the stride.
+FORWARD = {
+    (1, 1): Tiles(4, 4, 4),
+    (1, 2): Tiles(4, 4, 4),
+    (3, 1): Tiles(4, 4, 3),
+    (3, 2): Tiles(4, 2, 3),
+    (5, 1): Tiles(2, 4, 3),
+    (5, 2): Tiles(2, 2, 3),
+    (7, 1): Tiles(2, 4, 2, specialized=1),
+    (7, 2): Tiles(2, 2, 2),
+}
+BACKWARD = {
+    (1, 1): Tiles(4, 4, 2),
+    (1, 2): Tiles(4, 2, 2),
+    (3, 1): Tiles(4, 2, 3),
+    (3, 2): Tiles(4, 1, 3),
+    (5, 1): Tiles(2, 4, 2),
+    (5, 2): Tiles(2, 2, 2),
+    (7, 1): Tiles(1, 4, 2, specialized=1),
+    (7, 2): Tiles(1, 2, 2),
+}
+
+
+def beats_library(shape: Shape) -> bool:
+    return shape.images * shape.channels * math.prod(shape.input) >= FEWEST_ELEMENTS and shape.channels >= 8
+
+
+def choose_tiles(shape: Shape, backward: bool) -> Tiles:
+    return fitted((BACKWARD if backward else FORWARD)[shape.filter[0], shape.stride[1]], shape)
+
+
+def fitted(tiles: Tiles, shape: Shape) -> Tiles:
+    vector = math.gcd(tiles.vector, shape.channels)
+    return tiles._replace(vector=vector, block=min(tiles.block, ceil_power_of_2(shape.channels), 32 * WARPS * vector))
+
+
+def choose_share(groups: int, rows: int, programs: int, overlap: int) -> int:
+    """How many of the groups' rows each of about `programs` takes. Starting within a group costs `overlap` steps."""
+    share = cdiv(groups * rows, max(programs, 1))
+    whole = cdiv(share, rows) * rows
+    return whole if whole <= share + overlap else max(share, overlap + 1)
