@@ -48,7 +48,7 @@ class Tiles(NamedTuple):
 # By the filter's rows and the stride.
 FORWARD = {
     (1, 1): Tiles(4, 4, 4),
-    (1, 2): Tiles(4, 4, 4),
+    (1, 2): Tiles(4, 2, 4),
     (3, 1): Tiles(4, 4, 3),
     (3, 2): Tiles(4, 2, 3),
     (5, 1): Tiles(2, 4, 3),
@@ -77,8 +77,10 @@ def choose_tiles(shape: Shape, backward: bool) -> Tiles:
 
 
 def fitted(tiles: Tiles, shape: Shape) -> Tiles:
-    vector = math.gcd(tiles.vector, shape.channels)
-    return tiles._replace(vector=vector, block=min(tiles.block, ceil_power_of_2(shape.channels), 32 * WARPS * vector))
+    """A thread loads at most eight bytes at a time, or it would spill. With fewer channels, more threads fit."""
+    vector = math.gcd(tiles.vector, shape.channels, 8 // shape.itemsize)
+    block = min(tiles.block, ceil_power_of_2(shape.channels), 32 * WARPS * vector)
+    return tiles._replace(vector=vector, per_core=tiles.per_core + (vector < tiles.vector), block=block)
 
 
 def choose_share(groups: int, rows: int, programs: int, overlap: int) -> int:
