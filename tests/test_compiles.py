@@ -52,6 +52,11 @@ def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
     )
 
 
+def depthwise(size, stride):
+    x, weight = empty(8, 96, 28, 28, channels_last=True), empty(96, 1, size, size)
+    return normfuse.conv_batch_norm(x, weight, None, None, None, training=True, stride=stride, padding=1, groups=96)
+
+
 def blend(*shape, gate=None):
     return normfuse.gate_blend_normalize(empty(*shape), empty(*shape), empty(*(gate or shape)))
 
@@ -87,6 +92,7 @@ PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
     lambda: linear(16, 1024, 2048, dtype=torch.float32),
     lambda: linear(2**19, 256, 64),
+    lambda: depthwise(3, 2),
 ]
 OTHERS = [
     lambda: prepared(5),

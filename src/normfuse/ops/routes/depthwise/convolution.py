@@ -142,7 +142,7 @@ class Convolution:
     def backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, needs: tuple[bool, bool, bool]
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of the input, the weight and the bias, each if it is needed. The last has the weight's dtype."""
+        """The gradients of the input, the weight and the bias, where needed. The last has the weight's dtype."""
         walk, add_up = self._backward.get(needs) or self._plan_backward(needs)
         dx = torch.empty_like(x) if needs[0] else None
         if not (needs[1] or needs[2]):

@@ -13,6 +13,9 @@ Triton's compile time grows with the number of loads and stores, times the squar
 products are `tl.fma`, and loops that slide a tuple along take the place of unrolled code where time allows.
 """
 
+# Triton grows a tuple by assigning a longer one.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
