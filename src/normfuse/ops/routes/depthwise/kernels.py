@@ -6,8 +6,8 @@ numbered one after another, and each program takes `share` of them.
 
 A **part** of a tensor is a tuple: each strip's pointer and first column, the width, and the range of rows to use.
 
-Values are (STRIPS, BLOCK) tiles, in flat tuples by row and then by column. With one of STAGES, a step loads the next
-step's rows into registers: Triton cannot pipeline loads of fewer than four bytes.
+Values are (STRIPS, BLOCK) tiles, in flat tuples by row and then by column. Where STAGES is 1, a step loads the next
+step's rows into registers itself. That takes no barriers, and works for loads too narrow for Triton to pipeline.
 
 Triton's compile time grows with the number of loads and stores, times the square of the number of operations. So
 products are `tl.fma`, and loops that slide a tuple along take the place of unrolled code where time allows.
@@ -313,22 +313,18 @@ def depthwise_backward_kernel(
         last = tl.maximum(tl.minimum(bottom + BELOW, out_height), first)
         gradients = (start, column - BEFORE + absent, out_width, 0, tl.minimum(last, out_height))
         # Other rows of `x` count as zeros, and so add to the filter's gradient only in the program that has them.
-        offsets, limit = (
-            (image * height * width + column * STRIDE_X) * channels + channel,
-            tl.minimum(height, bottom * STRIDE_Y),
-        )
+        limit = tl.minimum(height, bottom * STRIDE_Y)
         bounds = (column * STRIDE_X + absent, width, top * STRIDE_Y, limit)
-        inputs, window, sums = (
-            (x + offsets,) + bounds,
-            repeated(zero, FILTER_Y * PIXELS),
-            repeated(zero, FILTER_Y * PIXELS),
-        )
+        offsets = (image * height * width + column * STRIDE_X) * channels + channel
+        inputs = (x + offsets,) + bounds
+        if dx is not None:
+            target = (dx + offsets,) + bounds
+        window, sums = repeated(zero, FILTER_Y * PIXELS), repeated(zero, FILTER_Y * PIXELS)
         if STAGES == 1:
             row = widened(load_rows(gradients, first, channels, 1, SPAN), VECTOR)
         for early in range(FILTER_Y if STAGES == 1 else FILTER_Y - STRIDE_Y):
-            window = slide(
-                window, widened(load_rows(inputs, first * STRIDE_Y - PAD_Y + early, channels, 1, PIXELS), VECTOR)
-            )
+            pixels = load_rows(inputs, first * STRIDE_Y - PAD_Y + early, channels, 1, PIXELS)
+            window = slide(window, widened(pixels, VECTOR))
         for step in tl.range(first, last, num_stages=STAGES):
             ahead = step + (1 if STAGES == 1 else 0)
             new_row = load_rows(gradients, ahead, channels, 1, SPAN)
@@ -344,9 +340,7 @@ def depthwise_backward_kernel(
                             value = tl.fma(row[(SHIFT + c - j) // STRIDE_X], taps[i * FILTER_X + j], value)
                         grown += (value,)
                 sums = grown
-                store_rows(
-                    (dx + offsets,) + bounds, step * STRIDE_Y - PAD_Y, channels, sums, None, STRIDE_Y, PIXELS, VECTOR
-                )
+                store_rows(target, step * STRIDE_Y - PAD_Y, channels, sums, None, STRIDE_Y, PIXELS, VECTOR)
             if partials is not None:
                 grown = ()
                 for i in tl.static_range(FILTER_Y):
@@ -366,7 +360,7 @@ def depthwise_backward_kernel(
         if dx is not None:
             for rest in range(last * STRIDE_Y - PAD_Y, limit, STRIDE_Y):
                 sums = slide(sums, repeated(zero, STRIDE_Y * PIXELS))
-                store_rows((dx + offsets,) + bounds, rest, channels, sums, None, STRIDE_Y, PIXELS, VECTOR)
+                store_rows(target, rest, channels, sums, None, STRIDE_Y, PIXELS, VECTOR)
     if partials is not None:
         slot, live = partials + split * (TAPS + BIAS) * channels, channel < channels
         for filter_row in range(FILTER_Y):
