@@ -11,6 +11,7 @@ from normfuse.graph.passes import (
     chains,
     checkpoints,
     conv,
+    depthwise,
     frozen,
     inputs,
     joins,
@@ -48,6 +49,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
+    depthwise.replace_depthwise,
 )
 LEFT_TO_A_COMPILER = {
     frozen.find_frozen_norms,
@@ -59,6 +61,7 @@ LEFT_TO_A_COMPILER = {
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
+    depthwise.replace_depthwise,
 }
 
 

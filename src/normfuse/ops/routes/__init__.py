@@ -2,6 +2,7 @@
 
 from normfuse.ops.chain.plan import Plan
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.routes.depthwise.plan import DepthwisePlan
 from normfuse.ops.routes.global_max_pool.plan import GlobalMaxPoolPlan
 from normfuse.ops.routes.group_norm.plan import GroupNormPlan
 from normfuse.ops.routes.max_pool.plan import MaxPoolPlan
@@ -13,6 +14,7 @@ ROUTES: tuple[type[Plan], ...] = (
     WholePlan,
     GramPlan,
     EpiloguePlan,
+    DepthwisePlan,
     MaxPoolPlan,
     GlobalMaxPoolPlan,
     GroupNormPlan,
