@@ -17,6 +17,7 @@ from normfuse.graph.passes.layout import rules
 from normfuse.graph.passes.layout import weights as weights_pass
 from normfuse.ops.layout import library, weights
 from normfuse.ops.layout.convert import convert
+from normfuse.ops.neighbours import grouped
 from normfuse.runtime.compat import dynamo
 
 EXAMPLES = int(os.environ.get("NORMFUSE_LAYOUT_EXAMPLES", 30))
@@ -331,3 +332,30 @@ def test_safetensors_saves_a_trained_model_and_its_gradients():
     gradients = observe(model, images(dtype=torch.float32), torch.bfloat16)[0]["gradients"]
     for tensors in (model.state_dict(), gradients):
         torch.testing.assert_close(safetensors.load(safetensors.save(tensors)), dict(tensors), check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("head", "conversions"),
+    [
+        (lambda y: y.view(len(y), -1, 2, *y.shape[2:]).permute(0, 3, 4, 1, 2).reshape(len(y), -1, 2), 1),
+        (lambda y: y.permute(0, 2, 3, 1).contiguous().mul_(2), 1),
+        (lambda y: y.permute(0, 2, 3, 1).reshape(len(y), -1, 4), 2),  # In eager this one is a view.
+        (lambda y: y.permute(0, 3, 2, 1).contiguous(), 2),
+        (lambda y: (y.permute(0, 2, 3, 1).contiguous().mul_(2), y), 2),
+    ],
+)
+def test_a_detectors_head_flattens_channels_last_with_no_copy(traces, head, conversions):
+    assert_nothing_shows(Model(lambda m, x: head(m.conv2(m.conv(x).relu()))), images())
+    assert len(calls(traces, convert)) == conversions
+
+
+@pytest.mark.parametrize("dense_channels", [0, 256], ids=["padded", "dense"])
+def test_groups_of_awkward_widths_are_widened(monkeypatch, traces, dense_channels):
+    monkeypatch.setattr(grouped, "DENSE_CHANNELS", dense_channels)
+    monkeypatch.setattr(grouped, "suits", lambda width, *_: width == 3)
+    model = nn.Sequential(
+        nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.Conv2d(6, 6, (3, 2), (2, 1), 1, groups=2), nn.ReLU(inplace=True)
+    )
+    assert_nothing_shows(model, images())
+    assert calls(traces, grouped.convolve)
+    assert convolved_shapes(model, images())[-1][1][:2] == ([6, 6] if dense_channels else [8, 4])

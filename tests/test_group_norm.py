@@ -1,6 +1,7 @@
 """Group and instance norm: the kernels in both layouts and both schedules, and the public functions and modules."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -95,8 +96,8 @@ def test_any_shape_strides_and_dtype(launches, data):
     ],
 )
 def test_the_schedules_of_large_tensors(shape, groups, dtype, layout, launches):
-    spec = group(groups, activation="relu", residual=True, input_bias=True)
-    compare(spec, layout(randn(*shape, dtype=dtype)), launches)
+    kind = instance if groups == shape[1] else functools.partial(group, groups)
+    compare(kind(activation="relu", residual=True, input_bias=True), layout(randn(*shape, dtype=dtype)), launches)
 
 
 @pytest.mark.large

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from normfuse.graph.replay import clock, policy
+from normfuse.ops.chain import stages
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
 
@@ -595,3 +596,12 @@ def test_the_callers_own_graph_updates_the_statistics_as_eager_does(momentum):
         graph.replay()
         torch.manual_seed(seed)
         torch.testing.assert_close(results, train(stock))
+
+
+def test_a_recording_does_not_add_a_bias_that_the_norm_cancels(replays, monkeypatch):
+    monkeypatch.setattr(stages, "_added_bias", None)
+    layers = [layer for _ in range(2) for layer in (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4))]
+    models = pair(nn.Sequential(*layers))
+    for _ in range(3):
+        assert_same_step(*models, batch())
+    assert replays

@@ -64,7 +64,7 @@ def shape_of(images, channels, side, size, stride, dtype):
 
 def choices(key, backward):
     own, others = (tuning.BACKWARD, BACKWARD) if backward else (tuning.FORWARD, FORWARD)
-    return [own[key], *(Tiles(*fields) for fields in others[key])]
+    return [own[key], *(Tiles(*fields) for fields in others[key] if Tiles(*fields) != own[key])]
 
 
 def candidates(case, backward):
@@ -101,7 +101,7 @@ def start_compiling():
     for case in sorted(CASES, key=lambda case: -math.prod(shape_of(*case).filter)):
         for backward in (True, False):
             for tiles in candidates(case, backward):
-                key = shape_of(*case)[3:], case[-1], tiles, backward, case[1] * tiles.specialized
+                key = shape_of(*case)[3:], case[-1], tiles, backward
                 jobs.setdefault(key, []).append((case, tiles, backward))
     context = multiprocessing.get_context("fork")
     arguments = list(jobs.values()), context.Value("i", 0)
@@ -172,7 +172,7 @@ def name(case):
 
 
 def main():
-    print("Columns, as vector.columns.per_core.stages.block.specialized; the first is the rules' choice")
+    print("Columns, as vector.columns.per_core.stages.block; the first is the rules' choice")
     for key in FORWARD:
         lists = (" ".join(".".join(map(str, tiles)) for tiles in choices(key, backward)) for backward in (0, 1))
         print(f"{key} " + " | ".join(lists), flush=True)

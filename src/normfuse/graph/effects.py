@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.fusion import is_fused
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import convert, library, weights
-from normfuse.ops.neighbours import affine, broadcast, depthwise, join, stem
+from normfuse.ops.neighbours import affine, broadcast, depthwise, grouped, join, stem
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
@@ -29,7 +29,7 @@ def targets(names: str) -> set[Any]:
 
 
 PRODUCTS = targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
-PRODUCTS |= {library.conv1d, library.conv_transpose1d, depthwise.convolve}
+PRODUCTS |= {library.conv1d, library.conv_transpose1d, depthwise.convolve, grouped.convolve}
 ARITHMETIC = targets("add sub mul")
 _IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
 _IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}

@@ -11,8 +11,8 @@ from normfuse.graph.passes import (
     chains,
     checkpoints,
     conv,
-    depthwise,
     frozen,
+    grouped,
     inputs,
     joins,
     neighbours,
@@ -49,7 +49,8 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
-    depthwise.replace_depthwise,
+    grouped.replace_depthwise,
+    grouped.replace_grouped,
 )
 LEFT_TO_A_COMPILER = {
     frozen.find_frozen_norms,
@@ -61,7 +62,8 @@ LEFT_TO_A_COMPILER = {
     neighbours.replace_broadcasts,
     weights.prepare_weights,
     padding.pad_channels,
-    depthwise.replace_depthwise,
+    grouped.replace_depthwise,
+    grouped.replace_grouped,
 }
 
 

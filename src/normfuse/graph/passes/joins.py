@@ -58,7 +58,9 @@ def join_in_place(graph: Graph) -> None:
         nested = cat.nested()
         writers = [(at, chain) for start, one in nested for at, chain in _writers(one, start)]
         in_place = sum(_width(chain.node) for _, chain in writers)
-        if cat.inner or (2 * in_place >= _width(cat.node) and _is_large(cat.node)):
+        # PyTorch copies the parts of channels-last volumes element by element.
+        pays = 2 * in_place >= _width(cat.node) or len(examples.shape(cat.node)) == 5
+        if cat.inner or (pays and _is_large(cat.node)):
             _rewrite(nested, writers)
             rewritten += [one for _, one in reversed(nested)]
     _relay(rewritten, reach)  # Last, because it replaces results that may be parts of a later `cat`.

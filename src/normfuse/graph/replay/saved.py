@@ -41,6 +41,8 @@ class SavedTensors:
             self.arguments.add(index)
         return Saved(tensor.detach(), index, tensor is not whole)
 
+    _pack.only_keeps = True  # type: ignore[attr-defined]
+
 
 def _release(saved: Saved) -> Tensor:
     tensor = saved.tensor

@@ -16,7 +16,7 @@ from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Operands
 from normfuse.ops.layout import library
 from normfuse.ops.layout.form import has_channels_last
 from normfuse.runtime import tracing
-from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks
+from normfuse.runtime.compat.autograd import direct_apply, may_be_interrupted
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
 
 Rest = Callable[[Operands], Any]
@@ -96,7 +96,7 @@ def _cancelled_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
     """A training batch norm takes the bias away again, so it is never added. It only updates the running mean."""
     x, bias = t.x, t.conv_bias
     # A checkpoint's recomputation may stop before the mean has moved.
-    if has_saved_tensor_hooks() or (transformed() and not recording_for_compiler()):
+    if may_be_interrupted() or (transformed() and not recording_for_compiler()):
         return _added_bias(spec, t, rest)
     linked = _with_zero_gradient(x, bias) if bias.requires_grad and torch.is_grad_enabled() else x
     out = rest(t._replace(x=linked, conv_bias=None))

@@ -21,6 +21,12 @@ def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks(True) is not None
 
 
+def may_be_interrupted() -> bool:
+    """Whether saving a tensor may end this forward pass, as in a checkpoint. Hooks marked `only_keeps` do not."""
+    hooks: Any = _saved_tensor_hooks(True)
+    return hooks is not None and not (isinstance(hooks, tuple) and hasattr(hooks[0], "only_keeps"))
+
+
 def in_backward() -> bool:
     return backward_pass() != -1
 

@@ -15,7 +15,15 @@ from normfuse.graph.fusion import fusion_at
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.precision import may_share_cast
-from normfuse.graph.passes.layout.roles import Kind, Role, is_elementwise, is_part, role, settled_role
+from normfuse.graph.passes.layout.roles import (
+    Kind,
+    Role,
+    flattens_channels_last,
+    is_elementwise,
+    is_part,
+    role,
+    settled_role,
+)
 from normfuse.graph.passes.layout.rules import MOVED
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value
@@ -127,6 +135,7 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
             copy = copies[key] = examples.converted(source, user, channels_last, dtype)
         user.replace_input_with(source, copy)
 
+    views = [call for node in roles for call in flattens_channels_last(node) if node.args[0] in moved]
     for node, (kind, operands) in roles.items():
         current = [replaced.get(value, value) for value in operands] if node in moved else []
         for value in node.all_input_nodes:
@@ -150,6 +159,8 @@ def _rewrite(roles: Roles, moved: set[Node], restored: set[Node], hazards: Hazar
         if node.target == "contiguous":
             node.replace_all_uses_with(result)
             node.graph.erase_node(node)
+    for view in views:
+        examples.run_again(view)
 
 
 def _is_broadcast(value: Node, user: Node) -> bool:

@@ -42,6 +42,7 @@ _ELEMENTWISE = {*SPELLINGS} | effects.targets(
 _CHANNEL_DROPOUTS = effects.targets("dropout1d dropout2d dropout3d")
 _CASTS = effects.targets("to float half bfloat16 detach")
 _PARTS = effects.targets("chunk split narrow")
+_COPYING_VIEWS = ("contiguous", "reshape", "flatten")
 _IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin") | {library.global_max}
 
 
@@ -50,7 +51,7 @@ def role(node: Node, roles: dict[Node, Role]) -> Role:
     first: Any = node.args[0] if node.args else None
     if not effects.is_call(node) or {"out", "memory_format"} & node.kwargs.keys():
         return Role(Kind.SEES)
-    if _ignores_layout(node):
+    if _ignores_layout(node) or flattens_channels_last(node):
         return Role(Kind.IGNORES)
     if isinstance(first, Node) and _views(node, first, roles):
         return Role(Kind.VIEWS, (first,))
@@ -126,6 +127,35 @@ def _ignores_layout(node: Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "dtype", "device", "ndim")
     return node.target in _IGNORING
+
+
+def flattens_channels_last(node: Node) -> list[Node]:
+    """The calls from `node` on that copy a convolution's result to (N, positions, channels), as a detector's head does.
+
+    For a channels-last tensor they copy nothing, and give the same strides. A write to their result then reaches the
+    convolution's, which backward does not need. Empty if `node` starts no such calls.
+    """
+    x: Any = node.args[0] if effects.is_call(node) and node.args else None
+    if not (examples.is_contiguous(x) and x.target in effects.PRODUCTS and min(examples.shape(x)[1:]) > 1):
+        return []
+    calls = [node]
+    while len(calls) < 3 and (len(calls) == 1 or calls[-1].target == "permute") and len(calls[-1].users) == 1:
+        calls.append(next(iter(calls[-1].users)))
+    if [call.target for call in calls[:-1]] not in (["permute"], ["view", "permute"], ["reshape", "permute"]):
+        return []
+    if calls[-1].target not in _COPYING_VIEWS or calls[-1].kwargs or not all(map(examples.is_floating, calls)):
+        return []
+    before, after = examples.shape(calls[-2].all_input_nodes[0]), examples.shape(x)
+    positions, order = len(after) - 2, calls[-2].args[1:]
+    splits = (
+        before[0] == after[0]
+        and before[-positions:] == after[2:]
+        and example_value(calls[0]).dtype == example_value(x).dtype
+    )
+    wanted = (0, *range(len(before) - positions, len(before)), *range(1, len(before) - positions))
+    moves = order in (wanted, (wanted,), (list(wanted),))
+    is_alone = [user for user in x.users if not _ignores_layout(user)] == [node]
+    return calls if splits and moves and is_alone and example_value(calls[-1]).is_contiguous() else []
 
 
 def _views(node: Node, base: Node, roles: dict[Node, Role]) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.layout import library
+from normfuse.ops.neighbours import grouped
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.cuda import convolves_in_tf32
@@ -75,7 +76,14 @@ def prefers_channels_last(conv: Convolution) -> bool:
         return conv.groups == 1
     # For other widths cuDNN transposes each group, and depthwise in 3-D it takes fifty times as long.
     has_kernels = width & (width - 1) == 0 or (conv.dtype == torch.float32 and width % 4 == 0)
-    return has_kernels and (width >= 8 or (width != 2 and conv.dims < 3))
+    return (has_kernels and (width >= 8 or (width != 2 and conv.dims < 3))) or is_regrouped(conv)
+
+
+def is_regrouped(conv: Convolution) -> bool:
+    """Whether, in channels-last, its groups are widened to what cuDNN has kernels for."""
+    width, outputs = (count // conv.groups for count in conv.channels)
+    suits = conv.groups > 1 and not conv.transposed and grouped.suits(width, outputs, conv.dims, conv.dtype)
+    return suits and chooses_layouts(example_value(conv.node).device)
 
 
 def padded_channels(conv: Convolution, copies_input: bool, copies_output: bool) -> tuple[int, int]:

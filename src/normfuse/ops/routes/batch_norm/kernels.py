@@ -191,7 +191,9 @@ def forward_kernel(
         m2 = tl.where(old, load(earlier + 2 * known, channel, old, DOUBLE), m2)
     elif partials is not None:
         GATHERED: tl.constexpr = RANKS and merged is None
-        count, mean, m2 = merge_partials(partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE)
+        count, mean, m2 = merge_partials(
+            partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE, merged is not None
+        )
     else:
         heads = channel if LAYOUT == "rows" else channel * positions
         apart = sample.to(tl.int64 if INT64 else tl.int32) * (1 if LAYOUT == "ragged" else VECTOR)

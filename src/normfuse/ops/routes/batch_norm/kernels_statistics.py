@@ -43,10 +43,17 @@ def add_vectors(
 
 
 @triton.jit
-def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr) -> "tl.tuple":
-    """Merges a tile of moments into one set for each channel, by Chan's formula. A row may share one count."""
+def merge_lanes(
+    count: tl.tensor, mean: tl.tensor, m2: tl.tensor, PLANES: tl.constexpr, REFINED: tl.constexpr = False
+) -> "tl.tuple":
+    """Merges a tile of moments into one set for each channel, by Chan's formula. A row may share one count.
+
+    REFINED takes the sum's rounding out of the mean, which matters for large means with no pivot.
+    """
     merged = total(count, PLANES) * (mean.shape[1] if PLANES else 1)
     merged_mean = total(count * mean, PLANES) / at_least(merged, 1)
+    if REFINED:
+        merged_mean += total(count * (mean - merged_mean), PLANES) / at_least(merged, 1)
     deviation = mean - merged_mean
     return merged, merged_mean, total(m2 + count * deviation * deviation, PLANES)
 
@@ -62,6 +69,7 @@ def merge_partials(
     GATHERED: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
+    REFINED: tl.constexpr = False,
 ) -> "tl.tuple":
     """Merges, in a fixed order, a row of pivots and then (depth, 3, channels) moments about them.
 
@@ -88,7 +96,7 @@ def merge_partials(
         m2 += squares + count * share * delta * delta
         mean += delta * share
         count += added
-    count, mean, m2 = merge_lanes(count, mean, m2, False)
+    count, mean, m2 = merge_lanes(count, mean, m2, False, REFINED)
     return count, pivot + mean, m2
 
 

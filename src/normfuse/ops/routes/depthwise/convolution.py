@@ -123,7 +123,6 @@ class Convolution:
             out_width=sizes.output[1], vectors=sizes.channels // tiles.vector, share=share,
             FILTER_Y=sizes.filter[0], FILTER_X=sizes.filter[1], STRIDE_Y=sizes.stride[0], STRIDE_X=sizes.stride[1],
             PAD_Y=sizes.padding[0], PAD_X=sizes.padding[1], VECTOR=tiles.vector, COLUMNS=tiles.columns, STRIPS=strips,
-            CHANNELS=sizes.channels * tiles.specialized,
             BLOCK=tiles.block, STAGES=tiles.stages, DEPENDENT=self._profile.dependent_launch, **own,
         )  # fmt: skip
         # With more registers, some programs would wait for a second wave.

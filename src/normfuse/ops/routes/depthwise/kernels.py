@@ -179,7 +179,6 @@ def depthwise_forward_kernel(
     STRIDE_X: tl.constexpr,
     PAD_Y: tl.constexpr,
     PAD_X: tl.constexpr,
-    CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
     COLUMNS: tl.constexpr,
     STRIPS: tl.constexpr,
@@ -195,7 +194,7 @@ def depthwise_forward_kernel(
     OPEN: tl.constexpr = (FILTER_Y + STRIDE_Y - 1) // STRIDE_Y
     SPAN: tl.constexpr = (COLUMNS - 1) * STRIDE_X + FILTER_X
     MOMENTS: tl.constexpr = partials is not None
-    channels = CHANNELS if CHANNELS else vectors * VECTOR
+    channels = vectors * VECTOR
     across, zero = tl.cdiv(out_width, COLUMNS), zeros(STRIPS, BLOCK, False)
     split, channel = place(channels, BLOCK)
     await_predecessor(DEPENDENT)
@@ -244,7 +243,7 @@ def depthwise_forward_kernel(
             if MOMENTS:
                 moments = add_row(moments, target, row, widened(stored, VECTOR))
     if MOMENTS:
-        count, mean, m2 = merge_lanes(moments[0], moments[1], moments[2], False)
+        count, mean, m2 = merge_lanes(moments[0], moments[1], moments[2], False, DTYPE.is_fp32())
         slot, live = partials + (3 * split + 1) * channels, channel < channels
         store(partials, channel, zeros(1, BLOCK, False), live & (split == 0))
         store(slot, channel, count, live)
@@ -272,7 +271,6 @@ def depthwise_backward_kernel(
     STRIDE_X: tl.constexpr,
     PAD_Y: tl.constexpr,
     PAD_X: tl.constexpr,
-    CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
     COLUMNS: tl.constexpr,
     STRIPS: tl.constexpr,
@@ -295,7 +293,7 @@ def depthwise_backward_kernel(
     SPAN: tl.constexpr = BEFORE + (PIXELS - 1 + PAD_X) // STRIDE_X + 1
     # Pixel c meets the filter's column j at (SHIFT + c - j) / STRIDE_X in the row of `dy`, where that is whole.
     SHIFT: tl.constexpr = BEFORE * STRIDE_X + PAD_X
-    channels = CHANNELS if CHANNELS else vectors * VECTOR
+    channels = vectors * VECTOR
     steps, zero = tl.maximum(tl.cdiv(height, STRIDE_Y), out_height), zeros(STRIPS, BLOCK, False)
     across = tl.cdiv(tl.maximum(tl.cdiv(width, STRIDE_X), out_width), COLUMNS)
     split, channel = place(channels, BLOCK)

@@ -1,6 +1,6 @@
 """The rules that choose the tiles of a depthwise convolution, and what is left to cuDNN.
 
-`tools/sweep_depthwise.py` measures them.
+They come from `tools/sweep_depthwise.py` on an H200.
 """
 
 import math
@@ -41,29 +41,27 @@ class Tiles(NamedTuple):
     stages: int = 1
     block: int = 32
     """A program's channels."""
-    specialized: int = 0
-    """Whether each number of channels gets a kernel of its own, which saves two instructions a load."""
 
 
 # By the filter's rows and the stride.
 FORWARD = {
-    (1, 1): Tiles(4, 4, 4),
+    (1, 1): Tiles(2, 8, 4, block=64),
     (1, 2): Tiles(4, 2, 4),
-    (3, 1): Tiles(4, 4, 3),
-    (3, 2): Tiles(4, 2, 3),
-    (5, 1): Tiles(2, 4, 3),
-    (5, 2): Tiles(2, 2, 3),
-    (7, 1): Tiles(2, 4, 2, specialized=1),
+    (3, 1): Tiles(4, 4, 3, 4),
+    (3, 2): Tiles(4, 2, 3, 3),
+    (5, 1): Tiles(2, 7, 2),
+    (5, 2): Tiles(1, 4, 4),
+    (7, 1): Tiles(2, 4, 2, 3),
     (7, 2): Tiles(2, 2, 2),
 }
 BACKWARD = {
-    (1, 1): Tiles(4, 4, 2),
+    (1, 1): Tiles(2, 4, 4, block=64),
     (1, 2): Tiles(4, 2, 2),
-    (3, 1): Tiles(4, 2, 3),
-    (3, 2): Tiles(4, 1, 3),
-    (5, 1): Tiles(2, 4, 2),
-    (5, 2): Tiles(2, 2, 2),
-    (7, 1): Tiles(1, 4, 2, specialized=1),
+    (3, 1): Tiles(4, 2, 3, 4),
+    (3, 2): Tiles(4, 2, 2, 3, 64),
+    (5, 1): Tiles(2, 4, 2, 3),
+    (5, 2): Tiles(2, 2, 2, 3),
+    (7, 1): Tiles(1, 4, 2),
     (7, 2): Tiles(1, 2, 2),
 }
 
@@ -79,6 +77,8 @@ def choose_tiles(shape: Shape, backward: bool) -> Tiles:
 def fitted(tiles: Tiles, shape: Shape) -> Tiles:
     """A thread loads at most eight bytes at a time, or it would spill. With fewer channels, more threads fit."""
     vector = math.gcd(tiles.vector, shape.channels, 8 // shape.itemsize)
+    if vector * shape.itemsize < 4:  # Triton does not pipeline such narrow loads.
+        tiles = tiles._replace(stages=1)
     block = min(tiles.block, ceil_power_of_2(shape.channels), 32 * WARPS * vector)
     return tiles._replace(vector=vector, per_core=tiles.per_core + (vector < tiles.vector), block=block)
 

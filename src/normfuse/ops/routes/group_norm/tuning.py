@@ -31,17 +31,23 @@ def choose_schedule(samples: Samples, group_width: int, backward: bool, cores: i
     if samples.count * cdiv(samples.channels, width) < 0.9 * cores:
         width = whole_width(samples, group_width, 32)
     each, programs = width * samples.positions * samples.itemsize, samples.count * cdiv(samples.channels, width)
-    if width <= WIDEST_WHOLE and (each <= 32 << 10 or (each <= 128 << 10 and programs >= 0.7 * cores)):
-        warps = 16 if each > 32 << 10 else 8 if each > 8 << 10 else 4
+    if width <= WIDEST_WHOLE and (each <= 32 << 10 or (each <= 64 << 10 and programs >= 0.7 * cores)):
+        warps = 8 if each > 16 << 10 else 4
         return Schedule(None, Walk(width, elements * 32 * warps, warps, 3))
-    width = split_width(samples, 128)
-    return Schedule(Walk(width, elements * 256, 8, 3, 2 * cores), Walk(width, elements * 256, 8, 3, 2 * cores))
+    size, width = samples.numel * samples.itemsize, split_width(samples, 256 if backward else 128)
+    narrow, wide = Walk(width, elements * 128, 4, 3, 4 * cores), Walk(width, elements * 256, 8, 3, 2 * cores)
+    if backward:
+        return Schedule(narrow, wide)
+    if size < 12 << 20:
+        return Schedule(wide._replace(programs=cores), wide)
+    return Schedule(narrow, wide if size < 40 << 20 else narrow._replace(stages=1, programs=64 * cores))
 
 
 def split_width(samples: Samples, nbytes: int) -> int:
-    """About `nbytes` of a channels-last row, and half as many if that wastes fewer lanes."""
+    """About `nbytes` of a channels-last row, or fewer where the last block would waste many lanes."""
     if not samples.channels_last:
         return min(max(2048 // ceil_power_of_2(samples.positions), 1), ceil_power_of_2(samples.channels))
     width = min(nbytes // samples.itemsize, ceil_power_of_2(samples.channels))
-    wasteful = cdiv(samples.channels, width) * width > 1.2 * samples.channels
-    return width // 2 if wasteful and width * samples.itemsize >= 128 else width
+    while width * samples.itemsize >= 128 and cdiv(samples.channels, width) * width > 1.15 * samples.channels:
+        width //= 2
+    return width

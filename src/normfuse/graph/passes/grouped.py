@@ -1,10 +1,10 @@
-"""Gives the depthwise kernels the convolutions that no chain has taken."""
+"""Replaces the depthwise and grouped convolutions that no chain has taken, and that cuDNN runs slowly."""
 
 from torch.fx import Graph
 
 from normfuse.graph.passes.conv import read_conv
-from normfuse.graph.passes.layout import rules
-from normfuse.ops.neighbours import depthwise
+from normfuse.graph.passes.layout import examples, rules
+from normfuse.ops.neighbours import depthwise, grouped
 from normfuse.runtime.compat.fx import example_value
 
 
@@ -19,3 +19,13 @@ def replace_depthwise(graph: Graph) -> None:
         if call and depthwise.may_take(call.conv, *map(example_value, (call.x, call.weight, node))):
             node.target, node.meta["depthwise"] = depthwise.convolve, True
             node.args, node.kwargs = (call.x, call.weight, call.bias, tuple(call.conv)), {}
+
+
+def replace_grouped(graph: Graph) -> None:
+    for node in graph.nodes:
+        conv = rules.read_convolution(node)
+        if not (conv and rules.is_regrouped(conv) and examples.has_channels_inside(conv.x)):
+            continue
+        if call := read_conv(node):
+            node.target, node.kwargs = grouped.convolve, {}
+            node.args = (call.x, call.weight, call.bias, call.conv[1:4], conv.groups)

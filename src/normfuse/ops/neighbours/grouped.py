@@ -1,0 +1,47 @@
+"""A grouped convolution in a form for which cuDNN has channels-last kernels. Only `fuse` calls this.
+
+It has them for groups whose width is a power of two, and runs any other group by group, through transposes.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.ops.layout.convert import convert
+from normfuse.ops.shared.checks import autocast_dtype
+from normfuse.ops.shared.memory import ceil_power_of_2
+from normfuse.runtime.compat.tensors import suggests_channels_last
+
+DENSE_CHANNELS = 256
+"""Up to here, the products with zeros cost less than the copies that pad the groups."""
+
+
+def suits(width: int, outputs: int, dims: int, dtype: torch.dtype) -> bool:
+    """For groups of `width` input channels and this many `outputs`."""
+    return width == outputs and width > 8 and width != ceil_power_of_2(width) and dims == 2 and dtype.itemsize == 2
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...], groups: int) -> Tensor:
+    """`geometry` is the stride, padding and dilation."""
+    if not (x.is_contiguous(memory_format=torch.channels_last) and suggests_channels_last(x) and x.numel()):
+        return F.conv2d(x, weight, bias, *geometry, groups)
+    channels, width = weight.shape[:2]
+    filters = weight.movedim(1, -1).unflatten(0, (groups, width))
+    if channels <= DENSE_CHANNELS:
+        own = torch.eye(groups, dtype=torch.bool, device=weight.device).view(groups, 1, 1, 1, groups, 1)
+        dense = torch.where(own, filters.unsqueeze(-2), 0).flatten(-2).flatten(0, 1)
+        return F.conv2d(x, dense.movedim(-1, 1), bias, *geometry)
+    added = ceil_power_of_2(width) - width
+    filters = F.pad(filters, (0, added, 0, 0, 0, 0, 0, added)).flatten(0, 1).movedim(-1, 1)
+    bias = None if bias is None else F.pad(bias.unflatten(0, (groups, width)), (0, added)).flatten()
+    padded = _with_width(x, groups, width + added, autocast_dtype(x))
+    return _with_width(F.conv2d(padded, filters, bias, *geometry, groups), groups, width, None)
+
+
+def _with_width(x: Tensor, groups: int, width: int, dtype: torch.dtype | None) -> Tensor:
+    """Channels-last images with each group cut or padded. To `convert`, a group is a pixel."""
+    images, channels, *sides = x.shape
+    by_group = x.movedim(1, -1).reshape(images, -1, channels // groups).movedim(-1, 1)
+    return convert(by_group, True, dtype, width).movedim(1, -1).view(images, *sides, -1).movedim(-1, 1)
