@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import Model, assert_same_step, batch, pair, without_inductor
+from layout_support import assert_nothing_shows
 from support import DEVICE, channels_last, randn
 from timm.layers import DropPath
 from torch import nn
@@ -69,9 +70,11 @@ PATTERNS = [
     (lambda m, x: F.batch_norm(x.flatten(2), None, None, training=True).max(2)[0], ["batch_norm max_pool"]),
     (lambda m, x: x / x.norm(dim=1, keepdim=True), ["normalize"]),
     (lambda m, x: x / torch.linalg.vector_norm(x, 2, -1, True).clamp(min=0.9), ["normalize"]),
+    (lambda m, x: (m.bn(x).exp() * 1.0).flatten(1).add_(1), ["batch_norm"]),
     # These look alike, and are something else.
     (lambda m, x: x / x.norm(1, dim=1, keepdim=True) + m.bn(x) * m.embedding(x)[0], ["batch_norm"]),
     (lambda m, x: m.drop(m.bn(x)) + m.gamma.view(-1, 1, 1), ["batch_norm drop_path"]),
+    (lambda m, x: (mean := m.bn.running_mean.view(-1, 1, 1), m.bn(x) + mean)[1], ["batch_norm"]),
     (lambda m, x: m.gn(x + x[:, :1]) * x[:1, :, :1], ["group_norm"]),
     (lambda m, x: m.bn(x).flatten(2).max(2)[1] * m.bn2(x)[..., 0, 0], ["batch_norm", "batch_norm"]),
 ]
@@ -129,6 +132,49 @@ def test_a_channels_last_model_shows_eagers_strides(norm):
     x, models = channels_last(batch()), [model.to(memory_format=torch.channels_last) for model in (fused, stock)]
     assert_same_step(*models, x)
     assert [out.stride() for out in fused(x)] == [out.stride() for out in stock(x)]
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: F.dropout(m.conv(m.gn(x))),
+        lambda m, x: x.mean((2, 3)).t().contiguous().t()[..., None, None] * m.gn(x.contiguous()),
+    ],
+)
+def test_strides_that_depend_on_the_device_or_on_a_factor_are_eagers(wiring):
+    assert_nothing_shows(Norms(wiring), channels_last(batch()))
+
+
+@pytest.mark.parametrize("ending", [F.silu, F.relu, lambda y: F.max_pool2d(y, 2)])
+def test_a_frozen_norms_input_and_buffers_may_change_before_backward(ending):
+    found = []
+    for model in pair(Norms(lambda m, x: ending(m.frozen(x)))):
+        torch.manual_seed(0)
+        leaf = channels_last(batch()).requires_grad_()
+        out = model(x := leaf * 1)
+        for tensor in (x, *model.frozen.buffers()):
+            tensor.mul_(2)
+        found += [
+            torch.autograd.grad(out.square().sum(), leaf, create_graph=again, retain_graph=True)
+            for again in (False, True)
+        ]
+    torch.testing.assert_close(found[:2], found[2:])
+
+
+def test_a_small_layer_scale_keeps_its_digits_in_float16():
+    stock = Norms(lambda m, x: m.gn(x) * m.gamma.view(-1, 1, 1)).to(DEVICE, torch.float16)
+    stock.gamma.data.fill_(0.01)
+    models, x = (normfuse.fuse(copy.deepcopy(stock)), stock), randn(4, 4, 8, 8, dtype=torch.float16)
+    ours, eager = (torch.autograd.grad(m(x), m.gn.bias, torch.full_like(x, 512)) for m in models)
+    torch.testing.assert_close(ours, eager)
+
+
+def test_a_gradient_penalty_on_a_single_sample():
+    found, x = [], batch(1).requires_grad_()
+    for model in pair(Norms(lambda m, x: m.conv2(m.bn(m.inorm(m.conv(x)).tanh())))):
+        [dx] = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        found.append((dx, torch.autograd.grad(dx.square().sum(), model.conv.weight)))
+    torch.testing.assert_close(*found)
 
 
 def test_a_float32_stream_stays_in_float32_and_convolutions_get_half(traces):

@@ -81,6 +81,16 @@ def same_shape(one: Node, other: Node) -> bool:
     return may_be_equal(example_value(one).shape, example_value(other).shape)
 
 
+def lie_alike(one: Node, other: Node) -> bool:
+    """Whether two tensors of one shape may have the same strides, those of dimensions of size 1 aside."""
+
+    def strides(tensor: torch.Tensor) -> list[Any]:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        return [step for size, step in pairs if not statically_known_true(size == 1)]
+
+    return may_be_equal(strides(example_value(one)), strides(example_value(other)))
+
+
 def overwritten(node: Node) -> Node | None:
     """The tensor that a known in-place operator writes and returns."""
     if not is_call(node) or not node.args or not is_tensor(node.args[0]):

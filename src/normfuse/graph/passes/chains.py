@@ -89,7 +89,7 @@ def _add(fusion: Fusion, add: Node, hazards: Hazards) -> str | None:
     if not effects.same_shape(start, residual):
         return "the residual broadcasts or promotes"
     # A sum takes its first operand's strides, and the fused operator those of the norm.
-    if left is residual and not effects.may_be_equal(_strides(ours), _strides(theirs)):
+    if left is residual and not effects.lie_alike(start, residual):
         return "the residual has other strides"
     if effects.overwritten(add) is residual and not _is_private(residual, add):
         return "the sum overwrites a residual that can be seen elsewhere"
@@ -168,12 +168,6 @@ def _pool(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
         return "the max-pool returns its indices, or its window varies"
     fusion.update(spec._replace(pool=read(*node.args, **node.kwargs)))
     return None
-
-
-def _strides(tensor: torch.Tensor) -> list[Any]:
-    return [
-        step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if not statically_known_true(size == 1)
-    ]
 
 
 def _is_private(value: Any, add: Node) -> bool:

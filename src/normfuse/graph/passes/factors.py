@@ -28,7 +28,9 @@ def broadcast_operand(node: Node, whole: Node) -> tuple[Node, bool, bool] | None
     varies = [False] * (ours.dim() - theirs.dim()) + [not statically_known_true(size == 1) for size in theirs.shape]
     if ours.dim() < 2 or any(varies[2:]) or type(ours.shape[1]) is not int or ours.device != theirs.device:
         return None
-    return (value, varies[0], varies[1]) if example_value(node).dtype in (ours.dtype, torch.float32) else None
+    result = example_value(node)
+    alike = result.dtype in (ours.dtype, torch.float32) and (node.args[0] is whole or effects.lie_alike(node, whole))
+    return (value, varies[0], varies[1]) if alike else None
 
 
 def absorb(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
@@ -40,9 +42,12 @@ def absorb(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
     value, by_sample, by_channel = found
     drops = by_sample and not (spec.norm.by_sample or by_channel or adds or example_value(value).requires_grad)
     folds = spec.norm.by_sample or not (by_sample or (adds and spec.drops) or spec.norm.kind == "frozen_batch")
+    # Folded parameters are float32, in which small factors keep their digits. On the CPU the statistics must be too.
+    folds = folds and (t.running_mean is None or example_value(t.running_mean).element_size() > 2)
     if not (folds or (drops and not spec.drops)):
         return f"it ends at {effects.name(node)}, which the kernels do not have in this form"
-    if not hazards.can_wait(fusion.node, node, t.inputs, t.buffers):
+    is_statistic = hazards.may_write(fusion.node.prev, fusion.node.next, [value])
+    if is_statistic or not hazards.can_wait(fusion.node, node, t.inputs, t.buffers):
         return f"an operator before the {effects.name(node)} may touch the norm's tensors"
     node.prepend(fusion.node)
     with node.graph.inserting_before(fusion.node):
@@ -58,8 +63,8 @@ def absorb(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
 
 def _fold(fusion: Fusion, value: Node, adds: bool, modulated: bool, by_sample: bool) -> None:
     t, result = fusion.operands, example_value(fusion.node)
-    given = [example_value(one) for one in (t.weight, t.bias, t.running_mean) if one is not None]
-    dtype = given[0].dtype if given and not modulated else accumulator(result.dtype)
+    given = [example_value(one) for one in (t.weight, t.bias) if one is not None]
+    dtype = accumulator(result.dtype)
     form = (result.dim(), by_sample, dtype, result.shape[1])
     call = value.graph.call_function(affine.fold, (t.weight, t.bias, value, adds, form))
     like = result.detach().new_empty(result.shape[:2] if modulated else result.shape[1:2], dtype=dtype)

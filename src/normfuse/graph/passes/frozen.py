@@ -16,6 +16,7 @@ from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.matching import arguments_of, either_way
 from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
 from normfuse.runtime.compat.fx import example_value, is_erased, module_path
+from normfuse.runtime.plans import accumulator
 
 _ADD, _SUB, _MUL, _DIV = (effects.targets(names) for names in ("add", "sub", "mul", "truediv div"))
 _RSQRT, _SQRT = effects.targets("rsqrt"), effects.targets("sqrt")
@@ -92,8 +93,9 @@ def _spans_channels(x: Node, *values: Any) -> bool:
 def _is_constant(vector: Any, x: Node) -> bool:
     if not examples.is_floating(vector) or vector.op != "placeholder":
         return False
-    value = example_value(vector)
-    return examples.shape(vector) == examples.shape(x)[1:2] and not value.requires_grad
+    value, like = example_value(vector), example_value(x)
+    alike = value.device == like.device and value.dtype in (like.dtype, accumulator(like.dtype))
+    return alike and examples.shape(vector) == examples.shape(x)[1:2] and not value.requires_grad
 
 
 def _between(node: Node, leaves: set[Node]) -> set[Node]:

@@ -62,11 +62,15 @@ def _embedding(fusion: Fusion, add: Node, hazards: Hazards) -> None:
 def copy_overwritten_inputs(graph: Graph) -> None:
     """For these norms eager may save a copy of the input, or nothing, and so allow a later write to it."""
     hazards = Hazards(graph)
+    visible = effects.owners(graph.output_node().all_input_nodes) | set(graph.find_nodes(op="placeholder"))
     for fusion in fusions(graph):
         spec, x = fusion.spec, fusion.operands.x
-        saves = spec.norm.kind != "frozen_batch" or spec.pool or activations.is_smooth(spec.activation)
-        at_risk = spec.norm.kind != "batch" and saves and example_value(fusion.node).requires_grad
-        if at_risk and hazards.may_write(fusion.node, None, [x]):
+        if spec.norm.kind == "frozen_batch":
+            at_risk = bool(spec.pool) or activations.is_smooth(spec.activation)
+        else:
+            at_risk = spec.norm.kind != "batch" and (spec.norm.widens or not example_value(x).is_contiguous())
+        at_risk = at_risk and spec.torch_errors and example_value(fusion.node).requires_grad
+        if at_risk and (hazards.may_write(fusion.node, None, [x]) or not visible.isdisjoint(effects.owners([x]))):
             with graph.inserting_before(fusion.node):
                 copy = graph.call_method("clone", (x,))
             set_example_value(copy, example_value(x).clone())

@@ -50,12 +50,9 @@ def _does_nothing(node: Node) -> bool:
     if node.target is F.dropout:  # It then returns its input itself.
         return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
     by_one = arguments_of(node, _MUL | _DIV, 2) == (x, 1) and examples.is_floating(node)
-    # It would be a copy, which only another user of `x` could tell from `x`.
-    return by_one and effects.is_fresh(x) and len(x.users) == 1 and all(map(_only_reads, node.users))
-
-
-def _only_reads(user: Node) -> bool:
-    return user.op != "output" and not effects.written(user)
+    # It would be a copy, which protects `x` from writes. But backward does not need a sum's or a product's result.
+    unharmed = x.target in effects.ARITHMETIC or all(map(effects.is_fresh, node.users))
+    return by_one and effects.is_fresh(x) and len(x.users) == 1 and unharmed
 
 
 def _allocate_alone(node: Node) -> None:

@@ -13,7 +13,7 @@ from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
 _PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "keep")
-_INPUTS, _NO_BUFFERS = len(Gradients._fields), (None, None, None)
+_INPUTS, _NO_BUFFERS, _NO_PARAMETERS = len(Gradients._fields), (None,) * 3, (None,) * 4
 
 
 def is_ready(plan: Plan, t: Operands) -> bool:
@@ -76,7 +76,7 @@ class FusedChain(torch.autograd.Function):
         plan, t, done = call
         out, saved = done or plan.forward(t)
         x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
-        tensors = (x, *inputs[1:5], residual, *inputs[6:], *saved)
+        tensors = (x, *(inputs[1:5] if plan.saves_parameters else _NO_PARAMETERS), residual, *inputs[6:], *saved)
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
         movable = tensors if has_saved_tensor_hooks() else (x, t.conv_weight)

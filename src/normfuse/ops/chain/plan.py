@@ -73,6 +73,8 @@ class Plan:
         residual = request.operands.residual
         self.residual_dtype = self.out_dtype if residual is None else residual.dtype
         self._traced = request.traced
+        # The buffers of a frozen norm may be overwritten before backward, as DDP does. Its table has scale and bias.
+        self.saves_parameters = spec.norm.kind != "frozen_batch"
         self.saves_residual = self.differentiable and spec.residual and activations.is_smooth(spec.activation)
 
     @classmethod

@@ -6,8 +6,9 @@ from torch import Tensor
 from normfuse.ops import activations
 from normfuse.ops.chain import checks, stages
 from normfuse.ops.chain.plan import Plan, Saved
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.chain.spec import ChainSpec, Gradients, Norm, Operands
 from normfuse.ops.shared.autograd import reference_gradients
+from normfuse.runtime.plans import accumulator
 
 
 def forward(spec: ChainSpec, t: Operands) -> Tensor:
@@ -23,24 +24,23 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     if t.x is None:  # It was not saved, because the gradients do not depend on it.
         t = t._replace(x=plan.new_output(plan.dtype).zero_().requires_grad_())
     inputs, dslopes = t.inputs[:5], None
-    # Whatever the result's dtype, the kernels computed it in float32 or more.
-    dtype = torch.promote_types(plan.dtype, torch.float32) if spec.extras or spec.norm.by_sample else plan.dtype
+    dtype = accumulator(plan.dtype)
 
     def normalized(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if spec.conv is not None:  # The saved mean has the bias taken out already, so only its derivative is needed.
             nothing = None if conv_bias is None else (conv_bias - conv_bias.detach()).to(plan.dtype)
             x = stages.convolve(spec.conv, x, conv_weight.to(plan.dtype), nothing)
-        if dtype != plan.dtype:
-            x, weight, bias = (v if v is None else v.to(dtype) for v in (x, weight, bias))
-        x = x + stages.over_positions(conv_bias.to(dtype), x) if spec.input_bias else x
+        x = x.to(dtype) + stages.over_positions(conv_bias, x) if spec.input_bias else x.to(dtype)
         x = activations.reference(x, *spec.before) if spec.before else x
         if plan.training:
-            y = stages.normalized(spec._replace(keeps_order=False), Operands(x, weight=weight, bias=bias, eps=t.eps))
+            y = _standardized(spec.norm, x, t.eps)
         else:
-            mean, invstd = saved[0].view(-1)[: 2 * x.shape[1]].view(2, -1)
-            y = (x.movedim(1, -1) - mean) * (invstd if weight is None else invstd * weight)
-            y = (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype)
-        return y * stages.over_positions(t.keep[:, None], y).to(dtype) if spec.drops else y
+            rows = saved[0].view(-1)[: (2 if plan.saves_parameters else 4) * x.shape[1]].view(-1, x.shape[1])
+            mean, scale, bias = (*rows, bias) if plan.saves_parameters else (rows[0], *rows[2:])
+            y = (x - stages.over_positions(mean, x)) * stages.over_positions(scale, x)
+        y = y if weight is None else y * stages.over_positions(weight, y)
+        y = y if bias is None else y + stages.over_positions(bias, y)
+        return y * stages.over_positions(t.keep[:, None], y) if spec.drops else y
 
     def activated(z: Tensor, slopes: Tensor | None) -> Tensor:
         return activations.reference(z, activation, t.slope if slopes is None else slopes)
@@ -55,3 +55,10 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
         grad, dslopes = reference_gradients(activated, [z, t.slopes], [True, needs.slopes], grad.to(z.dtype))
     found = Gradients(*reference_gradients(normalized, inputs, needs[:5], grad.to(dtype)))
     return found._replace(residual=grad if needs.residual else None, slopes=dslopes)
+
+
+def _standardized(norm: Norm, x: Tensor, eps: float) -> Tensor:
+    """On the CPU, PyTorch's own backward misreads some channels-last gradients of a single sample."""
+    rows = x.reshape(len(x), norm.groups or x.shape[1], -1)
+    variance, mean = torch.var_mean(rows, 2 if norm.by_sample else (0, 2), correction=0, keepdim=True)
+    return ((rows - mean) * torch.rsqrt(variance + eps)).view(x.shape)

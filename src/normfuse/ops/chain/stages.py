@@ -18,6 +18,7 @@ from normfuse.ops.layout.form import has_channels_last
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, may_be_interrupted
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
+from normfuse.runtime.plans import accumulator
 
 Rest = Callable[[Operands], Any]
 
@@ -140,7 +141,7 @@ def normalized(spec: ChainSpec, t: Operands) -> Tensor:
         y = normalized(spec._replace(modulated=False), t._replace(weight=None, bias=None))
         return (y * over_positions(t.weight, x) + over_positions(t.bias, x)).to(y.dtype)
     if norm.kind == "frozen_batch":
-        scale = t.weight * (t.running_var + t.eps).rsqrt()
+        scale = t.weight * (t.running_var.to(accumulator(x.dtype)) + t.eps).rsqrt()
         return x * over_positions(scale, x).to(x.dtype) + over_positions(t.bias - t.running_mean * scale, x).to(x.dtype)
     arguments = (x, t.running_mean, t.running_var, t.weight, t.bias, norm.training, t.momentum, t.eps)
     if norm.kind == "batch":

@@ -138,6 +138,7 @@ def forward_kernel(
     known: tl.tensor,
     vectors_per_sample: tl.tensor,
     TRAINING: tl.constexpr,
+    FROZEN: tl.constexpr,
     RANKS: tl.constexpr,
     BEFORE: tl.constexpr,
     BEFORE_SLOPE: tl.constexpr,
@@ -152,7 +153,7 @@ def forward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With no `out`, `saved` gets the scale and bias too. Such a table, as `shortcut`, normalizes the residual.
+    """With no `out`, or if FROZEN, `saved` gets the scale and bias too. As `shortcut`, it normalizes the residual.
 
     With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
     `earlier` has the merged moments of the first `known` channels, and `partials` then only those of the others.
@@ -260,9 +261,9 @@ def forward_kernel(
                 store(saved + channels, channel, invstd, owned)
                 if RANKS:
                     store(saved + 2 * channels, channel, count, owned)
-            if out is None:
-                store(saved + 2 * channels, channel, scale, owned)
-                store(saved + 3 * channels, channel, beta, owned)
+                if out is None or FROZEN:
+                    store(saved + 2 * channels, channel, scale, owned)
+                    store(saved + 3 * channels, channel, beta, owned)
             if TRAINING:
                 updates = owned & (count > 1)  # The host does not know the count over all ranks.
                 rate = scalar(momentum, DOUBLE)
@@ -403,6 +404,7 @@ def backward_kernel(
     vectors_per_sample: tl.tensor,
     RELAYS: tl.constexpr,
     TRAINING: tl.constexpr,
+    FROZEN: tl.constexpr,
     RANKS: tl.constexpr,
     BEFORE: tl.constexpr,
     BEFORE_SLOPE: tl.constexpr,
@@ -434,6 +436,11 @@ def backward_kernel(
     VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
     invstd = load(saved + channels, channel, live, DOUBLE)
     scale, beta = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
+    if FROZEN:
+        scale, beta = (
+            load(saved + 2 * channels, channel, live, DOUBLE),
+            load(saved + 3 * channels, channel, live, DOUBLE),
+        )
     leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
     added = load_bias(offset, channel, live, DOUBLE)
     numbers = (load(saved, channel, live, DOUBLE), scale, beta, leak, added)

@@ -80,8 +80,7 @@ class BatchNormPlan(Plan):
         self.accumulator, self.channels = accumulator(self.dtype), self.shape[1]
         self.count = t.x.numel() // self.channels
         self.positions = self.strides[1] if self.channels > 1 else 1
-        learns = any(v is not None and v.requires_grad for v in (t.weight, t.bias)) or request.traced
-        self.saves_input = self.spec.norm.kind != "frozen_batch" or learns or activations.is_smooth(self.activation)
+        self.saves_input = self.spec.norm.kind != "frozen_batch" or activations.is_smooth(self.activation)
         recomputes = self.saves_input and not self.spec.residual
         self.saves_mask = self.differentiable and not recomputes and activations.is_masked(self.activation)
         if self.saves_mask and request.traced:
@@ -129,10 +128,14 @@ class BatchNormPlan(Plan):
         return self.new_output(dtype) if x is None or self._x_pitch or x.dtype != dtype else torch.empty_like(x)
 
     def allocate(self, x: Tensor | None = None, out: Tensor | None = None) -> tuple[Any, Saved]:
-        """The table has the mean and invstd; then the count over all ranks, or if deferred the scale and bias."""
+        """The table has the mean and invstd; then the ranks' count, or if deferred or frozen the scale and bias."""
         if self.deferred:
             return None, (self.scratch(4), None)
-        table = self.scratch(2 if self.world == 1 else 3) if self.differentiable else None
+        table = (
+            self.scratch(4 if not self.saves_parameters else 2 if self.world == 1 else 3)
+            if self.differentiable
+            else None
+        )
         mask = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.saves_mask else None
         return self._like(x, self.out_dtype) if out is None else out, (table, mask)
 
@@ -340,6 +343,7 @@ class BatchNormPlan(Plan):
             vectors_per_sample=self.layout.numel // self.layout.vector // self.shape[0] if self.spec.drops else None,
             **own,
             TRAINING=self.training,
+            FROZEN=not self.saves_parameters,
             RANKS=self.world > 1,
             BEFORE=self.spec.before and self.spec.before[0],
             BEFORE_SLOPE=self.spec.before and self.spec.before[1],
