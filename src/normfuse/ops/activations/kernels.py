@@ -10,8 +10,22 @@ _SIXTH = tl.constexpr(1 / 6 if INTERPRETED else 0.1666666716337204)
 
 
 @triton.jit
+def _odds(z: tl.tensor) -> "tl.tuple":
+    """The sigmoid, and `exp(-z)`."""
+    if z.dtype == tl.float64:
+        odds = tl.exp(-z)
+        return 1 / (1 + odds), odds
+    else:
+        # Five instructions. With `tl.exp` and a division there are twelve, and SiLU's backward is bound by them.
+        odds = tl.exp2(z * -1.4426950408889634)
+        root = tl.rsqrt(1 + odds)
+        return root * root, odds
+
+
+@triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-z))
+    sigmoid, _ = _odds(z)
+    return sigmoid
 
 
 @triton.jit
@@ -117,8 +131,8 @@ def masked_gradient(grad: tl.tensor, passing: tl.tensor, slope: tl.tensor, ACTIV
 def gradient(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """The gradient of the activation's input `z`, from that of its output."""
     if ACTIVATION == "silu":
-        sigmoid = _sigmoid(z)
-        grad = grad * sigmoid * (1 + z * (1 - sigmoid))
+        sigmoid, odds = _odds(z)  # `1 - sigmoid` would cancel. The bound keeps infinity from meeting zero.
+        grad = grad * sigmoid * (1 + z * (tl.minimum(odds, 1e38) * sigmoid))
     elif ACTIVATION == "gelu":
         grad = grad * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
     elif ACTIVATION == "hardswish":

@@ -220,7 +220,6 @@ def group_backward_kernel(
             )  # fmt: skip
             if dresidual is not None:
                 store(dresidual, offsets_of((sample, position, channel), None, sizes, TILING), dz, exists & live)
-            dz = tl.where(exists, dz, 0)  # A missing position's activation may have overflowed.
             sum_dz, sum_product = sum_dz + dz, sum_product + dz * centred
             if slopes is not None:
                 sum_sloped += sloped

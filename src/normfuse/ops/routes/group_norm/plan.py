@@ -159,6 +159,8 @@ class GroupNormPlan(Plan):
             reduce = over_data(schedule.reduce, self.activation, **pitches)
         else:
             reduce = over_data(schedule.reduce, None, out_pitch=0)
+        if samples.numel * samples.itemsize >= tuning.ONE_WAVE_BYTES:
+            reduce.options.pop("launch_pdl", None)
         splits, run = reduce.argument("splits"), reduce.argument("span") * reduce.argument("TILING")[2]
         rows = max(ceil_power_of_2(splits), 16)
         columns = min(ceil_power_of_2(self.group_width), max(2048 // rows, 1))

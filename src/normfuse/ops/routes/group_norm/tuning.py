@@ -8,6 +8,9 @@ from normfuse.ops.shared.samples import Samples, Walk
 
 WIDEST_WHOLE = 128
 """A program merges its groups through a square tile of this side at most."""
+ONE_WAVE_BYTES = 12 << 20
+"""From here on a reducing launch waits for the kernel before it. Starting early, its one wave of programs would crowd
+the cores that come free first."""
 
 
 class Schedule(NamedTuple):

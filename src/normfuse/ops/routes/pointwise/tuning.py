@@ -61,15 +61,15 @@ def choose_route(shape: Shape, training: bool, differentiable: bool, residual: b
     # The Gram route trades passes over the output for passes over the input, and for more arithmetic.
     depth, millions = covering(k), rows * n / 1e6
     if depth <= 64:
-        wins = n >= depth and millions >= (8 if n >= 4 * depth else 12)
+        wins = n >= depth and millions >= (4 if n >= 4 * depth else 12)
     elif depth == 128:
         wins = n >= 256 and millions >= 20
     else:
-        wins = n >= 1024 and millions >= 40 and residual
+        wins = residual and (millions >= 40 if n >= 1024 else n >= 512 and millions >= 100)
     if wins:
         return "gram"
     # Only while the product is bound by memory does ours keep up with the library's.
-    return "epilogue" if training and n == 64 and k % 64 == 0 and millions >= 32 else "library"
+    return "epilogue" if training and n <= 64 and millions >= 4 else "library"
 
 
 def choose_symbolic_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
