@@ -9,6 +9,9 @@ import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, scaled, total
 from normfuse.ops.shared.kernels import await_predecessor, inverse_sqrt, load, program, scalar, store, widen, zeros
+from normfuse.runtime.compat.triton import require_tuples
+
+require_tuples("group norm")
 
 _SIZES = ["channels", "positions", "splits", "run", "plane", "group_width"]
 

@@ -65,6 +65,8 @@ class GroupNormPlan(Plan):
         self.samples = Samples.of(self.shape, self.strides, self.dtype.itemsize)
         self._forward_steps = {0: self._plan(False, out_pitch=0)}
         self._backward_steps: dict[tuple[Gradients, bool, int, int], Steps] = {}
+        if self.differentiable:  # Beyond the profile? Say so now.
+            self._plan_backward(Gradients(x=True, weight=True), False, 0, 0)
         launches = "1 launch" if self._forward_steps[0].reduce is None else "3 launches"
         self.description = f"by sample, {'rows' if self.samples.channels_last else 'planes'}, {launches}"
 
