@@ -135,6 +135,7 @@ def assert_within_limits(launches, name):
     profile = PROFILES[name]
     for launch in launches:
         fixed = dict(zip(reversed(launch.kernel.arg_names), reversed(launch.fixed), strict=False))
+        fixed |= dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "INT64"), fixed.get("TILING", ())[2:], strict=False))
         tile = fixed.get("BLOCK") or fixed["BLOCK_ROWS"] * fixed["BLOCK_COLUMNS"]
         assert launch.options.keys() == {"num_warps"} and launch.options["num_warps"] in profile.warps
         assert not fixed.get("DEPENDENT") and fixed.get("ROUTE") != "shared"

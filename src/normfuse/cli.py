@@ -199,7 +199,7 @@ def _check(options: argparse.Namespace) -> int:
                 failures += not outcome.passed
                 launched |= outcome.ran == "kernels"
                 verdict = "ok" if outcome.passed else "FAILED"
-                print(f"{verdict:7}{outcome.name:38}{outcome.ran:9}{outcome.detail}", flush=True)
+                print(f"{verdict:7}{outcome.name:43}{outcome.ran:9}{outcome.detail}", flush=True)
         reason = None if profile else backend.why_not(device)
     if failures or launched:
         print(f"{failures} failed" if failures else "all passed")

@@ -75,6 +75,7 @@ def _add(fusion: Fusion, add: Node, hazards: Hazards) -> str | None:
     start, spec, t = fusion.node, fusion.spec, fusion.operands
     if spec.residual or spec.activation or len(add.args) != 2 or add.kwargs:
         return "only one plain sum is fused, before the activation"
+    left: Any
     left, right = add.args
     residual: Any = right if left is start else left
     if not effects.is_tensor(residual) or residual is start:

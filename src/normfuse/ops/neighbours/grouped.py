@@ -23,7 +23,7 @@ def suits(width: int, outputs: int, dims: int, dtype: torch.dtype) -> bool:
     return width == outputs and width > 8 and width != ceil_power_of_2(width) and dims == 2 and dtype.itemsize == 2
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...], groups: int) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, Any, Any], groups: int) -> Tensor:
     """`geometry` is the stride, padding and dilation."""
     if not (x.is_contiguous(memory_format=torch.channels_last) and suggests_channels_last(x) and x.numel()):
         return F.conv2d(x, weight, bias, *geometry, groups)
