@@ -10,11 +10,13 @@ from layout_support import assert_nothing_shows
 from support import DEVICE, channels_last, randn
 from timm.layers import DropPath
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d, stochastic_depth
 
 import normfuse
 from normfuse.graph import backend
 from normfuse.graph.fusion import fusions
+from normfuse.graph.passes.layout import rules
 
 
 class Norms(Model):
@@ -223,3 +225,12 @@ def test_a_head_with_no_norm_is_a_region_of_its_own():
     model = normfuse.fuse(nn.ModuleDict({"head": head, "one": nn.Sequential(nn.Conv2d(4, 4, 1))}).to(DEVICE))
     model.head(model.one(randn(2, 4, 3, 3)))
     assert "head" in normfuse.status(model) and "one" not in normfuse.status(model).split()
+
+
+def test_a_head_with_nothing_to_fuse_is_recomputed_as_it_was_computed(monkeypatch):
+    monkeypatch.setattr(rules, "padded_channels", lambda conv, *_: (8, 8))
+    fused, stock = pair(nn.Sequential(*[nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)]))
+    x, found = batch().requires_grad_(), []
+    for model in (fused, fused, stock):
+        found += torch.autograd.grad(checkpoint(model, x, use_reentrant=False).square().sum(), x)
+    torch.testing.assert_close(found[:2], found[2:] * 2)

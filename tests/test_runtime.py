@@ -152,7 +152,7 @@ def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launch
     assert main(["check"]) == 0
     assert_within_limits(launches, name)
     assert len({launch.kernel for launch in launches}) == (14 if name == "mlu" else 17)  # Some exceed its grid.
-    assert "leaky_relu 16x16384 float16           kernels" in capsys.readouterr().out
+    assert "leaky_relu 16x16384 float16 kernels" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,8 @@ class Runner:
             self._give_up(model, dynamo.summary(failure))
         elif failure is not None:
             self.closed.setdefault(call.training, dynamo.summary(failure))
-        elif call.traced and not (self._has_graphs or is_holder(model)):
+        elif call.traced and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
+            # Not under a checkpoint, which must recompute with the same graph.
             self.closed[call.training] = "it has nothing to fuse"
         self.has_fused = self.has_fused or any(graph.launches for graph in call.graphs)
         return result
