@@ -9,7 +9,7 @@ from fuse_support import Model
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layout_support import CHANNELS, STEPS, Program, assert_nothing_shows, observe, pair
-from support import randn
+from support import DEVICE, randn
 from torch import nn
 
 import normfuse
@@ -356,6 +356,8 @@ def test_groups_of_awkward_widths_are_widened(monkeypatch, traces, dense_channel
     model = nn.Sequential(
         nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.Conv2d(6, 6, (3, 2), (2, 1), 1, groups=2), nn.ReLU(inplace=True)
     )
-    assert_nothing_shows(model, images())
+    # In float64, cuDNN's results are never channels-last.
+    dtype, tolerance = (torch.float32, 1e-4) if DEVICE == "cuda" else (torch.float64, 1e-8)
+    assert_nothing_shows(model, images(dtype=dtype), tolerance)
     assert calls(traces, grouped.convolve)
-    assert convolved_shapes(model, images())[-1][1][:2] == ([6, 6] if dense_channels else [8, 4])
+    assert convolved_shapes(model, images(dtype=dtype))[-1][1][:2] == ([6, 6] if dense_channels else [8, 4])

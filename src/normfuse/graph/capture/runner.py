@@ -1,6 +1,7 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import operator
@@ -8,7 +9,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +35,18 @@ _lock = threading.Lock()
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes so many objects that the garbage collector would take a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Methods:
@@ -215,6 +228,7 @@ class Runner:
         if call.progress is None and call.model is not None:
             call.progress = contextlib.ExitStack()
             call.progress.enter_context(progress.compiling())
+            call.progress.enter_context(_without_collections())
         self._methods.add(model)
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 
