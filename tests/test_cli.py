@@ -381,9 +381,7 @@ def test_bench_ops_reports_the_share_of_copy_bandwidth(capsys):
 
 @pytest.mark.parametrize(
     "path",
-    sorted(
-        [*ROOT.glob("benchmarks/*.json"), *ROOT.glob("benchmarks/as_written/*.json"), *ROOT.glob("tests/data/*.json")]
-    ),
+    sorted([*ROOT.glob("benchmarks/*.json"), *ROOT.glob("tests/data/*.json")]),
     ids=lambda path: path.name,
 )
 def test_stored_results_still_render(path):

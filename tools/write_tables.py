@@ -1,4 +1,4 @@
-"""Fills the docs' tables of figures from the JSON in benchmarks/. With --check it only says whether they agree.
+"""Makes the docs' tables and chart from the JSON in benchmarks/. With --check it only says whether the tables agree.
 
 A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`, where NAME is a function of this file.
 """
@@ -11,23 +11,30 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CLASSIFIERS = {
-    "resnet18": "ResNet-18",
-    "resnet50": "ResNet-50",
-    "resnext50_32x4d": "ResNeXt-50",
-    "densenet121": "DenseNet-121",
-    "mobilenet_v2": "MobileNetV2",
-    "efficientnet_b0": "EfficientNet-B0",
-    "cspdarknet53": "CSPDarknet-53",
-    "dcgan": "DCGAN discriminator, batch 1,024",
+ZOO = {
+    "resnet50": "ResNet-50, batch 256",
+    "regnetx_032": "RegNetX-3.2GF, batch 256",
+    "densenet121": "DenseNet-121, batch 96",
+    "mobilenet_v2": "MobileNetV2, batch 192",
+    "efficientnet_b0": "EfficientNet-B0, batch 192",
+    "convnext_tiny": "ConvNeXt-T, batch 128",
+    "r3d_18": "R3D-18, batch 32",
+    "pointnet": "PointNet, batch 128",
+    "yolo11s": "YOLO11s, batch 32",
+    "retinanet": "RetinaNet with its loss, batch 8",
+    "deeplabv3": "DeepLabV3, batch 12",
+    "unet_resnet34": "U-Net on ResNet-34, batch 24",
+    "dynunet": "DynUNet (3-D), batch 2",
+    "ddpm_unet": "Diffusion U-Net, batch 16",
+    "vae": "Diffusion autoencoder, batch 4",
 }
-AS_WRITTEN = ("resnet50", "mobilenet_v2")
-VARIANTS = {
-    "resnet50_float16": "ResNet-50, float16",
-    "mobilenet_v2_float16": "MobileNetV2, float16",
-    "vgg16_bn": "VGG-16 with batch norm, batch 128",
-    "mlp_batch256": "`benchmarks/mlp.py`, batch 256",
-    "mlp_batch65536": "`benchmarks/mlp.py`, batch 65,536",
+HELD_OUT = {
+    "googlenet": "GoogLeNet, batch 256",
+    "shufflenet_v2": "ShuffleNetV2 1.5x, batch 256",
+    "repvgg_a2": "RepVGG-A2, batch 256",
+    "resnest26d": "ResNeSt-26, batch 128",
+    "fpn_resnet18": "FPN on ResNet-18, batch 32",
+    "segresnet": "SegResNet (3-D), batch 2",
 }
 COMPILED = {
     "resnet50": "ResNet-50",
@@ -52,57 +59,55 @@ SCRIPTS = {
 DETECTORS = {
     "yolo": "YOLO11s, the network alone, batch 32",
     "yolo_loss": "YOLO11s with its loss, batch 32",
-    "retinanet": "RetinaNet with frozen norms, batch 8",
     "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
 
 
 @functools.cache
 def load(name):
-    result = json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
-    if result.get("replay_bytes"):  # `reserved_bytes` is measured with replay off.
-        result["peers"]["normfuse"]["reserved_bytes"] = result["replay_bytes"]
-    return result
+    return json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
 
 
-def gib(peer, key):
-    return f"{peer[key] / 2**30:.1f}"
+def zoo_rows(labels):
+    for row in load("zoo/results")["rows"]:
+        if row["model"] in labels:
+            yield labels[row["model"]] + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
-def headline():
-    yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile"
-    for name in AS_WRITTEN:
-        times = {peer: row["step_ms"] for peer, row in load(f"as_written/{name}")["peers"].items()}
-        steps = (f"{times[peer]:.1f}" for peer in ("eager", "compile", "normfuse"))
-        yield CLASSIFIERS[name], *steps, ratio(times, "eager"), ratio(times, "compile")
+def models(labels):
+    yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
+    ratios = []
+    for label, row in zoo_rows(labels):
+        eager, compiled, fused = (row.get(peer, {}).get("ms") for peer in ("eager", "compile", "fuse"))
+        ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
+        times = (f"{ms:.1f}" if ms else "" for ms in (eager, compiled, fused))
+        speedups = (f"{ms / fused:.2f}" if ms else "" for ms in (eager, compiled))
+        yield label, *times, *speedups, *(f"{row[peer]['gib']:.1f}" for peer in ("eager", "fuse"))
+    yield "Geometric mean in bfloat16", "", "", "", "", f"**{statistics.geometric_mean(ratios):.2f}**", "", ""
 
 
-def as_written():
-    memory = [model_row(f"as_written/{name}", "")[-2:] for name in AS_WRITTEN]
-    for row, more in zip(headline(), [("Eager GiB", "Fused GiB"), *memory], strict=True):
-        yield *row, *more
+def zoo():
+    return models(ZOO)
 
 
-def model_row(name, label):
-    eager, fused = (load(name)["peers"][peer] for peer in ("eager", "normfuse"))
-    memory = (f"{gib(peer, 'peak_bytes')} / {gib(peer, 'reserved_bytes')}" for peer in (eager, fused))
-    return label, f"{eager['step_ms']:.1f}", f"{fused['step_ms']:.1f}", f"{fused['speedup']:.2f}", *memory
+def held_out():
+    return models(HELD_OUT)
 
 
-def classifiers():
-    large, small = (
-        [load(name + end)["peers"]["normfuse"]["speedup"] for name in CLASSIFIERS] for end in ("", "_batch32")
+def draw_chart():
+    from normfuse.bench import chart
+
+    labels, rows = zip(*zoo_rows(ZOO), strict=True)
+    peers = {"normfuse": "fuse", "compile": "compile"}
+    speedups = [{name: row["eager"]["ms"] / row[p]["ms"] for name, p in peers.items() if p in row} for row in rows]
+    ways = {"eager": "as written", "normfuse": "as written", "compile": "channels-last, at its best"}
+    chart.plot(
+        labels,
+        [rows[0]["gpu"]],
+        speedups,
+        [{name: ways[name] for name in ("eager", *one)} for one in speedups],
+        ROOT / "docs/speedup.svg",
     )
-    yield "Model", "Eager ms", "Fused ms", "Speed-up", "Eager GiB", "Fused GiB", "Speed-up at batch 32"
-    for (name, label), speedup in zip(CLASSIFIERS.items(), small, strict=True):
-        yield *model_row(name, label), f"{speedup:.1f}"
-    means = map(statistics.geometric_mean, (large, small))
-    yield "Geometric mean", "", "", f"**{next(means):.2f}**", "", "", f"{next(means):.1f}"
-
-
-def variants():
-    yield "Model", "Eager ms", "Fused ms", "Speed-up", "Eager GiB", "Fused GiB"
-    yield from (model_row(name, label) for name, label in VARIANTS.items())
 
 
 def compiled():
@@ -130,12 +135,12 @@ def ratio(times, peer):
     return f"{times[peer] / times['normfuse']:.2f}"
 
 
-def operators(*starts):
-    result = load("operators")
+def operators(*starts, file="operators"):
+    result = load(file)
     yield "Case", "µs", "Of copy", "vs eager", "vs compile", "Forward vs compile"
     for row in result["cases"]:
         both = row["device_us"]
-        if row["case"].startswith(starts) and ("wall_us" not in row or row["case"].startswith("linear")):
+        if row["case"].startswith(starts) and ("wall_us" not in row or row["case"].startswith(("linear", "in+"))):
             share = row["floor_bytes"] / result["copy_bytes_per_second"] / both["normfuse"] * 1e6
             ratios = ratio(both, "eager"), ratio(both, "compile"), ratio(row["forward_us"], "compile")
             yield row["case"], f"{both['normfuse']:.0f}", f"{share:.0%}", *ratios
@@ -143,6 +148,11 @@ def operators(*starts):
 
 def batch_norm():
     return operators("bn")
+
+
+def group_norm():
+    yield from operators("gn", file="group_norm")
+    yield from list(operators("in", file="instance_norm"))[1:]
 
 
 def linear():
@@ -182,6 +192,8 @@ def main(check):
             sys.exit(f"{page.name} does not agree with the JSON: run tools/write_tables.py")
         if new != old:
             page.write_text(new, encoding="utf-8")
+    if not check:
+        draw_chart()
 
 
 if __name__ == "__main__":

@@ -37,6 +37,13 @@ def _read(path: Path) -> tuple[str, str, dict[str, float], dict[str, str]]:
 
 def draw(paths: Sequence[Path], output: Path) -> None:
     labels, devices, speedups, ways = zip(*map(_read, paths), strict=True)
+    plot(labels, devices, speedups, ways, output)
+
+
+def plot(
+    labels: Sequence[str], devices: Sequence[str], speedups: Sequence[Any], ways: Sequence[Any], output: Path
+) -> None:
+    """The arguments are the columns of what `_read` returns."""
     try:
         import matplotlib
         from matplotlib.figure import Figure
