@@ -92,6 +92,34 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
     assert launches
 
 
+class FrozenInTheInputsDtype(FrozenBatchNorm2d):
+    """It keeps its vectors flat, and casts them last."""
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        shift = (self.bias - self.running_mean * scale).reshape(1, -1, 1, 1)
+        return x * scale.reshape(1, -1, 1, 1).to(x.dtype) + shift.to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("timm.layers.norm_act", "FrozenBatchNormAct2d"),
+        ("transformers.models.detr.modeling_detr", "DetrFrozenBatchNorm2d"),
+        (__name__, "FrozenInTheInputsDtype"),
+    ],
+)
+def test_other_libraries_frozen_batch_norms_are_matched(module, name):
+    norm = getattr(pytest.importorskip(module), name)(4)
+    for buffer in norm.buffers():
+        buffer.uniform_(0.5, 2)
+    fused, stock = pair(nn.Sequential(nn.Conv2d(4, 4, 1), norm))
+    assert [(entry.name, entry.ops[0]) for entry in normfuse.explain(fused, batch()).fused] == [
+        ("1", "frozen_batch_norm")
+    ]
+    assert_same_step(fused, stock, batch())
+
+
 def test_explain_names_each_kind():
     model = Norms(lambda m, x: m.frozen(m.inorm(diffusion_block(m, x)))).to(DEVICE, torch.float64)
     report = normfuse.explain(model, batch())

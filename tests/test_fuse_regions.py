@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import logging
 import threading
@@ -237,3 +238,16 @@ def test_a_long_first_call_shows_a_line_on_a_terminal(monkeypatch, terminal, del
             model(batch())
         texts.append(stream.getvalue())
     assert ("normfuse is compiling" in texts[0]) == bool(texts[0]) == shown and not texts[1]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_found(enabled):
+    fused = pair(Model(two_blocks))[0]
+    gc.enable() if enabled else gc.disable()
+    try:
+        with pytest.raises(RuntimeError):
+            fused(batch()[:, :3])
+        fused(batch())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

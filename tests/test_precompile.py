@@ -1,15 +1,12 @@
 """Before a captured graph first runs, its kernels are compiled side by side."""
 
 import contextlib
-import gc
 
 import torch
 import torchvision
-from fuse_support import Model, two_blocks
 from support import DEVICE, channels_last, randn
 
 import normfuse
-from normfuse.ops.pieces import Piece
 from normfuse.runtime import launch
 from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.launch import Launch
@@ -38,15 +35,3 @@ def test_the_first_step_launches_only_kernels_that_were_compiled_ahead(monkeypat
     assert len(later) > 20 and later <= ahead
     if DEVICE == "cuda":
         assert model.bn1.num_batches_tracked == 1 and model.conv1.weight.grad.isfinite().all()
-
-
-def test_pieces_are_compiled_while_the_kernels_are_and_only_then(monkeypatch):
-    compiled = []
-    monkeypatch.setattr(launch, "is_compiled", torch.is_tensor)
-    monkeypatch.setattr(launch, "only_compiling", contextlib.nullcontext)
-    monkeypatch.setattr(Piece, "_compile", lambda *_: compiled.append(gc.isenabled()) or "it is a test")
-    prepare = Piece.prepare
-    monkeypatch.setattr(Piece, "prepare", lambda *given: (prepare(*given), compiled.append("prepared")))
-    model = Model(lambda m, x: (two_blocks(m, x) * 3).exp()).to(DEVICE)
-    normfuse.fuse(model, inductor=True)(randn(3, 4, 2, 5))
-    assert compiled == [False, "prepared"] and gc.isenabled()

@@ -94,6 +94,16 @@ def held_out():
     return models(HELD_OUT)
 
 
+def first_steps():
+    yield "Model", "`fuse`, cold", "torch.compile, cold", "`fuse`, warm", "torch.compile, warm"
+    for label, row in zoo_rows(ZOO):
+        if "compile" in row and row["dtype"] == "bfloat16":
+            times = (
+                row[peer].get(key) for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile")
+            )
+            yield label, *(f"{seconds:.0f}" if seconds else "" for seconds in times)
+
+
 def draw_chart():
     from normfuse.bench import chart
 

@@ -42,14 +42,6 @@ def only_compiling() -> Iterator[None]:
             _compiling.reset(token)
 
 
-def share_cache_with_inductor() -> None:
-    """Before Inductor compiles beside our own threads."""
-    if _compiling.get():
-        from normfuse.runtime.compat import triton as triton_compat
-
-        triton_compat.pin_cache_directory()
-
-
 class Launch:
     """One kernel with its grid and its fixed arguments.
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from normfuse.graph import effects
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout import convert, weights
@@ -39,11 +37,7 @@ class _Like:
 
 
 def precompiler(graphs: list[Graph]) -> Callable[[], None]:
-    """A function whose first call runs each distinct operator on blank tensors, with its launches only compiled.
-
-    While threads compile those, Inductor compiles the pieces.
-    """
-    pieces = dict.fromkeys(call for graph in graphs for call in _pieces(graph))
+    """A function whose first call runs each distinct operator on blank tensors, with its launches only compiled."""
     calls = dict.fromkeys(_described(node) for graph in graphs for node in graph.nodes if _launches_kernels(node))
 
     def precompile() -> None:
@@ -55,17 +49,8 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
                 for call in pending:
                     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # The real call will raise it.
                         _run_blank(*call)
-                for piece, arguments in pieces:
-                    launch.share_cache_with_inductor()
-                    piece.prepare(*_blank(arguments))
 
     return precompile
-
-
-def _pieces(graph: Graph) -> list[tuple[Any, tuple]]:
-    """Those that run under the modes of the graph's call."""
-    nodes = itertools.takewhile(lambda node: not effects.is_barrier(node), graph.nodes)
-    return [(node.target, map_arg(node.args, _like)) for node in nodes if "piece" in node.meta]
 
 
 def _launches_kernels(node: Node) -> bool:
@@ -74,23 +59,18 @@ def _launches_kernels(node: Node) -> bool:
     return ours and launch.is_compiled(example_value(node))
 
 
-def _like(argument: Node) -> Any:
-    example = example_value(argument)
-    if not isinstance(example, Tensor):
-        return 0.5  # A momentum, eps or slope that varies. No kernel depends on its value.
-    shape, strides = (tuple(map(size_hint, sizes)) for sizes in (example.shape, example.stride()))
-    is_parameter = isinstance(example, torch.nn.Parameter)
-    return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
-
-
-def _blank(arguments: tuple) -> Any:
-    return map_aggregate(arguments, lambda value: value.new() if isinstance(value, _Like) else value)
-
-
 def _described(node: Node) -> tuple[Any, ...]:
+    def like(argument: Node) -> Any:
+        example = example_value(argument)
+        if not isinstance(example, Tensor):
+            return 0.5  # A momentum, eps or slope that varies. No kernel depends on its value.
+        shape, strides = (tuple(map(size_hint, sizes)) for sizes in (example.shape, example.stride()))
+        is_parameter = isinstance(example, torch.nn.Parameter)
+        return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
+
     used = tuple(map(_gradient_width, node.users if "is unpacked" in node.meta else [node]))
     target = weights.rehearse if node.target is weights.prepare else node.target
-    return target, map_arg(node.args, _like), example_value(node).requires_grad, used
+    return target, map_arg(node.args, like), example_value(node).requires_grad, used
 
 
 def _gradient_width(result: Node) -> int | None:
@@ -111,7 +91,7 @@ def _run_blank(
     target: Callable[..., Any], arguments: tuple, differentiable: bool, used: tuple[int | None, ...]
 ) -> None:
     with torch.set_grad_enabled(differentiable):
-        result = target(*_blank(arguments))
+        result = target(*map_aggregate(arguments, lambda value: value.new() if isinstance(value, _Like) else value))
     outputs = result if isinstance(result, tuple) else (result,)
     # Only our own nodes, and on this thread: autograd's thread would launch, and would tune the library's kernels.
     if backward := backward_of(node := outputs[0].grad_fn):

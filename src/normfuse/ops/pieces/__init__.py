@@ -49,11 +49,6 @@ class Piece:
         self.reason = plan if isinstance(plan, str) else None
         return self._body(*arguments) if isinstance(plan, str) else plan(arguments)
 
-    def prepare(self, *arguments: Any) -> None:
-        """Compiles what a call with such arguments will need, if its graph has only those."""
-        if self._patience == 1:
-            self._find(arguments)
-
     def _find(self, arguments: tuple) -> Plan | str:
         if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
             return "Inductor chooses kernels by timing, so its bits may differ from run to run"

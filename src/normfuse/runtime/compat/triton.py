@@ -109,11 +109,6 @@ def _forget(kernel: Any, device: torch.device, compiled: Any) -> None:
             cache.pop(key, None)
 
 
-def pin_cache_directory() -> None:
-    """Unless it is set, Inductor moves it, and a later process would miss the kernels that were compiling meanwhile."""
-    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
-
-
 def start_hashing() -> None:
     """Before its first kernel, Triton spends a second hashing its own files. A thread can do that meanwhile."""
     from triton.runtime.cache import triton_key
