@@ -1,13 +1,17 @@
 /* The part of libcuda that Triton needs to load and launch kernels. It checks each launch, and computes nothing. */
 #include <stdatomic.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "cuda.h"
 
 int shared_limit = 101376, last_shared;
 atomic_int launches;
+/* The latest launch: its geometry, stream and attribute, and then as many bytes of each parameter as the test asks for. */
+int parameter_bytes[16];
+int64_t last_launch[24];
 
-static _Thread_local int current;
+static _Thread_local int current, has_context;
 static struct { int device, loaded; } modules[4096];
 static atomic_int count;
 
@@ -28,9 +32,17 @@ CUresult cuModuleUnload(CUmodule module) {
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
   if (!modules[(intptr_t)function].loaded) return CUDA_ERROR_INVALID_HANDLE;
   if (modules[(intptr_t)function].device != current) return CUDA_ERROR_INVALID_CONTEXT;
   last_shared = config->sharedMemBytes;
+  int64_t head[] = {
+      config->gridDimX, config->gridDimY * config->gridDimZ, config->blockDimX, config->blockDimY * config->blockDimZ,
+      config->sharedMemBytes, (intptr_t)config->hStream, config->numAttrs ? config->attrs->id : 0,
+      config->numAttrs ? config->attrs->value.programmaticStreamSerializationAllowed : 0};
+  memset(last_launch, 0, sizeof last_launch);
+  memcpy(last_launch, head, sizeof head);
+  for (int i = 0; parameter_bytes[i]; i++) memcpy(last_launch + 8 + i, parameters[i], parameter_bytes[i]);
   launches++;
   return CUDA_SUCCESS;
 }
@@ -47,13 +59,13 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction fu
   ANSWER(*value = name == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0)
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute name, CUdeviceptr pointer)
   ANSWER(*(CUdeviceptr *)value = pointer)
-CUresult cuCtxGetCurrent(CUcontext *context) ANSWER(*context = (CUcontext)modules)
+CUresult cuCtxGetCurrent(CUcontext *context) ANSWER(*context = has_context ? (CUcontext)modules : 0)
 CUresult cuCtxGetDevice(CUdevice *device) ANSWER(*device = current)
 CUresult cuDeviceGet(CUdevice *device, int index) ANSWER(*device = index)
 CUresult cuDriverGetVersion(int *version) ANSWER(*version = CUDA_VERSION)
 CUresult cuCtxGetLimit(size_t *value, CUlimit name) ANSWER(*value = 0)
 CUresult cuCtxSetLimit(CUlimit name, size_t value) ANSWER()
-CUresult cuCtxSetCurrent(CUcontext context) ANSWER()
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) ANSWER(cuCtxGetCurrent(context))
+CUresult cuCtxSetCurrent(CUcontext context) ANSWER(has_context = context != 0)
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) ANSWER(*context = (CUcontext)modules)
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) ANSWER()
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) ANSWER()

@@ -8,6 +8,7 @@ from torch import nn
 
 import normfuse
 from normfuse.nn import BatchNormAct
+from normfuse.runtime import launch
 
 pytestmark = pytest.mark.gpu
 
@@ -56,11 +57,12 @@ def test_graph_replays_update_the_statistics_as_calls_do():
         torch.testing.assert_close((results, replayed.state_dict()), (expected, called.state_dict()), rtol=0, atol=0)
 
 
-def test_changing_row_counts_need_a_handful_of_compiles(launches):
+def test_changing_row_counts_need_a_handful_of_compiles(monkeypatch, fresh_plans):
     module = BatchNormAct(nn.BatchNorm1d(128), "relu").cuda()
+    monkeypatch.setattr(launch, "_launched", set())
     for rows in range(100, 201):
         forward_and_backward(module, randn(rows, 128), randn(rows, 128))
-    assert len({launch._direct[1][0] for launch in launches}) <= 4
+    assert 0 < len(launch._launched) <= 4
 
 
 @pytest.mark.large

@@ -42,6 +42,11 @@ def users_kernel(unused):
     pass
 
 
+@triton.jit
+def mixed_kernel(pair, absent, rate, small, large, sizes, flag, SHAPE: tl.constexpr, DEPENDENT: tl.constexpr):
+    tl.store(pair[0], tl.load(pair[1]) * rate + small + large + sizes[0] + sizes[1] + flag + SHAPE[0])
+
+
 def planned(version, device=0, block=128, stages=1, tiles=2):
     """Launches of one `version` share a compiled kernel."""
     return Launch(
@@ -64,6 +69,50 @@ def assert_launches(launch, tensors=(X, X)):
     assert counter("launches").value == before + 2
 
 
+def with_tritons_launchers():
+    """As on AMD's GPUs."""
+    return mock.patch.object(triton_compat, "_calls_driver", lambda device: False)
+
+
+def check_the_driver_gets_what_tritons_launcher_would_give_it():
+    sizes, seen = (
+        (ctypes.c_int * 16).in_dll(library, "parameter_bytes"),
+        (ctypes.c_int64 * 24).in_dll(library, "last_launch"),
+    )
+    sizes[:9] = 8, 8, 4, 4, 8, 4, 1, 8, 8
+    fixed = {"small": -3, "large": 2**40 + 1, "sizes": (1, 7), "flag": True, "SHAPE": (2, 3), "DEPENDENT": True}
+    launch = Launch(
+        mixed_kernel, PROFILES["nvidia"], torch.device("cuda", 0), programs=5, warps=2, tile=1, double=False, tuples=2,
+        **fixed,
+    )  # fmt: skip
+    launch.grouped = lambda tensors: [tuple(tensors[:2]), None]
+    active, stream = triton.runtime.driver.active, lambda index: 2**33
+    with (
+        mock.patch.object(active, "get_current_stream", stream),
+        mock.patch("normfuse.runtime.launch._current_stream", stream),
+    ):
+        # The first call, a direct one, and one with an unaligned pointer.
+        for first, second, rate in ((X, X[4:], 0.1), (X[8:], X, -1e-30), (X[1:], X, 3.0)):
+            launch((first, second, None), (rate,))
+            ours = list(seen)
+            mixed_kernel[(5,)]((first, second), None, rate, *fixed.values(), **launch.options)
+            assert ours == list(seen) and ours[8] == first.data_ptr()
+    sizes[0] = 0
+
+
+def check_no_kernel_needs_the_c_compiler():
+    with mock.patch.object(build, "_build", side_effect=AssertionError("a launcher was built")):
+        assert_launches(planned(next(_versions), tiles=2**33), (X, None))
+
+
+def check_a_new_thread_can_launch():
+    launch = planned(next(_versions))
+    assert_launches(launch)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(assert_launches, launch).result()
+
+
+@with_tritons_launchers()
 def check_another_threads_load_does_not_replace_our_launcher():
     theirs, load = users_kernel[(1,)](0), build._load_module_from_path
 
@@ -79,6 +128,7 @@ def check_another_threads_load_does_not_replace_our_launcher():
     users_kernel[(1,)](0)
 
 
+@with_tritons_launchers()
 def check_launchers_are_built_side_by_side_and_loaded_one_at_a_time():
     both, compile_c, create = threading.Barrier(2, timeout=60), build._build, importlib.util.module_from_spec
     loading, overlaps = [], []

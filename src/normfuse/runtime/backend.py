@@ -131,7 +131,7 @@ def _start_triton() -> bool:
     try:
         from normfuse.runtime.compat import triton as triton_compat
 
-        triton_compat.start_hashing()
+        triton_compat.get_ready()
     except Exception:  # `_triton_problem` will say what is wrong.
         return False
     return True

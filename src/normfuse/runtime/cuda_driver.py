@@ -1,4 +1,4 @@
-"""One CUDA graph, captured so that other threads do not notice."""
+"""CUDA's driver, and one CUDA graph that is captured so that other threads do not notice."""
 
 import ctypes
 import functools
@@ -54,7 +54,7 @@ class _DriverGraph:
         begin_pool(device, pool)
         self._pool = pool
         try:
-            _call("cuStreamBeginCapture_v2", self._stream, _RELAXED_CAPTURE)
+            call("cuStreamBeginCapture_v2", self._stream, _RELAXED_CAPTURE)
         except RuntimeError:
             end_pool(device, pool)
             raise
@@ -62,32 +62,40 @@ class _DriverGraph:
     def end(self) -> None:
         graph = ctypes.c_void_p()
         try:
-            _call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
+            call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
             flags = ctypes.c_ulonglong(_AUTO_FREE_ON_LAUNCH)
-            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
+            call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, flags)
         finally:
             end_pool(self._device, self._pool)
             if graph:
-                _driver().cuGraphDestroy(graph)
+                library().cuGraphDestroy(graph)
 
     def replay(self) -> None:
-        _call("cuGraphLaunch", self._executable, None)
+        call("cuGraphLaunch", self._executable, None)
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if self._executable and not exiting():
-            _driver().cuGraphExecDestroy(self._executable)
+            library().cuGraphExecDestroy(self._executable)
         if self._pool is not None and not exiting():
             release_pool(self._device, self._pool)
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
+def ensure_context(device: int) -> None:
+    context = ctypes.c_void_p()
+    call("cuCtxGetCurrent", ctypes.byref(context))
+    if not context:
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        call("cuCtxSetCurrent", context)
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
         text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
+        library().cuGetErrorString(status, ctypes.byref(text))
         error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
         raise error(f"{name} failed: {(text.value or b'').decode()}")

@@ -70,6 +70,8 @@ class Launch:
         self.programs = programs
         self.tile = tile
         self.options: dict[str, Any] = {"num_warps": profile.fit_warps(warps)}
+        if profile.inline_ptx:  # These checks run only in debug mode, but would take a sixth of Triton's Python time.
+            self.options["sanitize_overflow"] = False
         if fixed.get("DEPENDENT"):
             self.options["launch_pdl"] = True
         self.fixed = tuple(fixed[name] for name in kernel.arg_names[len(kernel.arg_names) - len(fixed) :])
@@ -77,7 +79,7 @@ class Launch:
         self._index = device.index
         self._double = double
         self._tuples = tuples
-        self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+        self._direct: Callable[..., None] | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
         count[0] += 1
@@ -85,15 +87,13 @@ class Launch:
         # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
         aligned = gcd(16, *pointers) == 16
         if self._direct and aligned and _current_device() == self._index:
-            run, head = self._direct
-            leading = self.grouped(pointers) if self._tuples else pointers
-            run(self.programs, 1, 1, _current_stream(self._index), *head, *leading, *scalars, *self.fixed)
+            self._direct(_current_stream(self._index), *pointers, *scalars)
             return
         compiled = self._launch_ordinarily(tensors, scalars)
         if compiled is not None and aligned and not self._double and self._device.type == "cuda":
             from normfuse.runtime.compat import triton as triton_compat
 
-            self._direct = triton_compat.direct_launcher(compiled)
+            self._direct = triton_compat.direct_launcher(compiled, self._device, self.programs, self.fixed)
 
     def argument(self, name: str) -> Any:
         """One of the fixed ones."""
@@ -120,10 +120,14 @@ class Launch:
     def _launch_what_fits(self, arguments: tuple[Any, ...]) -> Any:
         from triton import OutOfResources
 
+        from normfuse.runtime.compat import triton as triton_compat
+
         fixed = self.fixed
         while True:
             try:
-                compiled = self.kernel[(self.programs,)](*arguments, *fixed, **self.options)
+                compiled = triton_compat.launch(
+                    self.kernel, self._device, self.programs, (*arguments, *fixed), self.options
+                )
             except OutOfResources as error:  # Triton raises it as it loads the kernel, so nothing has run.
                 named = dict(zip(self.kernel.arg_names[len(arguments) :], fixed, strict=True))
                 if named.get("STAGES", 1) <= 1:

@@ -2,23 +2,31 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.compiler.compiler import max_shared_mem
 from triton.runtime import build
 
+from normfuse.runtime.driver_launch import DriverLaunch
 from normfuse.runtime.profiles import Unsupported
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8))
+
+Direct = Callable[..., None]
+"""Takes a stream, and then the addresses and numbers that vary from call to call, with no tuples."""
+_functions: dict[Any, int] = {}
+_starting = threading.Lock()
 
 
 def _isolate_launchers() -> None:
@@ -47,19 +55,74 @@ if hasattr(build, "_load_module_from_path"):
     _isolate_launchers()
 
 
-def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
-    """`run, head` such that `run(*grid, stream, *head, *arguments)` launches `compiled`; None if that is unknown."""
+def _calls_driver(device: torch.device) -> bool:
+    """Later versions have one launcher for all kernels."""
+    return VERSION == (3, 6) and device.type == "cuda" and not torch.version.hip
+
+
+def _takes_scratch(compiled: Any) -> bool:
+    """As it does under Triton's own profiler."""
+    return bool(compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
+
+
+def _flat(values: Iterable[Any], types: Iterable[Any]) -> list[Any]:
+    """A tuple that is a constant stays whole."""
+    pairs = zip(values, types, strict=True)
+    return [item for value, name in pairs for item in (_flat(value, name) if isinstance(name, tuple) else [value])]
+
+
+def _load(compiled: Any, device: torch.device) -> int:
+    """The kernel's address on the current device."""
+    if compiled not in _functions:
+        metadata, limit = compiled.metadata, max_shared_mem(device.index)
+        if metadata.shared > limit:
+            raise triton.OutOfResources(metadata.shared, limit, "shared memory")
+        load = triton.runtime.driver.active.utils.load_binary
+        _, function, _, _, most_threads = load(compiled.name, compiled.kernel, metadata.shared, device.index)
+        if 32 * metadata.num_warps > most_threads:
+            raise triton.OutOfResources(32 * metadata.num_warps, most_threads, "threads")
+        _functions[compiled] = function
+    return _functions[compiled]
+
+
+def _driver_launch(compiled: Any, device: torch.device, programs: int, fixed: Sequence[Any]) -> DriverLaunch:
+    types = list(compiled.src.signature.values())
+    values = [
+        v.data_ptr() if isinstance(v, torch.Tensor) else v for v in _flat(fixed, types[len(types) - len(fixed) :])
+    ]
+    return DriverLaunch(_load(compiled, device), device.index, programs, compiled.metadata, _flat(types, types), values)
+
+
+def launch(kernel: Any, device: torch.device, programs: int, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """`kernel[(programs,)](*arguments, **options)`, where `device` is the current one."""
+    if _calls_driver(device) and isinstance(kernel, triton.JITFunction):
+        compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+        if not _takes_scratch(compiled):
+            stream = triton.runtime.driver.active.get_current_stream(device.index)
+            _driver_launch(compiled, device, programs, arguments)(stream)
+            return compiled
+    return kernel[(programs,)](*arguments, **options)
+
+
+def direct_launcher(compiled: Any, device: torch.device, programs: int, fixed: Sequence[Any]) -> Direct | None:
+    """For a kernel that has run. None if this Triton's launcher is unknown."""
     if VERSION not in DIRECT_LAUNCH_VERSIONS:
         return None
-    try:
-        # The Nones stand for a profiler's launch metadata and its two hooks.
-        run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
-        if VERSION == (3, 6) and not (torch.version.hip or run.global_scratch_size or run.profile_scratch_size):
-            # The Python around this C function only allocates scratch, yet costs a host-bound ResNet 7% of its step.
-            return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
-        return run, (compiled.function, *metadata)
-    except AttributeError:
-        return None
+    if _calls_driver(device) and not _takes_scratch(compiled):
+        return _driver_launch(compiled, device, programs, fixed)
+    # The Nones stand for a profiler's launch metadata and its two hooks.
+    run, head = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    types = list(compiled.src.signature.values())
+    lengths = [len(name) if isinstance(name, tuple) else 0 for name in types[: len(types) - len(fixed)]]
+    if not any(lengths):
+        return lambda stream, *arguments: run(programs, 1, 1, stream, *head, *arguments, *fixed)
+
+    def with_tuples(stream: int, *arguments: Any) -> None:
+        given = iter(arguments)
+        grouped = [tuple(itertools.islice(given, length)) if length else next(given) for length in lengths]
+        run(programs, 1, 1, stream, *head, *grouped, *fixed)
+
+    return with_tuples
 
 
 @contextlib.contextmanager
@@ -80,9 +143,9 @@ def compiling_in_parallel() -> Iterator[Callable[..., None]]:
             active_mode.reset(token)
 
     def load(compiled: Any, device: torch.device) -> Any:
-        # Triton 3.6 builds a launcher for each kernel, with the C compiler.
+        compiled = compiled.result() if isinstance(compiled, triton.FutureKernel) else compiled
         with torch.cuda.device(device):
-            return (compiled.result() if isinstance(compiled, triton.FutureKernel) else compiled).run
+            return _load(compiled, device) if _calls_driver(device) else compiled.run
 
     with pool:
         try:
@@ -109,11 +172,16 @@ def _forget(kernel: Any, device: torch.device, compiled: Any) -> None:
             cache.pop(key, None)
 
 
-def start_hashing() -> None:
-    """Before its first kernel, Triton spends a second hashing its own files. A thread can do that meanwhile."""
+def get_ready() -> None:
+    """Before its first kernel, Triton hashes its own files and builds a C module. A thread can do that meanwhile."""
     from triton.runtime.cache import triton_key
 
-    threading.Thread(target=triton_key, name="normfuse-hash", daemon=True).start()
+    def work() -> None:
+        with _starting, contextlib.suppress(Exception):  # `prove_working` will raise it again.
+            triton_key()
+            triton.runtime.driver.active.get_current_device  # noqa: B018
+
+    threading.Thread(target=work, name="normfuse-start", daemon=True).start()
 
 
 @triton.jit
@@ -135,5 +203,5 @@ def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, in
     if isinstance(tl.sum, triton.JITFunction) == interpreted:
         raise RuntimeError("TRITON_INTERPRET changed after Triton was imported")
     if not interpreted:
-        with torch.get_device_module(device).device(device):
-            _nothing[(1,)](0)
+        with _starting, torch.get_device_module(device).device(device):
+            launch(_nothing, device, 1, (0,), {})
