@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import warnings
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
@@ -295,6 +296,20 @@ def test_shapes_are_compiled_once_they_recur(compiled):
 def test_equal_pieces_are_compiled_once(compiled, traces):
     assert_nothing_shows(nn.Sequential(Model(gated), Model(gated)), images(), inductor=True)
     assert reasons(traces) == [None, None] and len(compiled) == 2
+
+
+def test_a_backward_kernel_that_fails_late_warns_and_leaves_right_gradients(monkeypatch, no_failure):
+    failed, graphs = Future(), []
+    failed.set_exception(OSError("ptxas"))
+
+    def compiling(graph, inputs):
+        graphs.append(graph)
+        return graph.forward, [] if len(graphs) % 2 else [failed]
+
+    monkeypatch.setattr(pieces.plan, "compile_without_gradients", compiling)
+    with only_worth(range(4)), pytest.warns(RuntimeWarning, match="Inductor failed with OSError: ptxas"):
+        assert_nothing_shows(Model(gated), images())
+    no_failure.clear()
 
 
 def test_a_failure_of_inductor_warns_once_and_runs_eager(monkeypatch, no_failure):

@@ -1,4 +1,4 @@
-"""Launches a loaded kernel through CUDA's driver. Triton 3.6 would first build a C launcher for it, in half a second."""
+"""Launches a kernel through CUDA's driver. Triton 3.6 would first build a C launcher for it, in half a second."""
 
 import ctypes
 import struct

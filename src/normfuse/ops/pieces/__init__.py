@@ -82,12 +82,16 @@ class Piece:
     def _compile(self, arguments: tuple) -> Plan | str:
         try:
             with progress.compiling():
-                return Plan(self._body, arguments, self._exposed)
+                return Plan(self._body, arguments, self._exposed, _report)
         except Unsuitable as reason:
             return str(reason)
         except Exception as error:  # Inductor, Triton and the C compiler each raise their own types.
-            line = str(error).strip().partition("\n")[0]
-            _failures.append(f"Inductor failed with {type(error).__name__}: {line}")
-        if len(_failures) == 1:
-            warnings.warn(f"normfuse: some operators run in eager, because {_failures[0]}", RuntimeWarning, 2)
-        return _failures[-1]
+            return _report(error)
+
+
+def _report(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    _failures.append(f"Inductor failed with {type(error).__name__}: {line}")
+    if len(_failures) == 1:
+        warnings.warn(f"normfuse: some operators run in eager, because {_failures[0]}", RuntimeWarning, 2)
+    return _failures[-1]

@@ -15,10 +15,13 @@ from normfuse.runtime.compat.inductor import compile_without_gradients
 
 
 class Plan:
-    def __init__(self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int]) -> None:
-        """Runs both directions once, on blank tensors, since Inductor tunes a kernel at its first launch."""
+    def __init__(
+        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], report: Callable[..., Any]
+    ) -> None:
+        """Runs forward once, on blank tensors. `report` gets the error if backward's kernels fail later."""
         device = next(value for value in arguments if isinstance(value, Tensor)).device
-        self.device_type, differentiable = device.type, torch.is_grad_enabled()
+        self.device_type, differentiable, self._report = device.type, torch.is_grad_enabled(), report
+        self._backward: Callable[..., Sequence[Tensor]] | None = None
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(differentiable),
@@ -31,13 +34,24 @@ class Plan:
             split = self.split = Split(body, given, exposed)
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 tensors = [value for value in given if isinstance(value, Tensor)]
-                self.forward, results = _compile(split.forward, tensors)
-                _check_strides(results, split.strides)
+                self.forward = _Compiled(split.forward, tensors)
                 if split.backward is not None:
-                    values = [(*tensors, *results)[place] for place in split.saved]
-                    self.saved_strides = [value.stride() for value in values]
-                    values += map(split.zeros, split.roots)
-                    self.backward, _ = _compile(split.backward, values, split.passed_through)
+                    self._untried = _Compiled(split.backward, split.backward_inputs, split.passed_through)
+                results = self.forward(*tensors)
+                _check_strides(results, split.strides)
+                self.saved_strides = [(*tensors, *results)[place].stride() for place in split.saved]
+
+    def backward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if self._backward is not None:
+            return self._backward(*tensors)
+        try:
+            results, self._backward = self._untried(*tensors), self._untried
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Inductor, Triton and the C compiler each raise their own types.
+            results, self._backward = self.split.reference(*tensors), self.split.reference
+            self._report(error)
+        return results
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
@@ -52,26 +66,25 @@ class Plan:
             return compiled(*tensors)
 
 
-def _compile(
-    graph: GraphModule, inputs: list[Tensor], may_alias: Container[int] = ()
-) -> tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor]]:
-    """The compiled graph, and its results. Only those in `may_alias` may lie in an input's or each other's memory.
+class _Compiled:
+    """A graph whose kernels go on compiling until its first call."""
 
-    Inductor drops clones, copies and products with one, even where that makes two results share memory.
-    """
-    compiled = compile_without_gradients(graph, inputs)
-    results = compiled(*inputs)
-    memory = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *results)]
-    shared = {
-        i for i, at in enumerate(memory[len(inputs) :]) if memory.index(at) < len(inputs) + i and i not in may_alias
-    }
-    if not shared:
-        return compiled, results
+    def __init__(self, graph: GraphModule, inputs: Sequence[Any], may_alias: Container[int] = ()) -> None:
+        """Only the results in `may_alias` may lie in an input's or each other's memory."""
+        self._run, self._compiling = compile_without_gradients(graph, inputs)
+        self._may_alias = may_alias
 
-    def apart(results: Sequence[Tensor]) -> list[Tensor]:
-        return [result.clone() if index in shared else result for index, result in enumerate(results)]
-
-    return lambda *tensors: apart(compiled(*tensors)), apart(results)
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        for kernel in self._compiling:
+            kernel.result()
+        self._compiling = []
+        # Inductor drops clones, copies and products with one, even where that makes two results share memory.
+        results, memory = [], {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        for index, result in enumerate(self._run(*tensors)):
+            address = result.untyped_storage().data_ptr()
+            results.append(result.clone() if address in memory and index not in self._may_alias else result)
+            memory.add(address)
+        return results
 
 
 def _check_strides(results: Sequence[Tensor], expected: Sequence[tuple[int, ...]]) -> None:

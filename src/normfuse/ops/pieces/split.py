@@ -38,7 +38,9 @@ class Split:
     """From the saved values and the roots' gradients to the gradients."""
     reference: GraphModule
     """The same for any strides, in operators that autograd can differentiate."""
-    saved: list[int]
+    backward_inputs: list[Tensor]
+    """Fake tensors."""
+    saved: Sequence[int] = ()
     """The places of the values that backward reads."""
     gradients: list[tuple[int, frozenset[int]]]
     """For each tensor argument, its gradient's index among backward's results, and the roots that depend on it."""
@@ -69,7 +71,12 @@ class Split:
             extras = [node for node in saved if node not in inputs and node not in outs]
             self.saved = [(*inputs, *outs, *extras).index(node) for node in saved]
             self._split_backward(graph, saved, grads, found, tensors)
-        self.forward = _part(graph, inputs, [*zip(outs, self.strides, strict=True), *((n, None) for n in extras)])
+        results = [*zip(outs, self.strides, strict=True), *((node, _dense(node.meta["val"])) for node in extras)]
+        self.forward = _part(graph, inputs, results)
+        if self.roots:
+            forms = [*((node, tensor.stride()) for node, tensor in zip(inputs, tensors, strict=True)), *results]
+            read = [*self.saved, *(len(inputs) + root for root in self.roots)]
+            self.backward_inputs = [_restrided(*forms[place]) for place in read]
 
     def zeros(self, output: int) -> Tensor:
         shape, dtype, device = self._forms[output]
@@ -82,7 +89,7 @@ class Split:
         self.gradients = []
         for node, tensor in zip(found, tensors, strict=True):
             # A gradient that passes through unchanged needs no copy.
-            strides = None if node in grads else dense_strides(tensor.shape, tensor.stride())
+            strides = None if node in grads else _dense(tensor)
             place = 0 if node is None else results.setdefault((node, strides), len(results))
             sources = _ancestors([] if node is None else [node])
             self.gradients.append((place, frozenset(r for r, g in zip(self.roots, grads, strict=True) if g in sources)))
@@ -93,6 +100,14 @@ class Split:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         self.reference.recompile()
+
+
+def _dense(tensor: Tensor) -> tuple[int, ...]:
+    return dense_strides(tensor.shape, tensor.stride())
+
+
+def _restrided(node: Node, strides: tuple[int, ...]) -> Tensor:
+    return node.meta["val"].new_empty_strided(node.meta["val"].shape, strides)
 
 
 def _check(tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

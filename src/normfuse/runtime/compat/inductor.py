@@ -2,9 +2,17 @@
 
 import contextlib
 import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
+
+_kernels: weakref.WeakKeyDictionary[Any, Future] = weakref.WeakKeyDictionary()
+"""Graphs share equal kernels, and one that may be running must not be compiled again."""
 
 
 @functools.cache
@@ -42,8 +50,32 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settin
     return _inductor.compile(graph, inputs, settings)
 
 
-def compile_without_gradients(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-    """For fixed shapes and one or two kernels, which do not repay a pool of workers or a search of tile sizes."""
+@contextlib.contextmanager
+def _kernels_in_threads() -> Iterator[list[Future]]:
+    """Inside, Inductor leaves this thread's Triton kernels compiling. Its own workers would first load PyTorch."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    precompile, thread, pool = CachingAutotuner.precompile, threading.get_ident(), ThreadPoolExecutor(4, "normfuse")
+    futures: list[Future] = []
+
+    def later(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread:
+            return precompile(kernel, *args, **kwargs)
+        if kernel not in _kernels:
+            _kernels[kernel] = pool.submit(precompile, kernel)
+        futures.append(_kernels[kernel])
+
+    try:
+        with mock.patch.object(CachingAutotuner, "precompile", later):
+            yield futures
+    finally:
+        pool.shutdown(wait=False)
+
+
+def compile_without_gradients(
+    graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]
+) -> tuple[Callable[..., Any], list[Future]]:
+    """For fixed shapes, and a graph with no matrix product. It can run once the futures are done."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     # Without a `ShapeEnv`, Inductor would not use its cache on disk.
@@ -55,15 +87,19 @@ def compile_without_gradients(graph: torch.fx.GraphModule, inputs: list[torch.Te
         "triton.autotune_pointwise": False,
         "triton.cudagraphs": False,
         "comprehensive_padding": False,
+        "bundle_triton_into_fx_graph_cache": False,  # They are not ready by then, and Triton has a cache of its own.
     }
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
-        return compile_with_inductor(graph, fakes, settings)
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        # It would spend a second or more on patterns of attention and matrix products.
+        mock.patch("torch._inductor.fx_passes.joint_graph.lazy_init", lambda *_: None),
+        _kernels_in_threads() as futures,
+    ):
+        return compile_with_inductor(graph, fakes, settings), futures
 
 
 def keeping_saved_tensors() -> contextlib.AbstractContextManager:
     """A backward pass compiled inside may not overwrite its saved tensors, and so can run with `retain_graph`."""
-    from unittest import mock
-
     return mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
 
 
