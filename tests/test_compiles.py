@@ -15,7 +15,7 @@ from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
 from normfuse.ops.layout import weights
 from normfuse.ops.layout.convert import convert
-from normfuse.ops.neighbours import broadcast
+from normfuse.ops.neighbours import broadcast, stem
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):
@@ -121,6 +121,7 @@ PRODUCTS = [
 ]
 OTHERS = [
     lambda: prepared(5),
+    lambda: stem.gather(torch.empty(2, 3, 224, 224), stem.Windows(3, 1, 112, 112, 32), torch.bfloat16),
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),
     lambda: (

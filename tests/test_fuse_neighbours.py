@@ -97,9 +97,9 @@ def test_fuse_finds_them(launches, wiring, count):
 @pytest.fixture
 def convolutions(monkeypatch):
     """The shapes that a stem was rearranged from."""
-    seen, blocks = [], stem._blocks
+    seen, blocks = [], stem.gather
     monkeypatch.setattr(stem, "FEWEST_PIXELS", 1)
-    monkeypatch.setattr(stem, "_blocks", lambda images, *rest: seen.append(images.shape) or blocks(images, *rest))
+    monkeypatch.setattr(stem, "gather", lambda images, *rest: seen.append(images.shape) or blocks(images, *rest))
     return seen
 
 
@@ -112,7 +112,9 @@ def convolutions(monkeypatch):
         (4, 0, 6, True),
         (5, 4, 4, True),
         (3, 0, 8, False),
-        (7, 3, 11, False),
+        (7, 3, 11, True),
+        (3, 1, 33, True),
+        (3, 2, 1, True),
     ],
 )
 def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, height, rearranged):
@@ -146,10 +148,26 @@ def test_a_stem_for_clips_is_rearranged_frame_by_frame(convolutions, stride, pad
     assert convolutions and outputs[0].stride() == outputs[1].stride()
 
 
-@pytest.mark.parametrize("training", [True, False])
+@given(
+    st.tuples(st.integers(1, 3), st.integers(2, 4), st.integers(3, 30), st.integers(3, 30)),
+    st.sampled_from([(), (2,)]),
+    st.sampled_from([(2, 16), (3, 64)]),
+    st.integers(0, 3),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from([lambda x: x, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1), lambda x: x.mT[..., 1:, :]]),
+)
+def test_windows_are_gathered_from_any_images(launches, shape, frames, form, before, dtype, restrided):
+    x = restrided(randn(*shape[:2], *frames, *shape[2:], dtype=dtype))
+    windows = stem.Windows(form[0], before, *((length + before) // 2 for length in x.shape[-2:]), form[1])
+    ours = stem.gather(x, windows, torch.bfloat16)
+    assert launches.pop().kernel.__name__ == "windows_kernel" and ours.movedim(1, -1).is_contiguous()
+    assert torch.equal(ours, stem.reference(x.double(), windows, torch.bfloat16))
+
+
+@pytest.mark.parametrize(("size", "training"), [(7, True), (7, False), (3, True)])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, convolutions, training, compiled):
-    stock = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.BatchNorm2d(8)).to(DEVICE).train(training)
+def test_a_stem_before_a_norm_is_rearranged(monkeypatch, convolutions, size, training, compiled):
+    stock = nn.Sequential(nn.Conv2d(3, 8, size, 2, size // 2), nn.BatchNorm2d(8)).to(DEVICE).train(training)
     if DEVICE == "cpu":  # Inductor would spend its time on C++.
         monkeypatch.setattr(torch._inductor, "compile", without_inductor)
     ours, x = copy.deepcopy(stock), channels_last(randn(2, 3, 12, 12))
@@ -157,7 +175,7 @@ def test_a_stem_is_rearranged_only_before_a_training_batch_norm(monkeypatch, con
     with torch.autocast(DEVICE, torch.bfloat16):
         results = ours(x), stock(x)
     assert_accurate("out", *results, stock.double()(x.double()))
-    assert bool(convolutions) == training
+    assert convolutions
 
 
 def test_a_checkpoint_around_a_model_with_a_bias_moves_the_mean_as_in_eager():

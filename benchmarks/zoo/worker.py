@@ -33,9 +33,11 @@ class Trainer:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.SGD(self._parameters, 0.0, momentum=0.9, fused=True)
         self._grads: list[Tensor] = []
+        self.is_compiled = False
 
     def differentiate(self) -> list[Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
+        if self.is_compiled:  # The call would load Inductor, which the others may not need.
+            torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(DEVICE, self._dtype, enabled=self._dtype != torch.float32):
             outputs = [v for v in tree_leaves(self.model(*self._arguments)) if torch.is_tensor(v) and v.requires_grad]
         if not self._grads:
@@ -110,6 +112,7 @@ def main(job: dict[str, Any], report: Any) -> None:
     _synchronize()
 
     report({"first_step": "begins"})
+    trainer.is_compiled = peer == "compile"
     trainer.model = normfuse.fuse(model) if peer == "fuse" else torch.compile(model, mode=subject.mode)
     trainer.step()
     _synchronize()

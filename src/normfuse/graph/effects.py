@@ -42,7 +42,7 @@ _FRESH |= targets(
     "sqrt rsqrt lerp normalize empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like "
     "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d abs amax amin celu "
     "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate log log1p pixel_shuffle "
-    "flip roll bmm scaled_dot_product_attention"
+    "flip roll bmm scaled_dot_product_attention logsigmoid binary_cross_entropy_with_logits"
 )
 _READ_ONLY = {getattr, weights.prepare, weights.attach, join.place} | targets(
     "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "

@@ -13,13 +13,21 @@ from torch.fx.node import map_aggregate, map_arg
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout import convert, weights
-from normfuse.ops.neighbours import broadcast, depthwise, join
+from normfuse.ops.neighbours import broadcast, depthwise, join, stem
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
+from normfuse.runtime.compat.inductor import load_inductor
 from normfuse.runtime.compat.modes import size_hint
 
-_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, depthwise.convolve, weights.prepare)
+_OTHERS_WITH_KERNELS = (
+    broadcast.average,
+    broadcast.scale,
+    convert.convert,
+    depthwise.convolve,
+    stem.convolve,
+    weights.prepare,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,7 @@ class _Like:
 def precompiler(graphs: list[Graph]) -> Callable[[], None]:
     """A function whose first call runs each distinct operator on blank tensors, with its launches only compiled."""
     calls = dict.fromkeys(_described(node) for graph in graphs for node in graph.nodes if _launches_kernels(node))
+    has_pieces = any("piece" in node.meta for graph in graphs for node in graph.nodes)
 
     def precompile() -> None:
         if len(calls) > 1:
@@ -49,6 +58,8 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
                 for call in pending:
                     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # The real call will raise it.
                         _run_blank(*call)
+                if has_pieces:
+                    load_inductor()  # It takes seconds, in which the kernels go on compiling.
 
     return precompile
 

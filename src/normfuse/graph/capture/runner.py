@@ -1,6 +1,7 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
 import contextlib
+import copy
 import gc
 import inspect
 import itertools
@@ -17,6 +18,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse.graph import passes
+from normfuse.graph.capture.losses import Losses
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.capture.precompile import precompiler
 from normfuse.graph.fusion import fusions, is_fused
@@ -80,7 +82,10 @@ class _Call:
         self.broken: set[dynamo.Place] = set()
         self.operators = 0
         """In the graphs of the frame that is being traced."""
+        self.is_in_loss = False
+        """Whether that frame may be a loss."""
         self.graphs: list[_Graph] = []
+        self.losses: list[_Loss] = []
 
 
 class _Graph:
@@ -106,6 +111,23 @@ class _Graph:
         return result
 
 
+class _Loss:
+    """A graph that has only pieces to gain from. It is neither replayed nor timed."""
+
+    def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
+        self._runner, self._original = runner, GraphModule(module, copy.deepcopy(module.graph)).forward
+        graphs = passes.rewrite(module, inductor=inductor)
+        self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
+        self.operators, self._run = len(self.pieces), module.forward
+
+    def __call__(self, *arguments: Any) -> Any:
+        if has_saved_tensor_hooks():  # A checkpoint inside the region recomputes where nothing is captured.
+            return self._original(*arguments)
+        if runner := self._runner():
+            runner.latest.losses.append(self)
+        return self._run(*arguments)
+
+
 class Runner:
     """One region's graphs. Whatever it stops tracing, it goes on using the graphs that it has."""
 
@@ -125,6 +147,7 @@ class Runner:
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
         self._methods = _Methods()
+        self._losses = Losses() if compiler is None and inductor is not False else None
 
     def is_outdated(self) -> bool:
         """Whether a traced module's class has been given another method. Dynamo does not guard against that."""
@@ -164,8 +187,11 @@ class Runner:
     def describe(self) -> str:
         """What the latest call did."""
         graphs = [graph for graph in self.latest.graphs if graph.operators]
+        count = sum(piece.reason is None for loss in self.latest.losses for piece in loss.pieces)
+        losses = f", with {count} of its losses' pieces compiled by Inductor" * bool(count)
         if not graphs:
-            return f"plain Python: {self.closed.get(self.latest.training, 'none of its norms ran in a graph')}"
+            reason = self.closed.get(self.latest.training, "none of its norms ran in a graph")
+            return f"plain Python{losses}: {reason}"
         reasons = [piece.reason for graph in graphs for piece in graph.pieces]
         left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
         if not any(graph.launches for graph in graphs):
@@ -174,7 +200,7 @@ class Runner:
         where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
         fused = sum(graph.operators for graph in graphs) - len(reasons)
         compiled = f" and {reasons.count(None)} compiled by Inductor" * (None in reasons)
-        return f"{fused} fused{compiled}{where}, {'; '.join(outcomes)}{left}"
+        return f"{fused} fused{compiled}{where}{losses}, {'; '.join(outcomes)}{left}"
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
@@ -198,8 +224,10 @@ class Runner:
         )
 
         def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            graph = None if compiler else _Graph(runner, module, inductor)
-            if owner := runner():
+            owner = runner()
+            kind = _Loss if owner and owner.latest.is_in_loss else _Graph
+            graph = None if compiler else kind(runner, module, inductor)
+            if owner:
                 owner.latest.operators += graph.operators if graph else 1
             return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
 
@@ -213,7 +241,12 @@ class Runner:
         if model is None or getattr(type(owner), "is_entry", False):  # A region inside decides for itself.
             return dynamo.PLAIN
         by_methods = bool(call.broken) or call.training in self.closed
-        if by_methods and (is_first or place in self._broken or place in call.broken):
+        is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
+        call.operators, call.is_in_loss = 0, by_methods and not is_first and owner is not model
+        if call.is_in_loss and self._losses and not self._gave_up:
+            how = self._losses.how_to_trace(place, variables, searches=bool(call.broken) and torch.is_grad_enabled())
+            return dynamo.PASS if is_broken and how is dynamo.PLAIN else how
+        if is_broken:
             return dynamo.PASS
         if self._gave_up or place in self._useless:
             return dynamo.PLAIN
@@ -224,7 +257,6 @@ class Runner:
         # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
         if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
             return dynamo.PASS if in_pieces else dynamo.PLAIN
-        call.operators = 0
         if call.progress is None and call.model is not None:
             call.progress = contextlib.ExitStack()
             call.progress.enter_context(progress.compiling())
@@ -244,6 +276,12 @@ class Runner:
     def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:
         """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
         call = self.latest
+        if call.is_in_loss and self._losses:
+            if failure is not None and not (dynamo.is_dynamos(failure) or isinstance(failure, LeaveAlone)):
+                call.failure = failure
+            how = self._losses.was_traced(failure is None and call.operators > 0)
+            self._has_graphs = self._has_graphs or how is None
+            return how
         call.traced, call.failure = True, call.failure or failure
         if failure is not None:
             call.broken |= {place} | dynamo.places(failure)

@@ -25,7 +25,7 @@ def rearrange_stems(graph: Graph) -> None:
     for fusion in fusions(graph):
         node = fusion.operands.x
         call = read_conv(node) if node.target in (F.conv2d, F.conv3d) and fusion.spec.conv is None else None
-        if call is None or len(node.users) != 1 or not fusion.spec.cancels_bias:
+        if call is None or len(node.users) != 1:
             continue
         x, dims = example_value(call.x), 2 if node.target is F.conv2d else 3
         stride, padding, dilation = (((v if isinstance(v, tuple) else (v,)) * dims)[:dims] for v in call.conv[1:4])

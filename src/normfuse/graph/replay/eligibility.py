@@ -25,10 +25,10 @@ _RANDOM = effects.targets(
 _SAFE = {*_RANDOM, *MODE_SWITCHES} | effects.targets(
     "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
     "eq erf floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select "
-    "invert le linspace log_softmax logsigmoid logsumexp lt masked_fill max maximum meshgrid min minimum "
+    "invert le linspace log_softmax logsumexp lt masked_fill max maximum meshgrid min minimum "
     "mod ne new_full norm or_ pixel_unshuffle reciprocal repeat reshape_as scatter_add "
     "scatter_add_ sign sin unbind unfold view_as where "
-    "binary_cross_entropy binary_cross_entropy_with_logits cosine_similarity huber_loss kl_div l1_loss mse_loss "
+    "binary_cross_entropy cosine_similarity huber_loss kl_div l1_loss mse_loss "
     "nll_loss smooth_l1_loss"
 )
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from normfuse.ops.pieces.rows import Rows
 from normfuse.ops.pieces.split import Split, blank
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import launch
@@ -16,9 +17,17 @@ from normfuse.runtime.compat.inductor import compile_without_gradients
 
 class Plan:
     def __init__(
-        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], report: Callable[..., Any]
+        self,
+        body: Callable[..., Any],
+        arguments: Sequence[Any],
+        exposed: frozenset[int],
+        report: Callable[..., Any],
+        varying: Sequence[int] = (),
     ) -> None:
-        """Runs forward once, on blank tensors. `report` gets the error if backward's kernels fail later."""
+        """Runs forward once, on blank tensors. `report` gets the error if backward's kernels fail later.
+
+        With `varying`, the places of some arguments, it serves the numbers of their rows that `rows` admits.
+        """
         device = next(value for value in arguments if isinstance(value, Tensor)).device
         self.device_type, differentiable, self._report = device.type, torch.is_grad_enabled(), report
         self._backward: Callable[..., Sequence[Tensor]] | None = None
@@ -31,17 +40,23 @@ class Plan:
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
             given = [blank(value) if isinstance(value, Tensor) else value for value in arguments]
-            split = self.split = Split(body, given, exposed)
+            rows = self.rows = Rows(given, varying) if varying else None
+            split = self.split = Split(body, given, exposed, rows)
+            leading = rows.leading() if rows else []
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 tensors = [value for value in given if isinstance(value, Tensor)]
-                self.forward = _Compiled(split.forward, tensors)
+                self.forward = _Compiled(split.forward, leading + (rows.examples if rows else tensors))
                 if split.backward is not None:
-                    self._untried = _Compiled(split.backward, split.backward_inputs, split.passed_through)
-                results = self.forward(*tensors)
+                    self._untried = _Compiled(split.backward, leading + split.backward_inputs, split.passed_through)
+                results = self.forward(*self.leading(tensors), *tensors)
                 _check_strides(results, split.strides)
                 self.saved_strides = [(*tensors, *results)[place].stride() for place in split.saved]
 
-    def backward(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def leading(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """What its graphs take before the tensors."""
+        return (len(tensors[self.rows.place]),) if self.rows else ()
+
+    def backward(self, *tensors: Any) -> Sequence[Tensor]:
         if self._backward is not None:
             return self._backward(*tensors)
         try:
@@ -56,10 +71,10 @@ class Plan:
     def __call__(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if self.split.backward is not None:
-            return _apply(self, *tensors)
-        return tuple(self.run(self.forward, tensors))
+            return _apply(self, *[t.clone() if place in self.split.copied else t for place, t in enumerate(tensors)])
+        return tuple(self.run(self.forward, (*self.leading(tensors), *tensors)))
 
-    def run(self, compiled: Callable[..., Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(self, compiled: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Tensor]:
         """Autocast's casts are in the graphs already."""
         launch.count[0] += 1
         with torch.autocast(self.device_type, enabled=False):
@@ -74,12 +89,12 @@ class _Compiled:
         self._run, self._compiling = compile_without_gradients(graph, inputs)
         self._may_alias = may_alias
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *tensors: Any) -> Sequence[Tensor]:
         for kernel in self._compiling:
             kernel.result()
         self._compiling = []
         # Inductor drops clones, copies and products with one, even where that makes two results share memory.
-        results, memory = [], {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        results, memory = [], {tensor.untyped_storage().data_ptr() for tensor in tensors if type(tensor) is not int}
         for index, result in enumerate(self._run(*tensors)):
             address = result.untyped_storage().data_ptr()
             results.append(result.clone() if address in memory and index not in self._may_alias else result)
@@ -96,7 +111,8 @@ def _check_strides(results: Sequence[Tensor], expected: Sequence[tuple[int, ...]
 class CompiledPiece(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> tuple[Tensor, ...]:
-        split, results = plan.split, plan.run(plan.forward, tensors)
+        ctx.leading = plan.leading(tensors)
+        split, results = plan.split, plan.run(plan.forward, (*ctx.leading, *tensors))
         ctx.plan, values, outputs = plan, (*tensors, *results), results[: len(split.strides)]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[values[place] for place in split.saved])
@@ -112,10 +128,10 @@ class CompiledPiece(torch.autograd.Function):
         saved, given = ctx.saved_tensors, [split.zeros(i) if grads[i] is None else grads[i] for i in split.roots]
         # Saved-tensor hooks may hand back other strides.
         if needs_reference_backward(None, *grads) or [t.stride() for t in saved] != plan.saved_strides:
-            found = plan.run(split.reference, (*saved, *given))
+            found = plan.run(split.reference, (*ctx.leading, *saved, *given))
         else:
             given = [conform(grad, split.strides[index]) for grad, index in zip(given, split.roots, strict=True)]
-            found = plan.run(plan.backward, (*saved, *given))
+            found = plan.run(plan.backward, (*ctx.leading, *saved, *given))
         return None, *[None if present.isdisjoint(roots) else found[place] for place, roots in split.gradients]
 
 

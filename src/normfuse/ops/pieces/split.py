@@ -5,7 +5,7 @@ autograd knows where all that it reads came from, and gets second derivatives by
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from normfuse.ops.pieces import decompositions
+from normfuse.ops.pieces.rows import Rows, Unsuitable
 from normfuse.ops.shared.memory import dense_strides, extent, is_dense
+from normfuse.runtime.compat import symbols
 from normfuse.runtime.compat.modes import is_mutating
 
 aten = torch.ops.aten
-
-
-class Unsuitable(Exception):
-    """Compiled, this piece could not behave as it does in eager. The message says why."""
 
 
 def blank(like: Tensor) -> Tensor:
@@ -40,6 +38,8 @@ class Split:
     """The same for any strides, in operators that autograd can differentiate."""
     backward_inputs: list[Tensor]
     """Fake tensors."""
+    copied: Container[int] = ()
+    """The places of the arguments that backward must read from a copy, since they may be overwritten by then."""
     saved: Sequence[int] = ()
     """The places of the values that backward reads."""
     gradients: list[tuple[int, frozenset[int]]]
@@ -47,16 +47,27 @@ class Split:
     passed_through: set[int]
     """The indices of backward's results that are a root's gradient, or a view of it, in eager too."""
 
-    def __init__(self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int]) -> None:
+    def __init__(
+        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], rows: Rows | None
+    ) -> None:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         outputs = body(*arguments)
         _check(tensors, outputs)
         self.strides = [out.stride() for out in outputs]
         self.roots = [index for index, out in enumerate(outputs) if out.requires_grad]
         self._forms = [(out.shape, out.dtype, out.device) for out in outputs]
+        largest = max(out.numel() for out in outputs)
         del outputs
-        graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
-        placeholders = graph.find_nodes(op="placeholder")
+        if rows is None:
+            graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
+        else:
+            examples = body(*rows.examples)
+            grads: Any = [torch.empty_like(examples[root]) for root in self.roots]
+            graph = _joint_graph(body, rows.examples, self.roots, grads, "symbolic")
+            if [tuple(map(symbols.as_integer, out.stride())) for out in examples] != self.strides:
+                raise Unsuitable("its strides depend on its rows")
+        placeholders = list(graph.find_nodes(op="placeholder"))
+        self._rows, self._leading = rows, [rows.take_as_argument(graph)] if rows else []
         results: Any = graph.output_node().args[0]
         inputs, grads = placeholders[: len(tensors)], placeholders[len(tensors) :]
         outs, found = results[: len(self.strides)], results[len(self.strides) :]
@@ -67,12 +78,16 @@ class Split:
             places = [place for place, value in enumerate((*arguments, *outs)) if type(value) is not int]
             at_risk = {node for node, place in zip((*inputs, *outs), places, strict=True) if place in exposed}
             trained = {node for node, tensor in zip(inputs, tensors, strict=True) if tensor.requires_grad}
-            saved = _to_save(graph, forward, set(outs), trained, at_risk)
+            saved, unsafe = _to_save(graph, forward, set(outs), trained, at_risk)
+            self.copied = {inputs.index(node) for node in unsafe}
+            # Only where it reduces, as a loss does, would eager keep more than those copies.
+            if any(tensors[place].numel() <= largest or not is_dense(tensors[place]) for place in self.copied):
+                raise Unsuitable("its backward pass would need a tensor that may be overwritten by then")
             extras = [node for node in saved if node not in inputs and node not in outs]
             self.saved = [(*inputs, *outs, *extras).index(node) for node in saved]
-            self._split_backward(graph, saved, grads, found, tensors)
+            self._split_backward(graph, saved, grads, found, [node.meta["val"] for node in inputs])
         results = [*zip(outs, self.strides, strict=True), *((node, _dense(node.meta["val"])) for node in extras)]
-        self.forward = _part(graph, inputs, results)
+        self.forward = self._part(graph, inputs, results)
         if self.roots:
             forms = [*((node, tensor.stride()) for node, tensor in zip(inputs, tensors, strict=True)), *results]
             read = [*self.saved, *(len(inputs) + root for root in self.roots)]
@@ -94,16 +109,38 @@ class Split:
             sources = _ancestors([] if node is None else [node])
             self.gradients.append((place, frozenset(r for r, g in zip(self.roots, grads, strict=True) if g in sources)))
         self.passed_through = {place for (node, _), place in results.items() if _base(node) in grads}
-        self.backward = _part(graph, saved + grads, results)
-        self.reference = _part(graph, saved + grads, [(node, None) for node, _ in results])
+        self.backward = self._part(graph, saved + grads, results)
+        self.reference = self._part(graph, saved + grads, [(node, None) for node, _ in results])
         for node in self.reference.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         self.reference.recompile()
 
+    def _part(self, graph: Graph, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:
+        """`results` has nodes, each with the strides that it must have, or None."""
+        part, results = Graph(), list(results)
+        copies = {node: part.placeholder(f"input_{index}") for index, node in enumerate(self._leading + inputs)}
+        for node in sorted(_ancestors((node for node, _ in results), copies.__contains__) - copies.keys()):
+            copies[node] = part.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.get))  # type: ignore[arg-type, misc]
+
+        def result(node: Node, strides: Any) -> Node:
+            if strides is None:
+                return copies[node]
+            like = node.meta["val"]
+            sizes = [self._rows.spelled(size, copies[self._leading[0]]) if self._rows else size for size in like.shape]
+            options = {"dtype": like.dtype, "device": like.device}
+            memory = part.call_function(aten.empty_strided.default, (sizes, list(strides)), options)
+            return part.call_function(aten.copy.default, (memory, copies[node]))
+
+        part.output([result(*pair) for pair in results])
+        return GraphModule({}, part)
+
 
 def _dense(tensor: Tensor) -> tuple[int, ...]:
-    return dense_strides(tensor.shape, tensor.stride())
+    strides = tuple(map(symbols.as_integer, dense_strides(tensor.shape, tensor.stride())))
+    if None in strides:
+        raise Unsuitable("its strides depend on its rows")
+    return strides  # type: ignore[return-value]
 
 
 def _restrided(node: Node, strides: tuple[int, ...]) -> Tensor:
@@ -118,7 +155,9 @@ def _check(tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         raise Unsuitable("a result is a view")
 
 
-def _joint_graph(body: Callable[..., Any], arguments: Sequence[Any], roots: list[int], grads: list[Tensor]) -> Graph:
+def _joint_graph(
+    body: Callable[..., Any], arguments: Sequence[Any], roots: list[int], grads: list[Tensor], mode: Any = "real"
+) -> Graph:
     """From the tensors and the roots' gradients to the outputs and the tensors' gradients."""
 
     def joint(tensors: list[Tensor], grads: list[Tensor]) -> list[Any]:
@@ -131,7 +170,7 @@ def _joint_graph(body: Callable[..., Any], arguments: Sequence[Any], roots: list
         return [*outputs, *(next(found) if tensor.requires_grad and roots else None for tensor in tensors)]
 
     tensors = [value for value in arguments if isinstance(value, Tensor)]
-    graph = make_fx(joint, decompositions.DECOMPOSITIONS)(tensors, grads).graph
+    graph = make_fx(joint, decompositions.DECOMPOSITIONS, mode)(tensors, grads).graph
     for node in list(graph.nodes):
         if node.target is aten.detach.default:  # Autograd's own, around saved tensors.
             node.replace_all_uses_with(node.args[0])
@@ -177,8 +216,11 @@ def _forward_nodes(outputs: list[Node]) -> set[Node]:
 
 def _to_save(
     graph: Graph, forward: set[Node], outputs: set[Node], trained: set[Node], at_risk: set[Node]
-) -> list[Node]:
-    """Autograd refuses a saved tensor that was overwritten. So one `at_risk` is saved only if eager saves it too."""
+) -> tuple[list[Node], set[Node]]:
+    """What backward reads, and which of that is `at_risk` though eager does not save it.
+
+    Autograd refuses a saved tensor that was overwritten.
+    """
     for node in graph.nodes:
         if node in forward and not trained.isdisjoint(node.all_input_nodes) and not _is_statistic(node):
             trained.add(node)
@@ -191,33 +233,12 @@ def _to_save(
         if node in outputs:
             return node not in at_risk
         is_tensor = isinstance(node.meta.get("val"), Tensor)
-        return node.op == "placeholder" or (is_tensor and node not in trained and not _is_view(node))
+        return is_tensor and (node.op == "placeholder" or (node not in trained and not _is_view(node)))
 
     saved = set(filter(is_saved, _ancestors(read & forward, stop=is_saved)))
-    if saved & at_risk:
-        raise Unsuitable("its backward pass would need a tensor that may be overwritten by then")
-    return sorted(saved)
+    return sorted(saved), saved & at_risk
 
 
 def _is_statistic(node: Node) -> bool:
     """A pool's indices, or a layer norm's mean and deviation. Their derivatives are part of the main result's."""
     return node.target is operator.getitem and bool(node.args[1]) and not _is_view(node)
-
-
-def _part(graph: Graph, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:
-    """`results` has nodes, each with the strides that it must have, or None."""
-    part, results = Graph(), list(results)
-    copies = {node: part.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in sorted(_ancestors((node for node, _ in results), copies.__contains__) - copies.keys()):
-        copies[node] = part.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.get))  # type: ignore[arg-type, misc]
-
-    def result(node: Node, strides: Any) -> Node:
-        if strides is None:
-            return copies[node]
-        like = node.meta["val"]
-        options = {"dtype": like.dtype, "device": like.device}
-        memory = part.call_function(aten.empty_strided.default, (list(like.shape), list(strides)), options)
-        return part.call_function(aten.copy.default, (memory, copies[node]))
-
-    part.output([result(*pair) for pair in results])
-    return GraphModule({}, part)

@@ -79,6 +79,11 @@ def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
     return isinstance(error, (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, *others))
 
 
+def is_dynamos(error: Exception) -> bool:
+    """Whether the trace itself failed, and not the backend."""
+    return isinstance(error, exc.TorchDynamoException)
+
+
 def summary(error: Exception) -> str:
     stack = getattr(error, "real_stack", None)
     place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
@@ -168,12 +173,13 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
     if convert is None:  # TORCHDYNAMO_DISABLE
         return function
     empty: set[types.CodeType] = set()
+    is_skipped = functools.lru_cache(1024)(trace_rules.check)
 
     def callback(frame: Any, *args: Any) -> Any:
         code, is_first = frame.f_code, frame.f_code is function.__code__
         if code in empty:
             return PASS
-        if not is_first and trace_rules.check(code):
+        if not is_first and is_skipped(code):
             return convert(frame, *args)
         place = code.co_filename, code.co_name
         if not isinstance(how := policy.how_to_trace(place, frame.f_locals, is_first), Trace):

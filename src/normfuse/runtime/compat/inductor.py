@@ -27,6 +27,10 @@ def shorten_inductors_messages() -> None:
         OperatorIssue.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")  # type: ignore[method-assign]
 
 
+def load_inductor() -> None:
+    import torch._inductor.compile_fx  # noqa: F401
+
+
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """What torch.compile's `mode` and `options` ask of Inductor."""
     from torch import _inductor
@@ -73,15 +77,21 @@ def _kernels_in_threads() -> Iterator[list[Future]]:
 
 
 def compile_without_gradients(
-    graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]
+    graph: torch.fx.GraphModule, inputs: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Future]]:
-    """For fixed shapes, and a graph with no matrix product. It can run once the futures are done."""
+    """For a graph with no matrix product. It can run once the futures are done.
+
+    Its shapes are fixed, unless `inputs` are a symbolic size and then fake tensors.
+    """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     # Without a `ShapeEnv`, Inductor would not use its cache on disk.
     mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    sizes = [value for value in inputs if isinstance(value, torch.SymInt)]
+    mode = inputs[1].fake_mode if sizes else mode
     with mode:
-        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
+        tensors = inputs[len(sizes) :]
+        fakes = sizes + [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
     settings = {
         "compile_threads": 1,
         "triton.autotune_pointwise": False,

@@ -20,7 +20,8 @@ POOLS |= {library.global_max_pool, library.max_pool_by_axis}
 UPSAMPLING = {F.interpolate, library.repeat_pixels}
 _COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, library.add_bias} | effects.targets(
     "add sub mul div truediv neg abs exp log log1p pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish "
-    "softplus clamp clip prelu lerp stack clone sum mean softmax layer_norm pad pixel_shuffle flip roll"
+    "softplus clamp clip prelu lerp stack clone sum mean softmax layer_norm pad pixel_shuffle flip roll logsigmoid "
+    "binary_cross_entropy_with_logits"
 )
 _CASTS = effects.targets("to float half bfloat16 type_as")
 _VIEWS = effects.targets(

@@ -6,7 +6,7 @@ from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
 from normfuse.runtime.compat.modes import size_hint
 
 GRAM_K = 256
-"""The Gram route's kernels hold whole rows of the input."""
+"""The Gram and epilogue routes' kernels hold whole rows of the input."""
 
 
 class Shape(NamedTuple):
@@ -100,8 +100,9 @@ def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
     return Tiles(64, min(block, 64), covering(k), 4, 3, 4 if k <= 64 else 3)
 
 
-def moments_tiles(n: int) -> Tiles:
-    return Tiles(128, 64 if n <= 64 else 128, 64, 4, 3, 2)
+def moments_tiles(k: int, n: int) -> Tiles:
+    block = min(covering(n), 64)
+    return Tiles(128 if k <= 64 and block <= 32 else 64, block, min(covering(k), 64), 4, 3, 2 if k > 192 else 3)
 
 
 def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
@@ -113,6 +114,11 @@ def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
     if k <= 32 and streams == 1 and 0 < n % 64 <= 32:
         return Tiles(128, 32, covering(k), 4, 3, 4)
     return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
+
+
+def centred_tiles(sums: Tiles) -> tuple[int, int, int]:
+    """For the sums that are taken again. They must need no more registers or shared memory than the first."""
+    return 16, 64 if sums.k > 128 else 32 if sums.k > 64 else 16, 1
 
 
 def input_gradient_tiles(k: int, n: int, mask_bits: bool) -> Tiles:

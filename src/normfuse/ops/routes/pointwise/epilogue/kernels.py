@@ -3,13 +3,8 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.pointwise.kernels_tiles import (
-    across,
-    down,
-    load_conv_bias,
-    operand,
-    tile,
-)
+from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes
+from normfuse.ops.routes.pointwise.kernels_tiles import across, down, load_conv_bias, operand, tile
 from normfuse.ops.shared.kernels import await_predecessor, store, zeros
 
 
@@ -30,30 +25,33 @@ def moments_kernel(
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Stores `y`, and its moments as batch norm's first launch would. In `yᵀ`, a thread holds much of one channel."""
+    """Stores `y`, and its moments as batch norm's first launch would. The weights stay on chip."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    channel, split = down(tl.program_id(0) % BLOCKS * BLOCK_N, BLOCK_N), tl.program_id(0) // BLOCKS
+    head, split = tl.program_id(0) % BLOCKS * BLOCK_N, tl.program_id(0) // BLOCKS
+    channel, weights = across(head, BLOCK_N), ()
     live = channel < N
     await_predecessor(DEPENDENT)
     added = load_conv_bias(conv_bias, channel, live, DTYPE)
-    count, mean, m2 = 0.0, zeros(BLOCK_N, 1, False), zeros(BLOCK_N, 1, False)
-    for start in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS):
-        product = zeros(BLOCK_N, BLOCK_ROWS, False)
-        for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-            part = tile(x, down(start, BLOCK_ROWS), rows, across(first, BLOCK_K), K)
-            product = tl.dot(tile(conv_weight, channel, N, across(first, BLOCK_K), K), tl.trans(part), product)
-        row, value = across(start, BLOCK_ROWS), operand(product + added, DTYPE)
+    for first in tl.static_range(0, K, BLOCK_K):
+        weights += (tl.trans(tile(conv_weight, down(head, BLOCK_N), N, across(first, BLOCK_K), K)),)  # type: ignore[assignment]
+    # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
+    seen, count, mean = 0.0, zeros(BLOCK_ROWS, 1, False), zeros(BLOCK_ROWS, BLOCK_N, False)
+    m2 = mean
+    for start in tl.range(split * BLOCK_ROWS, rows, splits * BLOCK_ROWS, num_stages=STAGES):
+        row, product = down(start, BLOCK_ROWS), zeros(BLOCK_ROWS, BLOCK_N, False)
+        for part in tl.static_range(len(weights)):
+            product = tl.dot(tile(x, row, rows, across(part * BLOCK_K, BLOCK_K), K), weights[part], product)
+        value = operand(product if conv_bias is None else product + added, DTYPE)
         store(y, row * N + channel, value, (row < rows) & live)
-        present = tl.minimum(rows - start, BLOCK_ROWS).to(tl.float32)
-        tile_mean = tl.sum(tl.where(row < rows, value.to(tl.float32), 0), 1, keep_dims=True) / present
-        deviation, delta = tl.where(row < rows, value.to(tl.float32) - tile_mean, 0), tile_mean - mean
-        share = present / (count + present)
-        m2 += tl.sum(deviation * deviation, 1, keep_dims=True) + count * share * delta * delta
-        mean += delta * share
-        count += present
+        seen += 1
+        delta = tl.where(row < rows, value.to(tl.float32) - mean, 0)
+        mean += delta * (1 / seen)
+        m2 += delta * (value.to(tl.float32) - mean)
+        count += (row < rows).to(tl.float32)
+    count, mean, m2 = merge_lanes(count, mean, m2, False)
     slot = partials + (3 * split + 1) * N
-    store(partials, channel, zeros(BLOCK_N, 1, False), live & (split == 0))
-    store(slot, channel, zeros(BLOCK_N, 1, False) + count, live)
+    store(partials, channel, zeros(1, BLOCK_N, False), live & (split == 0))
+    store(slot, channel, zeros(1, BLOCK_N, False) + count, live)
     store(slot + N, channel, mean, live)
     store(slot + 2 * N, channel, m2, live)

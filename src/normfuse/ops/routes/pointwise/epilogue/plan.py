@@ -18,12 +18,13 @@ class EpiloguePlan(PointwisePlan):
     takes_slices = True
 
     def serves(self, request: Request) -> bool:
-        return super().serves(request) and self.training and not request.traced and self.index_map == (1,)
+        fits = self.k <= tuning.GRAM_K and self.index_map == (1,)
+        return super().serves(request) and self.training and not request.traced and fits
 
     def build(self) -> None:
         from normfuse.ops.routes.pointwise.epilogue.kernels import moments_kernel
 
-        tiles = tuning.moments_tiles(self.n)
+        tiles = tuning.moments_tiles(self.k, self.n)
         blocks = cdiv(self.n, tiles.n)
         self._splits = splits = tiles.splits(self.rows, blocks, self.profile.cores)
         self._moments = self.launch(

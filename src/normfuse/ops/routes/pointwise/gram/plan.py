@@ -146,6 +146,7 @@ class GramPlan(PointwisePlan):
                 kernels.sums_kernel, cdiv(n, first.n) * splits, first.warps,
                 splits=splits, PITCH=pitch, FORK_PITCH=fork_pitch,
                 BLOCK_ROWS=first.rows, BLOCK_N=first.n, BLOCK_K=first.k, STAGES=first.stages,
+                CENTRED=tuning.centred_tiles(first),
             ),
             self.launch(kernels.parameters_kernel, n, 4, splits=splits, BLOCK_K=first.k),
             self.launch(

@@ -1,0 +1,182 @@
+"""A large elementwise loss gets Inductor though the `forward` that calls it runs as plain Python."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import Model, two_blocks
+from support import DEVICE, assert_accurate, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.ops import sigmoid_focal_loss
+
+import normfuse
+from normfuse.graph.capture import losses
+from normfuse.ops import pieces
+from normfuse.ops.pieces.plan import Plan
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch, fresh_plans):
+    """For each call of a compiled loss, whether its plan serves any number of rows."""
+    seen, call = [], Plan.__call__
+
+    def noting(plan, arguments):
+        if arguments[0].dim() == 2:
+            seen.append(plan.rows is not None)
+        return call(plan, arguments)
+
+    torch._dynamo.reset()  # It remembers which of a function's sizes vary.
+    monkeypatch.setattr(losses, "FEWEST_BYTES", 1)
+    monkeypatch.setattr(pieces, "_failures", failures := [])
+    monkeypatch.setattr(Plan, "__call__", noting)
+    yield seen
+    assert not failures
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Inductor's graphs run as they are, which saves the seconds of a compilation."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph.forward)
+
+
+def focal(logits, targets):
+    return sigmoid_focal_loss(logits, targets, reduction="sum")
+
+
+def dice(logits, targets):
+    p = logits.sigmoid()
+    return (1 - 2 * (p * targets).sum(0) / (p + targets).sum(0)).mean() + F.logsigmoid(logits).mean()
+
+
+def by_row(logits, targets):
+    return ((logits.softmax(1) - targets) ** 2).mean(1)
+
+
+class Detector(nn.Module):
+    """Its loss takes as many rows as `count` says."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.backbone, self.loss = Model(two_blocks), loss
+
+    def forward(self, x, count):
+        rows = self.backbone(x).movedim(1, -1).flatten(0, 2)
+        return select(self.loss, rows, int(count.item()))
+
+
+def select(loss, rows, count):
+    chosen = rows[torch.arange(len(rows), device=rows.device) < count]
+    return loss(chosen, (chosen.detach() > 0.5).to(chosen.dtype))
+
+
+def pair(loss, dtype=torch.float64, **options):
+    stock = Detector(loss).to(DEVICE, dtype)
+    return normfuse.fuse(copy.deepcopy(stock), **{"inductor": True} | options), stock
+
+
+def assert_same(models, count, penalty=False):
+    found, x = [], randn(2, 4, 4, 5, dtype=torch.float64)
+    for model in models:
+        model.zero_grad()
+        out = model(leaf := x.clone().requires_grad_(), torch.tensor(count)).sin().sum()
+        if penalty:
+            out = torch.autograd.grad(out, leaf, create_graph=True)[0].square().sum()
+        out.backward()
+        found.append((out, leaf.grad, model.backbone.conv.weight.grad))
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("loss", [focal, dice, by_row])
+@pytest.mark.parametrize("penalty", [False, True])
+def test_a_loss_is_compiled_for_any_number_of_rows(uncompiled, calls, traces, loss, penalty):
+    models = pair(loss)
+    for count in (30, 30, 7, 8, 9, 10, 40, 2, 30, 1, 0 if loss is focal else 3):
+        assert_same(models, count, penalty)
+    assert calls[:7] == [False, False, True, True, True, True, False] and len(traces) <= 6
+
+
+def test_inductors_kernels_are_right_for_rows_that_they_were_not_compiled_for(calls):
+    models = pair(focal)
+    for count in (5, 6, 7, 32, 33, 3, 40):
+        assert_same(models, count)
+    assert calls == [False, True, True, True, True]
+    assert "plain Python, with 1 of its losses' pieces compiled by Inductor" in normfuse.status(models[0])
+
+
+def test_in_half_precision_it_is_as_accurate_as_eager(request, calls):
+    if DEVICE != "cuda":
+        request.getfixturevalue("uncompiled")
+
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bn = nn.BatchNorm1d(2)
+
+        def forward(self, logits, targets):
+            return focal(logits, targets) * targets.max().item()
+
+    stock = Head().to(DEVICE)
+    fused = normfuse.fuse(copy.deepcopy(stock), inductor=True)
+    for rows in (5000, 4001, 3002, 6003, 70004):
+        x, targets = randn(rows, 91, dtype=torch.bfloat16), (randn(rows, 91) > 1).bfloat16()
+        found = []
+        for model, dtype in ((fused, torch.bfloat16), (stock, torch.bfloat16), (stock, torch.float64)):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float64):
+                out = model(leaf := x.to(dtype, copy=True).requires_grad_(), targets.to(dtype))
+            found.append(torch.autograd.grad(out, leaf, torch.full_like(out, 0.7))[0])
+        assert_accurate("dx", *found)
+    assert calls == [False, True, True]
+
+
+def test_an_argument_that_eager_does_not_save_may_be_overwritten_before_backward(uncompiled, calls):
+    def overwriting(logits, targets):
+        result = soft(logits, targets.clone())
+        logits.detach().mul_(len(logits) * float(result > -1e30))
+        return result
+
+    def soft(logits, targets):
+        return (logits.sigmoid() * targets).sum()
+
+    models = pair(overwriting)
+    for _ in range(2):
+        assert_same(models, 20)
+    assert calls == [False, False]
+
+
+def test_a_checkpoint_around_a_loss_recomputes_what_it_computed(uncompiled, calls):
+    def twice(logits, targets):
+        return focal(logits, targets) * len(logits.nonzero()) + checkpoint(focal, logits, targets, use_reentrant=False)
+
+    models = pair(twice)
+    for _ in range(3):
+        assert_same(models, 20)
+    assert calls == [False] * 3
+
+
+@pytest.mark.parametrize("options", [{"inductor": False}, {"inductor": None}], ids=["off", "too small"])
+def test_a_loss_with_nothing_to_gain_is_traced_once_at_most(calls, traces, options):
+    models = pair(focal, **options)
+    assert_same(models, 20)
+    first = len(traces)
+    for count in (21, 22):
+        assert_same(models, count)
+    assert not calls and len(traces) == first and "Inductor" not in normfuse.status(models[0])
+
+
+def test_a_loss_may_be_a_module_in_the_models_own_file(uncompiled, calls):
+    class Focal(nn.Module):
+        def forward(self, logits, targets):
+            return focal(logits, targets) / 3
+
+    models = pair(Focal())
+    for _ in range(2):
+        assert_same(models, 20)
+    assert calls == [False, False]
+
+
+def test_bad_input_to_a_loss_raises_eagers_error(uncompiled):
+    fused, _ = pair(lambda logits, targets: focal(logits, targets[1:]))
+    with pytest.raises(ValueError, match="Target size"):
+        fused(randn(2, 4, 4, 5, dtype=torch.float64), torch.tensor(9))
