@@ -21,7 +21,8 @@ from normfuse.runtime.plans import clear_plans
 
 HALF, FULL = torch.bfloat16, torch.float32
 NARROW = [(802816, 64, 256), (200704, 128, 512), (50176, 256, 1024), (3211264, 16, 96), (200704, 32, 192)]
-WIDE = [(802816, 256, 64), (200704, 512, 128), (50176, 1024, 256), (12544, 512, 2048), (65536, 1024, 1024)]
+NARROWING = [(802816, 256, 64), (2408448, 32, 16), (602112, 144, 24), (802816, 128, 32)]
+WIDE = [(200704, 512, 128), (50176, 1024, 256), (12544, 512, 2048), (65536, 1024, 1024)]
 SMALL = [(16, 1024, 2048), (64, 1024, 1024), (128, 1024, 1024), (256, 1024, 1024), (256, 256, 1024)]
 
 
@@ -77,10 +78,9 @@ def tile_choices():
         for rows, block, warps in [(128, 64, 4), (64, 64, 4), (64, 128, 8), (128, 128, 8), (256, 32, 4)]:
             choices = [Tiles(rows, 0, min(block, k), warps, 3, per_core) for per_core in (1, 2, 4)]
             yield ("gram", shape, HALF, ""), "gram_tiles", choices, ["gram", "sum"]
-    for shape, tile in itertools.product(
-        WIDE, [(128, 64, 64, 4), (128, 128, 64, 4), (128, 128, 64, 8), (256, 128, 64, 8)]
-    ):
-        choices = [Tiles(*tile, 3, per_core) for per_core in (1, 2, 3)]
+    for shape, rows, stages in itertools.product(NARROWING, (64, 128), (2, 3, 4)):
+        tile = rows, covering(shape[2]), min(covering(shape[1]), 64), 4, stages
+        choices = [Tiles(*tile, per_core) for per_core in (1, 2, 3, 4, 6)]
         yield ("epilogue", shape, HALF, ""), "moments_tiles", choices, ["moments"]
     for shape, dtype in [(SMALL[0], FULL), *((shape, HALF) for shape in SMALL)]:
         case, rows = ("whole", shape, dtype, ""), shape[0]
@@ -119,11 +119,11 @@ def tiles(part, parts):
 
 
 def routes(part, parts):
-    shapes = [*NARROW, *WIDE, *SMALL]
+    shapes = [*NARROW, *NARROWING, *WIDE, *SMALL]
     shapes += [(rows, k, n) for rows in (12544, 50176, 200704) for k, n in ((64, 64), (64, 384), (144, 32), (256, 512))]
     for shape, mode in itertools.islice(itertools.product(shapes, ("", "residual", "eval")), part, None, parts):
         step, names = make_step(shape, HALF, mode), ["library"]
-        names += ["whole"] if shape in SMALL else ["epilogue"] * (mode == "")
+        names += ["whole"] if shape in SMALL else ["epilogue"] * (mode == "" and shape[1] <= tuning.GRAM_K)
         names += ["gram"] * (shape[1] <= tuning.GRAM_K)
         rule = tuning.choose_route(tuning.Shape(*shape, 2), mode != "eval", mode != "eval", mode == "residual")
         for name in dict.fromkeys([*names, rule]):

@@ -1,5 +1,6 @@
 """Decides which calls of a graph are recorded and replayed."""
 
+import bisect
 import collections
 import dataclasses
 import functools
@@ -170,10 +171,11 @@ class _Replayer:
     def _why_not_these(self, arguments: tuple) -> str | None:
         if not self._recorder.is_current():
             return "it was not called on the current device's default stream"
-        inputs = {id(arguments[index].untyped_storage()) for index in self._traits.inputs}
-        buffers = map(Tensor.untyped_storage, map(arguments.__getitem__, self._traits.buffers))
-        if not inputs.isdisjoint(map(id, buffers)):
-            return "an input is part of a buffer, and a copy would not see the buffer change"
+        buffers = sorted(map(Tensor.data_ptr, map(arguments.__getitem__, self._traits.buffers)))
+        for memory in (arguments[index].untyped_storage() for index in self._traits.inputs):
+            start = memory.data_ptr()
+            if bisect.bisect_left(buffers, start) < bisect.bisect_left(buffers, start + memory.nbytes()):
+                return "an input is part of a buffer, and a copy would not see the buffer change"
         return None
 
     def _kind(self, arguments: tuple) -> tuple[tuple, _Kind]:

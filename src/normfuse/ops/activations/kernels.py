@@ -73,14 +73,19 @@ def _tanh_softplus(z: tl.tensor) -> "tl.tuple":
 
 
 @triton.jit
+def _relu(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def _clamp6(z: tl.tensor) -> tl.tensor:
-    return tl.where(z < 0, 0, tl.where(z > 6, 6, z))
+    return tl.minimum(_relu(z), 6.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
-        z = tl.where(z < 0, 0, z)
+        z = _relu(z)
     elif ACTIVATION == "relu6":
         z = _clamp6(z)
     elif ACTIVATION == "leaky_relu" or ACTIVATION == "prelu":
@@ -113,7 +118,7 @@ def passes_gradient(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         return ~(z <= 0)
     elif ACTIVATION == "relu6":
-        return ~((z <= 0) | (z >= 6))
+        return ~(z * (6 - z) <= 0)  # A GPU multiplies twice as fast as it compares.
     else:
         tl.static_assert(ACTIVATION == "leaky_relu", "this activation has no device code for its gradient")
         return z > 0

@@ -233,7 +233,10 @@ def _to_save(
         if node in outputs:
             return node not in at_risk
         is_tensor = isinstance(node.meta.get("val"), Tensor)
-        return is_tensor and (node.op == "placeholder" or (node not in trained and not _is_view(node)))
+        if not is_tensor or node.op == "placeholder":
+            return is_tensor
+        is_cheap = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
+        return node not in trained and not _is_view(node) and not (is_cheap and at_risk.isdisjoint(_ancestors([node])))
 
     saved = set(filter(is_saved, _ancestors(read & forward, stop=is_saved)))
     return sorted(saved), saved & at_risk

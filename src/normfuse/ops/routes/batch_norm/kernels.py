@@ -1,4 +1,4 @@
-"""The batch norm kernels, one for each direction.
+"""Batch norm's forward kernel.
 
 A kernel gets its per-channel numbers from the data, or from the `partials` of an earlier launch. It then stores them
 in `merged` for a later launch, or applies them to the data. Which pointers are None decides, so the same code serves
@@ -6,13 +6,13 @@ routes of one, two and three launches. The apply pass walks backwards, because t
 
 A tensor with a gap, which is None for a dense one, is a slice of a wider channels-last tensor.
 
-In full they compute `activate(keep * norm(BEFORE(x + offset)) + residual)`. BEFORE is an activation too.
+In full it computes `activate(keep * norm(BEFORE(x + offset)) + residual)`. BEFORE is an activation too.
 """
 
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import activate, gradient, masked_gradient, passes_gradient
+from normfuse.ops.activations.kernels import activate, passes_gradient
 from normfuse.ops.routes.batch_norm.kernels_layout import (
     is_own,
     locate,
@@ -32,8 +32,6 @@ from normfuse.ops.routes.batch_norm.kernels_statistics import (
     merge_partials,
     move_average,
     scaled,
-    sum_partials,
-    total,
 )
 from normfuse.ops.shared.kernels import (
     await_predecessor,
@@ -42,11 +40,10 @@ from normfuse.ops.shared.kernels import (
     pack_bits,
     scalar,
     store,
-    unpack_bits,
     zeros,
 )
 
-_SIZES = [
+SIZES = [
     "rows",
     "width",
     "positions",
@@ -65,7 +62,7 @@ _SIZES = [
 
 
 @triton.jit
-def _load_input(
+def load_input(
     x: tl.tensor,
     offsets: tl.tensor,
     mask: tl.tensor,
@@ -81,23 +78,14 @@ def _load_input(
 
 
 @triton.jit
-def _kept(value: tl.tensor, keep: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+def kept(value: tl.tensor, keep: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
     """Each row of a tile lies in one sample, which has this many `vectors`."""
     if keep is not None:
         value *= load(keep, start // vectors, exists, value.dtype == tl.float64)
     return value
 
 
-@triton.jit
-def _own_total(tile: tl.tensor, own: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """What a tile adds to the sums of its lanes."""
-    if LAYOUT == "ragged":
-        return tl.sum(tl.where(is_own(own, tile.shape[1]), tile, 0), 1, keep_dims=True)
-    else:
-        return tl.where(mask, tile, 0)
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "out_gap", "known"])
+@triton.jit(do_not_specialize=[*SIZES, "out_gap", "known"])
 def forward_kernel(
     x: tl.tensor,
     earlier: tl.tensor,
@@ -212,7 +200,7 @@ def forward_kernel(
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             value = (
-                _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
+                load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
                 - pivot
             )
             if LAYOUT == "ragged":
@@ -282,8 +270,8 @@ def forward_kernel(
             start, exists, byte, own, size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            z = _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
-            z = _kept(tl.fma(z - mean, scale, beta), keep, start, exists, vectors_per_sample)
+            z = load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
+            z = kept(tl.fma(z - mean, scale, beta), keep, start, exists, vectors_per_sample)
             if shortcut is not None:
                 z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:
@@ -295,232 +283,3 @@ def forward_kernel(
             if mask_bits is not None:
                 bit_offsets, bit_mask = spread_bits(byte, exists, room, BLOCK_COLUMNS // VECTOR)
                 tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
-
-
-@triton.jit
-def _load_mask_bits(mask_bits: tl.tensor, starts: tl.tuple, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
-    offsets, mask = spread_bits(starts[2], starts[1], room, VECTORS)
-    return tl.load(mask_bits + offsets, mask)
-
-
-@triton.jit
-def _load_gradient(
-    grad: tl.tensor,
-    fork_grad: tl.tensor,
-    x: tl.tensor,
-    residual: tl.tensor,
-    packed: tl.tensor,
-    keep: tl.tensor,
-    place: tl.tuple,
-    numbers: tl.tuple,
-    x_gap: tl.tensor,
-    grad_gap: tl.tensor,
-    fork_gap: tl.tensor,
-    BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    DOUBLE: tl.constexpr,
-) -> tl.tuple:
-    """For one tile: the gradient before the activation, `x - mean`, the terms of a slope's gradient, offsets, mask."""
-    start, exists, room, pixel, vectors_per_sample = place
-    mean, scale, beta, leak, added = numbers
-    offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-    dz = load(grad, with_gaps(offsets, pixel, grad_gap, VECTOR), mask, DOUBLE)
-    if fork_grad is not None:
-        dz += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-    centred, sloped = tl.zeros_like(dz), dz
-    if x is not None:
-        centred = (
-            _load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE) - mean
-        )
-    if packed is not None:
-        dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
-    else:
-        # The same bits as in forward, so that both see a kink alike.
-        z = _kept(tl.fma(centred, scale, beta), keep, start, exists, vectors_per_sample)
-        if residual is not None:
-            z += load(residual, offsets, mask, DOUBLE)
-        dz, sloped = gradient(dz, z, leak, ACTIVATION), tl.where(z > 0, 0, dz * z)
-    return dz, centred, sloped, offsets, mask
-
-
-@triton.jit
-def _through_before(
-    grad: tl.tensor,
-    x: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    added: tl.tensor,
-    BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
-) -> tl.tensor:
-    """The compiler merges this load of `x` with the one for the norm."""
-    if BEFORE is not None:
-        grad = gradient(grad, load(x, offsets, mask, grad.dtype == tl.float64) + added, BEFORE_SLOPE, BEFORE)
-    return grad
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "grad_gap", "fork_gap"])
-def backward_kernel(
-    grad: tl.tensor,
-    fork_grad: tl.tensor,
-    x: tl.tensor,
-    residual: tl.tensor,
-    mask_bits: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    saved: tl.tensor,
-    partials: tl.tensor,
-    merged: tl.tensor,
-    dresidual: tl.tensor,
-    dx: tl.tensor,
-    dweight: tl.tensor,
-    dbias: tl.tensor,
-    offset: tl.tensor,
-    slopes: tl.tensor,
-    keep: tl.tensor,
-    offset_sums: tl.tensor,
-    slope_sums: tl.tensor,
-    slope: tl.tensor,
-    share: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    channels: tl.tensor,
-    positions: tl.tensor,
-    copies: tl.tensor,
-    magic: tl.tensor,
-    shift: tl.tensor,
-    blocks: tl.tensor,
-    depth: tl.tensor,
-    span: tl.tensor,
-    reach: tl.tensor,
-    step: tl.tensor,
-    sample: tl.tensor,
-    x_gap: tl.tensor,
-    grad_gap: tl.tensor,
-    fork_gap: tl.tensor,
-    vectors_per_sample: tl.tensor,
-    RELAYS: tl.constexpr,
-    TRAINING: tl.constexpr,
-    FROZEN: tl.constexpr,
-    RANKS: tl.constexpr,
-    BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
-    INT64: tl.constexpr,
-    DOUBLE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """`share` is one over the number of values in a channel. With RELAYS, `fork_grad` is added to `dx`.
-
-    `offset_sums` and `slope_sums` get each program's part of those gradients.
-    """
-    split, first, room, channel, copy, live = locate(
-        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
-    )
-    PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "ragged"
-    geometry = (first, rows, width, channels, positions, magic, shift)
-    tiles = tl.cdiv(rows, BLOCK_ROWS)
-    begin = split * span
-    end = tl.minimum(begin + reach, tiles)
-    await_predecessor(DEPENDENT)
-
-    VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
-    invstd = load(saved + channels, channel, live, DOUBLE)
-    scale, beta = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
-    if FROZEN:
-        scale, beta = (
-            load(saved + 2 * channels, channel, live, DOUBLE),
-            load(saved + 3 * channels, channel, live, DOUBLE),
-        )
-    leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
-    added = load_bias(offset, channel, live, DOUBLE)
-    numbers = (load(saved, channel, live, DOUBLE), scale, beta, leak, added)
-    sum_dx = zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE)
-
-    if partials is not None:
-        sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
-    else:
-        sum_dz, sum_product, sum_sloped = sum_dx, sum_dx, sum_dx
-        if mask_bits is not None:
-            ahead = _load_mask_bits(
-                mask_bits, row_starts(begin, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
-            )
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, _ = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
-            if mask_bits is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
-                packed = ahead
-                ahead = _load_mask_bits(
-                    mask_bits, row_starts(tile + step, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
-                )
-            pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, sloped, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
-                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
-                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
-            )  # fmt: skip
-            if dresidual is not None:
-                store_own(dresidual, offsets, dz, mask, own, LAYOUT)
-            if slope_sums is not None:
-                sum_sloped += _own_total(sloped, own, mask, LAYOUT)
-            dz = _kept(dz, keep, start, exists, vectors_per_sample)
-            if not TRAINING and dx is not None:
-                result = _through_before(
-                    dz * scale, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
-                )
-                if offset_sums is not None:
-                    sum_dx += _own_total(result, own, mask, LAYOUT)
-                if RELAYS:
-                    result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-                store_own(dx, offsets, result, mask, own, LAYOUT)
-            if LAYOUT == "ragged":
-                sum_dz += tl.sum(tl.where(is_own(own, VECTOR), dz, 0), 1, keep_dims=True)
-                sum_product += tl.sum(tl.where(is_own(own, VECTOR), dz * centred, 0), 1, keep_dims=True)
-            else:
-                sum_dz += dz
-                sum_product += dz * centred
-        sum_dz, sum_product = total(sum_dz, PLANES), total(sum_product, PLANES)
-        if slope_sums is not None:
-            store(slope_sums, (split * copies + copy) * channels + channel, total(sum_sloped, PLANES), live)
-
-    if merged is not None:
-        slot = (split * copies + copy) * 2 * channels + channel
-        store(merged, slot, sum_dz, live)
-        store(merged + channels, slot, sum_product, live)
-    if split == 0:
-        if dweight is not None:
-            store(dweight, channel, sum_product * invstd, live & (copy == 0))
-        if dbias is not None:
-            store(dbias, channel, sum_dz, live & (copy == 0))
-    if TRAINING and dx is not None:
-        part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
-        mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, _size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
-            if mask_bits is not None:
-                packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
-            pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, _sloped, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
-                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
-                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
-            )  # fmt: skip
-            result = (_kept(dz, keep, start, exists, vectors_per_sample) - mean_dz - centred * projection) * scale
-            result = _through_before(
-                result, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
-            )
-            if offset_sums is not None:
-                sum_dx += _own_total(result, own, mask, LAYOUT)
-            if RELAYS:
-                result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-            store_own(dx, offsets, result, mask, own, LAYOUT)
-    if offset_sums is not None:
-        store(offset_sums, (split * copies + copy) * channels + channel, total(sum_dx, PLANES), live)

@@ -302,7 +302,7 @@ class BatchNormPlan(Plan):
         self, backward: bool, layout: Layout, block_columns: int, tiles: Pass, activation: str | None, depth: int = 0,
         *, pitches: Pitches = _DENSE, known: int = 0, relays: bool = False,
     ) -> Launch:  # fmt: skip
-        from normfuse.ops.routes.batch_norm import kernels
+        from normfuse.ops.routes.batch_norm import kernels, kernels_backward
 
         profile = self.profile
         block_rows = max(min(tiles.tile, profile.max_tile) // block_columns, 1)
@@ -321,7 +321,7 @@ class BatchNormPlan(Plan):
         if backward:
             own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": relays}
         return Launch(
-            kernels.backward_kernel if backward else kernels.forward_kernel,
+            kernels_backward.backward_kernel if backward else kernels.forward_kernel,
             profile,
             self.device,
             programs=blocks * splits,

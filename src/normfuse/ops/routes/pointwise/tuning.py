@@ -85,7 +85,7 @@ def holds_both(k: int, shortcut_k: int) -> bool:
 
 
 def gram_tiles(k: int) -> Tiles:
-    return Tiles(128, 0, 128, 8, 3, 1) if k > 64 else Tiles(128, 0, covering(k), 4, 3, 2 if k > 32 else 4)
+    return Tiles(128, 0, 128, 8, 3, 1) if k > 64 else Tiles(128, 0, covering(k), 4, 3, min(128 // covering(k), 8))
 
 
 def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
@@ -97,12 +97,14 @@ def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
         return Tiles(64, min(block, 64), 256, 4, 3, 2)
     if residual:
         return Tiles(64, block if k <= 64 and n % block == 0 else min(block, 64), covering(k), 4, 3, 2)
+    if k <= 32 and n % 64 == 32:
+        return Tiles(128, 32, covering(k), 4, 3, 4)
     return Tiles(64, min(block, 64), covering(k), 4, 3, 4 if k <= 64 else 3)
 
 
 def moments_tiles(k: int, n: int) -> Tiles:
     block = min(covering(n), 64)
-    return Tiles(128 if k <= 64 and block <= 32 else 64, block, min(covering(k), 64), 4, 3, 2 if k > 192 else 3)
+    return Tiles(128 if k <= 64 and block <= 32 else 64, block, min(covering(k), 64), 4, 3, 2 if k > 128 else 3)
 
 
 def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
@@ -116,9 +118,15 @@ def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
     return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
 
 
-def centred_tiles(sums: Tiles) -> tuple[int, int, int]:
-    """For the sums that are taken again. They must need no more registers or shared memory than the first."""
-    return 16, 64 if sums.k > 128 else 32 if sums.k > 64 else 16, 1
+def with_centred_tiles(sums: Tiles, float16: bool) -> tuple[Tiles, tuple[int, int, int]]:
+    """Adds the rows, columns and stages of the tiles in which flagged channels are summed again.
+
+    float16 flags some in the first layers of most networks. It gets tiles that are four times as fast, for whose
+    registers fewer programs must share a core.
+    """
+    if float16 and (sums.k <= 64 or (sums.k, sums.per_core) == (128, 1)):
+        return sums._replace(per_core=min(sums.per_core, 2 if sums.k > 32 else 4)), (32, min(sums.k, 64), 3)
+    return sums, (16, 64 if sums.k > 128 else 32 if sums.k > 64 else 16, 1)
 
 
 def input_gradient_tiles(k: int, n: int, mask_bits: bool) -> Tiles:

@@ -152,7 +152,7 @@ def sums_kernel(
     store(partials + K, start, tl.sum(sums, 1, keep_dims=True) / 16, line < N)
     if TRAINING:
         if tl.max(flagged.to(tl.int32)) != 0:
-            # `dzᵀ (x − pivot)`, then `ŷᵀ (x − pivot)`, in tiles so small that they need no more registers.
+            # `dzᵀ (x − pivot)`, then `ŷᵀ (x − pivot)`.
             # These are loaded again, so that the loop above need not hold them.
             w = tile(conv_weight, line, N, column, K)
             scale, shift = scale_and_shift(table, channel, N)

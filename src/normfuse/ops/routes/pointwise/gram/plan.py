@@ -139,6 +139,7 @@ class GramPlan(PointwisePlan):
 
         k, n = self.k, self.n
         first = tuning.sums_tiles(k, n, 1 + forked + (self._smooth and self.spec.residual), self._smooth)
+        first, centred = tuning.with_centred_tiles(first, self.dtype == torch.float16)
         last = tuning.input_gradient_tiles(k, n, self._masked and not stores_dz)
         splits, block = first.splits(self.rows, cdiv(n, first.n), self.profile.cores), min(first.k, 32)
         return _Backward(
@@ -146,7 +147,7 @@ class GramPlan(PointwisePlan):
                 kernels.sums_kernel, cdiv(n, first.n) * splits, first.warps,
                 splits=splits, PITCH=pitch, FORK_PITCH=fork_pitch,
                 BLOCK_ROWS=first.rows, BLOCK_N=first.n, BLOCK_K=first.k, STAGES=first.stages,
-                CENTRED=tuning.centred_tiles(first),
+                CENTRED=centred,
             ),
             self.launch(kernels.parameters_kernel, n, 4, splits=splits, BLOCK_K=first.k),
             self.launch(
