@@ -16,6 +16,8 @@ class Subject(NamedTuple):
     arguments: Callable[[torch.Tensor], tuple[Any, ...]] = lambda x: (x,)
     mode: str | None = "reduce-overhead"
     """torch.compile's best that runs."""
+    compiles: bool = True
+    """False where torch.compile is left out, because it takes many minutes."""
 
 
 def _torchvision(name: str, **options: Any) -> Callable[[], nn.Module]:
@@ -112,8 +114,8 @@ def _images(batch: int, side: int = 224) -> tuple[int, ...]:
 
 TUNED = {
     "resnet50": Subject(_torchvision("resnet50"), _images(256)),
-    "regnetx_032": Subject(_timm("regnetx_032"), _images(256)),
-    "densenet121": Subject(_torchvision("densenet121"), _images(96)),
+    "regnetx_032": Subject(_timm("regnetx_032"), _images(256), compiles=False),
+    "densenet121": Subject(_torchvision("densenet121"), _images(96), compiles=False),
     "mobilenet_v2": Subject(_torchvision("mobilenet_v2"), _images(192)),
     "efficientnet_b0": Subject(_timm("efficientnet_b0"), _images(192)),
     "convnext_tiny": Subject(_timm("convnext_tiny"), _images(128)),
@@ -137,3 +139,4 @@ HELD_OUT = {
 }
 """No rule was tuned on these."""
 SUBJECTS = TUNED | HELD_OUT
+ROWS = [*SUBJECTS, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))]

@@ -1,6 +1,6 @@
 """Times training steps of whole models: eager and `fuse` as written, and torch.compile at its best.
 
-    python benchmarks/zoo/run.py [MODEL ...] --output results.json
+    python benchmarks/zoo/run.py [MODEL[:DTYPE] ...] --output results.json
 
 Workers compile side by side. While one is timed, the others are stopped. It needs Linux, and for all the models timm,
 torchvision, diffusers, monai, segmentation-models-pytorch and ultralytics.
@@ -21,6 +21,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+DTYPES = ("bfloat16", "float16", "float32")
 
 
 class Machine:
@@ -102,39 +104,47 @@ def measure(machine: Machine, job: dict[str, Any], caches: Path, **settings: str
     return row
 
 
-def run_peer(machine: Machine, options: argparse.Namespace, model: str, peer: str, caches: Path) -> dict[str, Any]:
-    job = {"model": model, "peer": peer, "first_step_only": False}
-    job |= {name: getattr(options, name) for name in ("dtype", "channels_last", "profile")}
-    row = measure(machine, job, caches / f"{model}-{peer}")
+def run_peer(
+    machine: Machine, options: argparse.Namespace, case: tuple[str, str], peer: str, caches: Path
+) -> dict[str, Any]:
+    job = {"model": case[0], "dtype": case[1], "peer": peer, "first_step_only": False}
+    job |= {name: getattr(options, name) for name in ("channels_last", "profile")}
+    caches /= "-".join((*case, peer))
+    row = measure(machine, job, caches)
     if options.first_steps:
-        warm = measure(machine, job | {"first_step_only": True}, caches / f"{model}-{peer}")
+        warm = measure(machine, job | {"first_step_only": True}, caches)
         row[peer]["warm_first_step_s"] = warm[peer].get("first_step_s")
     for name in {"eager", peer} & row.keys():
-        print(model, name, {key: value for key, value in row[name].items() if key != "kernels"}, flush=True)
+        print(*case, name, {key: value for key, value in row[name].items() if key != "kernels"}, flush=True)
     return row
 
 
 def main() -> None:
-    from catalogue import SUBJECTS
+    from catalogue import ROWS, SUBJECTS
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(SUBJECTS)} (default: all)")
+    parser.add_argument("models", nargs="*", metavar="MODEL[:DTYPE]", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="autocast's")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="autocast's, where a model names none")
     parser.add_argument("--peers", nargs="+", choices=["compile", "fuse"], default=["compile", "fuse"])
     parser.add_argument("--jobs", type=int, default=4, help="workers at a time; each may take 15 GiB of the GPU")
     parser.add_argument("--first-steps", action="store_true", help="pin the workers, and time a warm first step too")
     parser.add_argument("--channels-last", action="store_true", help="convert the model by hand before fuse too")
     parser.add_argument("--profile", action="store_true", help="add each kernel's time")
     options = parser.parse_args()
-    if unknown := set(options.models) - SUBJECTS.keys():
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    machine, rows = Machine(options.jobs, options.first_steps), {model: {} for model in options.models or SUBJECTS}
+    rows = {
+        (name, dtype or options.dtype): {} for name, _, dtype in (row.partition(":") for row in options.models or ROWS)
+    }
+    if unknown := [":".join(case) for case in rows if case[0] not in SUBJECTS or case[1] not in DTYPES]:
+        parser.error(f"unknown models or dtypes: {', '.join(unknown)}")
+    machine = Machine(options.jobs, options.first_steps)
     with tempfile.TemporaryDirectory() as caches, ThreadPoolExecutor(options.jobs) as pool:
         try:
-            jobs = [(model, peer) for peer in options.peers for model in rows]
+            jobs = [
+                (case, peer) for peer in options.peers for case in rows if peer == "fuse" or SUBJECTS[case[0]].compiles
+            ]
             for row in pool.map(lambda job: run_peer(machine, options, *job, Path(caches)), jobs):
-                rows[row["model"]] |= row
+                rows[row["model"], row["dtype"]] |= row
                 options.output.write_text(
                     json.dumps({"cores_each": machine.threads, "rows": list(rows.values())}, indent=1)
                 )
