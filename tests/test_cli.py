@@ -187,7 +187,7 @@ def test_a_model_that_fails_in_channels_last_is_compiled_as_written(tmp_path, ca
     source = CLASS_FILE + "Net.forward = lambda self, x: self[1](self[0](x)).view(len(x), -1)"
     assert bench(tmp_path, source=source)[1]["compile"] == ("as written", "reduce-overhead")
     assert set(compiles.calls) == {("inductor", "reduce-overhead", False, False)}
-    assert "gets the model as written, because in channels-last" in capsys.readouterr().out
+    assert "gets the model as written, because the channels-last copy failed" in capsys.readouterr().out
 
 
 def test_a_chart_names_the_variants_of_old_and_new_results(tmp_path, compiles):

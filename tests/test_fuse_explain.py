@@ -34,7 +34,7 @@ def wide(m, x):
             "batch_norm add",
             "not dense and channels-last",
         ),
-        (wide, channels_last, "batch_norm", "not 1x1"),
+        (wide, channels_last, "batch_norm", "nor 1x1"),
         (lambda m, x: m.bn(F.conv_transpose2d(x, m.conv.weight)), channels_last, "batch_norm", "kind of convolution"),
         (lambda m, x: m.bn(y := m.conv(x)) * y, channels_last, "batch_norm", "result is used elsewhere"),
         (lambda m, x: m.bn(x).exp(), channels_last, "batch_norm", "it ends at exp"),
@@ -106,3 +106,9 @@ def test_the_passes_take_time_in_proportion_to_the_graph(in_place):
         return calls[0]
 
     assert calls_for(60) < 7 * calls_for(10)
+
+
+def test_a_depthwise_convolution_that_is_left_out_gets_its_own_reason():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, dilation=2, groups=8), nn.BatchNorm2d(8)).to(DEVICE)
+    [entry] = normfuse.explain(model, channels_last(randn(2, 8, 9, 9))).fused
+    assert "dilated" in entry.reason

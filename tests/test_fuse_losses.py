@@ -1,6 +1,7 @@
 """A large elementwise loss gets Inductor though the `forward` that calls it runs as plain Python."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from fuse_support import Model, two_blocks
 from support import DEVICE, assert_accurate, randn
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import sigmoid_focal_loss
 
@@ -79,6 +81,7 @@ def pair(loss, dtype=torch.float64, **options):
 def assert_same(models, count, penalty=False):
     found, x = [], randn(2, 4, 4, 5, dtype=torch.float64)
     for model in models:
+        random.seed(x.sum().item())
         model.zero_grad()
         out = model(leaf := x.clone().requires_grad_(), torch.tensor(count)).sin().sum()
         if penalty:
@@ -174,6 +177,62 @@ def test_a_loss_may_be_a_module_in_the_models_own_file(uncompiled, calls):
     for _ in range(2):
         assert_same(models, 20)
     assert calls == [False, False]
+
+
+class Target(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.values = values.detach()
+
+    def forward(self, logits):
+        return (logits.sigmoid() - self.values).square().mean()
+
+
+def builds_a_module(logits, targets):
+    return Target(logits * len(targets.nonzero()))(logits)
+
+
+def catches_an_error(logits, targets):
+    try:
+        extra = torch.linalg.cholesky(-logits.t() @ logits).sum()
+    except RuntimeError:
+        extra = 0
+    return focal(logits, targets) + extra
+
+
+def has_a_tangent(logits, targets):
+    first = focal(logits, targets) * len(targets.nonzero())
+    with forward_ad.dual_level():
+        return first + forward_ad.unpack_dual(focal(forward_ad.make_dual(logits, targets), targets)).tangent
+
+
+def samples(logits, targets):
+    return sum(logits[:, index].sigmoid().sum() for index in random.sample(range(4), 2))
+
+
+def shuffles(logits, targets):
+    random.shuffle(order := [0, 1, 2, 3])
+    return logits[:, order[0]].sigmoid().sum() + logits[:, order[1]].tanh().sum()
+
+
+@pytest.mark.parametrize("loss", [builds_a_module, catches_an_error, has_a_tangent, samples, shuffles])
+def test_a_loss_that_is_more_than_arithmetic_does_what_it_does_in_eager(uncompiled, loss):
+    models = pair(loss)
+    for _ in range(4):
+        assert_same(models, 20)
+
+
+def test_layers_that_a_helper_runs_are_no_loss(uncompiled):
+    def run(x, layers):
+        return layers[0](x).sigmoid().square()
+
+    class WithHelper(Detector):
+        def forward(self, x):
+            return run(x * x.max().item(), [self.backbone])
+
+    fused = normfuse.fuse(WithHelper(None).to(DEVICE), inductor=True)
+    fused(randn(2, 4, 4, 5).requires_grad_())
+    assert "backbone 1 2 fused" in " ".join(normfuse.status(fused).split())
 
 
 def test_bad_input_to_a_loss_raises_eagers_error(uncompiled):

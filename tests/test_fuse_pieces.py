@@ -293,6 +293,14 @@ def test_shapes_are_compiled_once_they_recur(compiled):
     assert counts == [2, 2, 2, 2, 2, 4]
 
 
+@each_wiring
+def test_a_piece_is_right_for_batches_of_any_size(compiled, wiring):
+    fused, stock = pair(Model(wiring), torch.float64, inductor=True)
+    for size in (2, 3, 5, 7, 4, 6, 1, 9):
+        x = images(count=size)
+        torch.testing.assert_close(observe(fused, x)[0], observe(stock, x)[0])
+
+
 def test_equal_pieces_are_compiled_once(compiled, traces):
     assert_nothing_shows(nn.Sequential(Model(gated), Model(gated)), images(), inductor=True)
     assert reasons(traces) == [None, None] and len(compiled) == 2

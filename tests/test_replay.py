@@ -365,7 +365,7 @@ def under_other_modes(m, x, y):
         (lambda m, x, y: y[:, [0, 2]], "getitem is not known"),
         (lambda m, x, y: y + x.detach().mul_(1).sum(), "writes to an input"),
         (lambda m, x, y: y * torch.ones(()), None if DEVICE == "cpu" else "one device"),
-        (lambda m, x, y: y[:, ::2], "has gaps"),
+        (lambda m, x, y: y[:, ::2], "not dense in memory"),
     ],
 )
 def test_what_cannot_be_replayed_runs_as_before(replays, ending, reason):

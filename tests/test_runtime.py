@@ -1,7 +1,10 @@
 """Backend choice, device profiles, the plan cache, and the private names that normfuse relies on."""
 
 import dataclasses
+import math
+import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +63,13 @@ def test_a_guard_never_answers_for_another_signature():
 def test_a_gradient_of_zeros_with_no_memory_reaches_no_kernel(operator):
     x = randn(4, 4).requires_grad_()
     assert not torch.autograd.grad(operator(x).sgn().sum(), x)[0].any()
+
+
+def test_check_launches_every_kernel(launches):
+    assert main(["check"]) == 0
+    sources = (path.read_text(encoding="utf-8") for path in Path(normfuse.__file__).parent.glob("ops/**/*.py"))
+    kernels = {name for source in sources for name in re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)}
+    assert kernels == {launch.kernel.__name__ for launch in launches}
 
 
 def test_the_plan_cache_is_bounded():
@@ -136,10 +146,13 @@ def assert_within_limits(launches, name):
     for launch in launches:
         fixed = dict(zip(reversed(launch.kernel.arg_names), reversed(launch.fixed), strict=False))
         fixed |= dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "INT64"), fixed.get("TILING", ())[2:], strict=False))
-        tile = fixed.get("BLOCK") or fixed["BLOCK_ROWS"] * fixed["BLOCK_COLUMNS"]
+        sides = [
+            size for name, size in fixed.items() if name.startswith(("BLOCK_", "TILE", "OUT_")) and "DEPTH" not in name
+        ]
+        tile = max(fixed.get("BLOCK") or math.prod(sides), launch.tile)
         assert launch.options.keys() == {"num_warps"} and launch.options["num_warps"] in profile.warps
         assert not fixed.get("DEPENDENT") and fixed.get("ROUTE") != "shared"
-        assert profile.float64 or not fixed["DOUBLE"]
+        assert profile.float64 or not fixed.get("DOUBLE")
         if name == "mlu":
             assert launch.options["num_warps"] in (1, 4) and launch.programs <= profile.cores
             assert tile <= 8192 and not fixed.get("INT64")
@@ -151,7 +164,7 @@ def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launch
     monkeypatch.setenv("NORMFUSE_PROFILE", name)
     assert main(["check"]) == 0
     assert_within_limits(launches, name)
-    assert len({launch.kernel for launch in launches}) == (14 if name == "mlu" else 17)  # Some exceed its grid.
+    assert len({launch.kernel for launch in launches}) == (17 if name == "mlu" else 22)  # Some exceed its grid.
     assert "leaky_relu 16x16384 float16 kernels" in " ".join(capsys.readouterr().out.split())
 
 

@@ -84,7 +84,7 @@ def compile_kernels() -> None:
     )
 
     def compile_only(launch: Launch, tensors: Any, scalars: Any = ()) -> None:
-        launch.kernel.run(*tensors, *scalars, *launch.fixed, grid=(1,), warmup=True, **launch.options)
+        launch.kernel.run(*launch.grouped(tensors), *scalars, *launch.fixed, grid=(1,), warmup=True, **launch.options)
         compiled.add(launch.kernel.fn)
 
     with (

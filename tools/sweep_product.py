@@ -1,6 +1,7 @@
 """Times the fused products on a GPU, one line of JSON each. `ops/routes/pointwise/tuning.py` comes from this.
 
 `sweep_product.py tiles` times each kernel alone with many tiles, and `sweep_product.py routes` whole routes.
+Tiles that do not fit are timed with fewer stages, or left out.
 """
 
 import contextlib
@@ -10,7 +11,6 @@ from unittest import mock
 
 import torch
 from sweeping import sweep
-from triton.runtime.errors import OutOfResources
 
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
@@ -18,6 +18,7 @@ from normfuse.ops.routes.pointwise import tuning
 from normfuse.ops.routes.pointwise.tuning import Thin, Tiles, covering
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
+from normfuse.runtime.profiles import Unsupported
 
 HALF, FULL = torch.bfloat16, torch.float32
 NARROW = [(802816, 64, 256), (200704, 128, 512), (50176, 256, 1024), (3211264, 16, 96), (200704, 32, 192)]
@@ -113,7 +114,7 @@ def tiles(part, parts):
         for choice in choices:
             with tuned(route, **{rule: lambda *_, choice=choice, **__: choice}):
                 step = only(kernels, made[1])
-            with contextlib.suppress(OutOfResources):
+            with contextlib.suppress(Unsupported):
                 step()
                 yield {"case": str(case), "kernel": kernels[0], "choice": choice}, step
 

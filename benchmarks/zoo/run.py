@@ -81,10 +81,10 @@ def _signal(processes: Any, number: int) -> None:
             os.killpg(process.pid, number)
 
 
-def measure(machine: Machine, job: dict[str, Any], caches: Path, **settings: str) -> dict[str, Any]:
+def measure(machine: Machine, job: dict[str, Any], caches: Path) -> dict[str, Any]:
     """What one worker found, for each of its peers."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(machine.threads)}
-    environment |= {"TORCHINDUCTOR_CACHE_DIR": str(caches), "TRITON_CACHE_DIR": str(caches / "triton")} | settings
+    environment |= {"TORCHINDUCTOR_CACHE_DIR": str(caches), "TRITON_CACHE_DIR": str(caches / "triton")}
     row: dict[str, Any] = {"model": job["model"], "dtype": job["dtype"], job["peer"]: {}}
     with tempfile.TemporaryFile("w+") as log, machine.worker(job, environment, log) as process:
         for message in map(json.loads, process.stdout):
@@ -125,7 +125,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL[:DTYPE]", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="autocast's, where a model names none")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="bfloat16", help="the autocast dtype, where a model names none"
+    )
     parser.add_argument("--peers", nargs="+", choices=["compile", "fuse"], default=["compile", "fuse"])
     parser.add_argument("--jobs", type=int, default=4, help="workers at a time; each may take 15 GiB of the GPU")
     parser.add_argument("--first-steps", action="store_true", help="pin the workers, and time a warm first step too")

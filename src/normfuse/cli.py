@@ -54,10 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     for flag, layout, effect in (("--channels-last", CHANNELS_LAST, "every"), ("--contiguous", AS_WRITTEN, "no")):
         text = f"convert the model and its inputs to channels-last for {effect} peer"
         layouts.add_argument(flag, dest="layout", action="store_const", const=layout, help=text)
-    model.add_argument("--dtype", choices=_DTYPES, help="autocast's (bfloat16 on a GPU)")
+    model.add_argument("--dtype", choices=_DTYPES, help="the autocast dtype (bfloat16 on a GPU)")
     model.add_argument("--eval", action="store_true", help="time inference instead")
     model.add_argument("--backend", action="store_true", help='also time torch.compile(backend="normfuse")')
-    model.add_argument("--mode", choices=_MODES, help="torch.compile's (reduce-overhead, or default if that fails)")
+    model.add_argument(
+        "--mode", choices=_MODES, help="the torch.compile mode (reduce-overhead, or default if that fails)"
+    )
     model.set_defaults(run=_bench_model)
 
     drawing = targets.add_parser("chart", help="draw results of bench model")
@@ -68,15 +70,21 @@ def _parser() -> argparse.ArgumentParser:
         target.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
         target.add_argument("--json", type=Path, metavar="PATH", help="also write the results, device and versions")
 
-    explain = commands.add_parser("explain", help="what fuse does with each batch norm of a model")
+    explain = commands.add_parser("explain", help="what fuse does with each norm of a model")
     explain.add_argument("--eval", action="store_true", help="for inference: in evaluation mode, without gradients")
-    explain.add_argument("--dtype", choices=_DTYPES, default="float32", help="autocast's (float32: no autocast)")
-    explain.add_argument("--contiguous", action="store_true", help="not channels-last")
+    explain.add_argument(
+        "--dtype", choices=_DTYPES, default="float32", help="the autocast dtype (float32: no autocast)"
+    )
+    explain.add_argument(
+        "--contiguous", action="store_true", help="keep the model as written, and not in channels-last"
+    )
     explain.set_defaults(run=_explain)
     batches = "256 on a GPU, else 4; for detection, segmentation and video 8, else 2"
     for command, default in ((model, batches), (explain, "2")):
         command.add_argument("name", metavar="NAME", help=_NAME_HELP)
-        command.add_argument("--batch", type=_positive, help=f"unless get_inputs sets the shapes ({default})")
+        command.add_argument(
+            "--batch", type=_positive, help=f"the batch size, unless get_inputs sets the shapes ({default})"
+        )
         command.add_argument("--size", type=_positive, help=_SIZE_HELP)
 
     check = commands.add_parser("check", help="test every operator against float64 on this device")

@@ -20,6 +20,7 @@ from normfuse.bench.loading import Workload
 from normfuse.bench.variants import AS_WRITTEN, BEST_MODES, CHANNELS_LAST, Variant
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.modules import is_batch_norm
+from normfuse.runtime.python import first_line
 
 _CHECK_BATCH, _LARGE_CHECK_BATCH = 8, 4
 """The second is for the large inputs of detection, segmentation and video."""
@@ -186,12 +187,10 @@ def _start_compiled(name: str, layout: str, workload: Workload, settings: Settin
     try:
         return start(best)
     except Exception as error:  # CUDA graphs fail in many ways. Any other fault comes again, and is raised then.
-        notes.append(f"{name}: in the {fallback} mode, because {best} raised {type(error).__name__}: {_line(error)}")
+        notes.append(
+            f"{name}: in the {fallback} mode, because {best} raised {type(error).__name__}: {first_line(error)}"
+        )
     return start(fallback)
-
-
-def _line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _best_layout(workload: Workload, settings: Settings, notes: list[str]) -> tuple[str, Workload]:
@@ -203,7 +202,9 @@ def _best_layout(workload: Workload, settings: Settings, notes: list[str]) -> tu
     try:
         _new_step("eager", None, converted, settings)()
     except BenchError as error:
-        notes.append(f"torch.compile gets the model as written, because in channels-last and {_line(error)}")
+        notes.append(
+            f"torch.compile gets the model as written, because the channels-last copy failed: {first_line(error)}"
+        )
         return AS_WRITTEN, workload
     return CHANNELS_LAST, converted
 

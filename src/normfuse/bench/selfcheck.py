@@ -14,7 +14,11 @@ import normfuse
 from normfuse.bench import accuracy
 from normfuse.bench.cases import OPERATORS, Case
 from normfuse.ops import activations
-from normfuse.ops.neighbours import broadcast
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
+from normfuse.ops.layout import convert, weights
+from normfuse.ops.layout.weights.plan import Form
+from normfuse.ops.neighbours import broadcast, stem
 from normfuse.ops.routes.pointwise import tuning
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
@@ -79,6 +83,38 @@ def _excited(x: Tensor) -> Tensor:
     return broadcast.scale(x, mean, False)
 
 
+def _depthwise(x: Tensor, weight: Tensor) -> Tensor:
+    return normfuse.conv_batch_norm(x, weight, None, None, None, training=True, padding=1, groups=len(weight))
+
+
+def _stock_depthwise(x: Tensor, weight: Tensor) -> Tensor:
+    return F.batch_norm(F.conv2d(x, weight, padding=1, groups=len(weight)), None, None, training=True)
+
+
+def _pooled_globally(x: Tensor) -> Tensor:
+    return dispatch.run(ChainSpec(Norm("batch", True), pool=GLOBAL_POOL), Operands(x, eps=1e-5))
+
+
+def _stock_pooled_globally(x: Tensor) -> Tensor:
+    return F.adaptive_max_pool2d(F.batch_norm(x, None, None, training=True), 1)
+
+
+def _prepared(weight: Tensor) -> Tensor:
+    return weights.attach(weights.prepare(((Form(weight.dtype, True),),), weight), 0, weight)[0]
+
+
+def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
+    """Of the kernels that only `fuse` calls."""
+    images = Case("", (3, 24, 9, 9), torch.float32, channels_last=True).random(device).requires_grad_()
+    yield "squeeze and excite", _excited, lambda x: x * x.mean((2, 3), keepdim=True), [images]
+    yield "bn+global max-pool", _pooled_globally, _stock_pooled_globally, [images]
+    yield "layout of activations", lambda x: convert.convert(x, False), Tensor.contiguous, [images]
+    yield "layout of weights", _prepared, Tensor.clone, [images.detach().contiguous().requires_grad_()]
+    windows = stem.Windows(3, 1, 5, 5, 32)
+    both = (lambda x, gather=gather: gather(x, windows, x.dtype) for gather in (stem.gather, stem.reference))
+    yield "patches of a stem", *both, [images.detach()[:, :3]]  # type: ignore[misc]
+
+
 @contextlib.contextmanager
 def _routed(route: str) -> Iterator[None]:
     """Sends products down one route, which would otherwise take tensors too large for a quick check."""
@@ -106,8 +142,11 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
         name = f"linear+bn, {route}, {str(dtype).removeprefix('torch.')}"
         with _routed(route):
             yield name, _linear, _stock_linear, linear.inputs(case, device)
-    images = Case("", (3, 24, 9, 9), torch.float32, channels_last=True).random(device).requires_grad_()
-    yield "squeeze and excite", _excited, lambda x: x * x.mean((2, 3), keepdim=True), [images]
+    for dtype in (torch.float32, torch.bfloat16):
+        cases = Case("", (3, 24, 9, 9), dtype, channels_last=True), Case("", (24, 1, 3, 3), dtype)
+        name, inputs = f"depthwise+bn, {str(dtype).removeprefix('torch.')}", [case.random(device) for case in cases]
+        yield name, _depthwise, _stock_depthwise, [tensor.requires_grad_() for tensor in inputs]
+    yield from _trials_for_fuse(device)
     data = torch.randn(4, 300, device=device)
     yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]
 

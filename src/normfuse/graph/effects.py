@@ -56,6 +56,10 @@ _INPLACE_POSITIONS: dict[Any, int] = {
 }
 
 
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+
+
 def is_call(node: Node) -> bool:
     return node.op in ("call_function", "call_method")
 

@@ -20,10 +20,8 @@ def status(model: nn.Module) -> Status:
     if rows:
         text = "\n".join(table([("region", "calls", "latest call"), *rows]))
     elif len(found) > 1:
-        text = "Neither the model nor a part with a batch norm has been called, outside torch.compile and transforms."
+        text = "Neither the model nor a part with a norm has been called, outside torch.compile and transforms."
     else:
-        text = (
-            "The model has not been called, and no part of it has a batch norm." if found else "The model is not fused."
-        )
+        text = "The model has not been called, and no part of it has a norm." if found else "The model is not fused."
     print(text)
     return Status(text)

@@ -11,6 +11,7 @@ import torch
 from normfuse.runtime import profiles
 from normfuse.runtime.compat.modes import is_fake, recording_for_compiler, transformed
 from normfuse.runtime.profiles import Profile, Unsupported
+from normfuse.runtime.python import first_line
 
 BACKENDS = ("auto", "triton", "torch")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -41,6 +42,11 @@ def backend() -> str:
     if name not in BACKENDS:
         raise ValueError(f"NORMFUSE_BACKEND is {name!r}, but must be one of {', '.join(BACKENDS)}")
     return name
+
+
+def is_deterministic() -> bool:
+    """Whether the user wants the same bits in every run, so that no timing may decide anything."""
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
 
 
 def replays() -> bool:
@@ -138,14 +144,13 @@ def _start_triton() -> bool:
 
 
 @functools.cache
-def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, int] = (3, 6)) -> str | None:
+def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, int]) -> str | None:
     try:
         from normfuse.runtime.compat import triton as triton_compat
 
         triton_compat.prove_working(device, interpreted, oldest)
     except Exception as error:  # A missing package, C compiler, header or driver each raises its own type.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"Triton does not work here ({type(error).__name__}: {first_line})"
+        return f"Triton does not work here ({type(error).__name__}: {first_line(error)})"
     return None
 
 

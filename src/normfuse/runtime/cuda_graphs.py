@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import time
@@ -14,6 +13,7 @@ import torch
 
 from normfuse.runtime.compat.cuda import begin_pool, cuda_accessors, end_pool, holding_device_synchronization
 from normfuse.runtime.cuda_driver import Graph, begin_graph
+from normfuse.runtime.python import without_collections
 
 MEMORY_SHARE = 0.25
 """Of the device's memory, all graphs together hold at most this."""
@@ -171,7 +171,7 @@ class Recorder:
         """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
         _parked.clear()
         capture = Capture(functools.partial(begin_graph, self.device, torch.cuda.graph_pool_handle()))
-        with _without_collection(), holding_device_synchronization(), self.on_capture_stream():
+        with without_collections(), holding_device_synchronization(), self.on_capture_stream():
             torch.cuda.empty_cache()  # The graphs' pool takes the place of the memory that ordinary steps left cached.
             before = torch.cuda.memory_reserved(self.device)
             with capture.running(self):
@@ -180,17 +180,6 @@ class Recorder:
         capture.before_release = lambda: self._stream.wait_stream(torch.cuda.default_stream(self.device))
         capture.nbytes = torch.cuda.memory_reserved(self.device) - before
         self._live.add(capture)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
 
 
 def _multiply(device: torch.device) -> None:

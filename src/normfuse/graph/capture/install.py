@@ -106,7 +106,7 @@ def fused_meanwhile(model: nn.Module, new_region: Callable[[], Region]) -> Itera
 
 
 def _cover(model: nn.Module, new_region: Callable[[], Region]) -> None:
-    """Gives an entry to each part that holds a norm, and that can be called."""
+    """Gives an entry to each part that holds a norm or three convolutions, and that can be called."""
     for module in holders(model):
         if has_forward(module) and not is_fused(module):
             _Entry(module, new_region())

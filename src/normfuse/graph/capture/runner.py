@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import inspect
 import itertools
 import operator
@@ -10,7 +9,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse.graph import passes
-from normfuse.graph.capture.losses import Losses
+from normfuse.graph.capture.losses import Losses, is_only_arithmetic, must_run_as_written
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.capture.precompile import precompiler
 from normfuse.graph.fusion import fusions, is_fused
@@ -29,6 +28,7 @@ from normfuse.ops.chain.modules import capturable_forward
 from normfuse.runtime import cuda_graphs, launch, progress
 from normfuse.runtime.compat import dynamo
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.python import without_collections
 
 RECOMPILES_IN_A_ROW = 10
 _serial_numbers = itertools.count()
@@ -37,18 +37,6 @@ _lock = threading.Lock()
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes so many objects that the garbage collector would take a sixth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Methods:
@@ -116,12 +104,12 @@ class _Loss:
 
     def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
         self._runner, self._original = runner, GraphModule(module, copy.deepcopy(module.graph)).forward
-        graphs = passes.rewrite(module, inductor=inductor)
+        graphs = passes.rewrite(module, inductor=inductor) if is_only_arithmetic(module.graph) else []
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators, self._run = len(self.pieces), module.forward
 
     def __call__(self, *arguments: Any) -> Any:
-        if has_saved_tensor_hooks():  # A checkpoint inside the region recomputes where nothing is captured.
+        if must_run_as_written():
             return self._original(*arguments)
         if runner := self._runner():
             runner.latest.losses.append(self)
@@ -242,7 +230,9 @@ class Runner:
             return dynamo.PLAIN
         by_methods = bool(call.broken) or call.training in self.closed
         is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
-        call.operators, call.is_in_loss = 0, by_methods and not is_first and owner is not model
+        # Replicas share `latest`, so one thread could take another's frame for its own.
+        is_alone = threading.current_thread() is threading.main_thread()
+        call.operators, call.is_in_loss = 0, by_methods and not is_first and owner is not model and is_alone
         if call.is_in_loss and self._losses and not self._gave_up:
             how = self._losses.how_to_trace(place, variables, searches=bool(call.broken) and torch.is_grad_enabled())
             return dynamo.PASS if is_broken and how is dynamo.PLAIN else how
@@ -260,7 +250,8 @@ class Runner:
         if call.progress is None and call.model is not None:
             call.progress = contextlib.ExitStack()
             call.progress.enter_context(progress.compiling())
-            call.progress.enter_context(_without_collections())
+            # Tracing makes so many objects that the collector would take a sixth of its time.
+            call.progress.enter_context(without_collections())
         self._methods.add(model)
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 

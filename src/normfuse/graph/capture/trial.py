@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from normfuse.graph.replay.clock import is_cpu_bound, may_use_clock
+from normfuse.graph.replay.clock import is_cpu_bound
 from normfuse.runtime import backend
 
 PATIENCE = 6
@@ -43,7 +43,7 @@ class Trial:
             return None
         if not self._blocks:
             worth_it = is_cpu_bound(self._samples) and self._recorder.has_memory_to_spare()
-            if not (worth_it and may_use_clock() and backend.backend() == "auto"):
+            if not (worth_it and not backend.is_deterministic() and backend.backend() == "auto"):
                 return self._decide(None)
             self._start, self._blocks = self._calls, [self._recorder.stopwatch()]
         elif self._calls == self._start + BLOCK * len(self._blocks):

@@ -38,7 +38,7 @@ def absorb(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
     spec, t, adds = fusion.spec, fusion.operands, node.target in ADDS
     found = broadcast_operand(node, fusion.node)
     if found is None or spec.residual or spec.activation or spec.shortcut or spec.norm.synchronized:
-        return f"it ends at {effects.name(node)}, which is not by one number a sample or channel, right after the norm"
+        return f"it ends at {effects.name(node)}, which is no per-sample or per-channel factor right after the norm"
     value, by_sample, by_channel = found
     drops = by_sample and not (spec.norm.by_sample or by_channel or adds or example_value(value).requires_grad)
     folds = spec.norm.by_sample or not (by_sample or (adds and spec.drops) or spec.norm.kind == "frozen_batch")

@@ -12,10 +12,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.fusion import Fusion, fusion_at, unpacked
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS, argument
+from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.reach import Reach, outputs_reached
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.neighbours import join

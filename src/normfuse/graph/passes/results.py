@@ -22,7 +22,7 @@ def narrow_results(graph: Graph) -> None:
     hazards = Hazards(graph)
     for fusion in fusions(graph):
         dtype, casting = _casting_users(fusion, hazards)
-        if dtype and len(casting) == len(_readers(fusion.node)):
+        if dtype and len(casting) == len(precision.readers(fusion.node)):
             fusion.update(fusion.spec._replace(dtype=dtype_name(dtype)))
             _hand_over(fusion.node, fusion.node, dtype, casting)
 
@@ -41,15 +41,11 @@ def fork_in_half(graph: Graph) -> None:
             _hand_over(node, second, dtype, casting)
 
 
-def _readers(node: Node) -> list[Node]:
-    return [user for user in node.users if user.target != "size"]
-
-
 def _casting_users(fusion: Fusion, hazards: Hazards) -> tuple[Any, list[Node]]:
     node = fusion.node
     if example_value(node).dtype != torch.float32 or fusion.spec.conv or fusion.spec.shortcut:
         return None, []
-    casts = {user: _cast(user, node, node, hazards) for user in _readers(node)}
+    casts = {user: _cast(user, node, node, hazards) for user in precision.readers(node)}
     dtypes, casting = set(casts.values()) - {None}, [user for user, dtype in casts.items() if dtype]
     return (dtypes.pop(), casting) if len(dtypes) == 1 and precision.may_share_cast(node) else (None, [])
 
@@ -60,7 +56,7 @@ def _cast(user: Node, value: Node, result: Node, hazards: Hazards) -> torch.dtyp
         return None
     dtype = example_value(user).dtype
     if user.target in _VIEWS and user.args[0] is value and dtype == torch.float32 and precision.may_share_cast(user):
-        dtypes = {_cast(later, user, result, hazards) for later in _readers(user)}
+        dtypes = {_cast(later, user, result, hazards) for later in precision.readers(user)}
         return dtypes.pop() if len(dtypes) == 1 else None
     if user.target is convert or (_is_plain_cast(user) and all(map(effects.is_fresh, user.users))):
         return dtype if dtype.itemsize == 2 else None
@@ -81,7 +77,7 @@ def _hand_over(old: Node, new: Node, dtype: torch.dtype, users: list[Node]) -> N
             user.replace_all_uses_with(new)
             user.graph.erase_node(user)
         elif user.target in _VIEWS:
-            _hand_over(user, user, dtype, _readers(user))
+            _hand_over(user, user, dtype, precision.readers(user))
 
 
 def keep_channels_last(graph: Graph) -> None:

@@ -10,10 +10,10 @@ from torch.fx import Graph, Node
 
 from normfuse.graph import effects
 from normfuse.graph.hazards import Hazards
+from normfuse.graph.passes.layout.examples import is_floating
 from normfuse.graph.passes.matching import arguments_of, either_way
 from normfuse.ops import leaky_relu, normalize, soft_margin
-from normfuse.runtime.backend import FLOATS
-from normfuse.runtime.compat.fx import example_value, is_plain, module_path
+from normfuse.runtime.compat.fx import example_value, module_path
 
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch references.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
@@ -54,13 +54,13 @@ def _match(node: Node, hazards: Hazards) -> Match | None:
     if node.target is normalize.blend_normalize:
         return Match(node.target, node.args, [node], ("normalize",) if node.args[1] is None else ("blend", "normalize"))
     for v, dim, eps, clamp, nodes in _normalizations(node):
-        if not (_is_real(v) and type(dim) is int and type(eps) in (int, float) and example_value(v).dim()):
+        if not (is_floating(v) and type(dim) is int and type(eps) in (int, float) and example_value(v).dim()):
             continue
         rest = (dim, eps, clamp, example_value(node).dtype)
         for a, b, gate, more in _blends(v):
             if (
-                _is_real(a)
-                and _is_real(b)
+                is_floating(a)
+                and is_floating(b)
                 and _is_gate(gate, a)
                 and _can_replace([*nodes, *more], (a, b, gate), hazards)
             ):
@@ -75,17 +75,13 @@ def _soft_margin(
 ) -> Match | None:
     if (size_average, reduce) != (None, None) or reduction not in soft_margin.REDUCTIONS:
         return None
-    if not (_is_real(input) and _is_real(target)) or not effects.same_shape(input, target):
+    if not (is_floating(input) and is_floating(target)) or not effects.same_shape(input, target):
         return None
     return Match(soft_margin.loss, (input, target, reduction), [node], ("soft_margin_loss",))
 
 
-def _is_real(value: Any) -> bool:
-    return effects.is_tensor(value) and is_plain(example_value(value)) and example_value(value).dtype in FLOATS
-
-
 def _is_gate(gate: Any, a: Node) -> bool:
-    return type(gate) in (int, float) or (_is_real(gate) and example_value(gate).device == example_value(a).device)
+    return type(gate) in (int, float) or (is_floating(gate) and example_value(gate).device == example_value(a).device)
 
 
 def _normalizations(node: Node) -> Iterator[tuple[Any, Any, Any, bool, list[Node]]]:

@@ -9,9 +9,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import argument
 from normfuse.graph.passes.matching import arguments_of, either_way
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.modes import TorchDispatchMode, is_mutating
-from normfuse.runtime.compat.tensors import borrow
+from normfuse.runtime.compat.tensors import borrow, tree_leaves, tree_map_only
 
 
 class DrawsOutsideGraphs(TorchDispatchMode):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.fusion import fusion_at, is_fused
 from normfuse.runtime.compat.fx import MODE_SWITCHES, example_value, is_buffer, is_plain, is_wrapped_number
 from normfuse.runtime.compat.modes import depends_on_data
@@ -97,7 +98,7 @@ def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> s
             inside = _with_checkpointed(node.meta["recomputes"])
             if node.kwargs.get("use_reentrant", True) or any(map(_draws, inside)):
                 return "it has a checkpoint that is reentrant, or that draws random numbers"
-        elif not _is_safe(node):
+        elif not is_safe(node):
             return f"{effects.name(node)} is not known to be safe in a CUDA graph"
     if any(
         node.op in ("get_attr", "call_module") and not all("recomputes" in u.meta for u in node.users)
@@ -125,11 +126,7 @@ def _is_plain(example: torch.Tensor) -> bool:
     return is_plain(example) and not example.is_complex() and not depends_on_data(example)
 
 
-def _argument(node: Node, position: int, name: str) -> Any:
-    return node.args[position] if len(node.args) > position else node.kwargs.get(name)
-
-
-def _is_safe(node: Node) -> bool:
+def is_safe(node: Node) -> bool:
     if {"out", "generator"} & node.kwargs.keys():
         return False
     if not any(map(effects.is_tensor, node.all_input_nodes)) and isinstance(
@@ -137,11 +134,11 @@ def _is_safe(node: Node) -> bool:
     ):
         return True
     if node.target is F.cross_entropy:  # With class weights, label smoothing selects by a mask.
-        return not (_argument(node, 2, "weight") and _argument(node, 7, "label_smoothing"))
+        return not (argument(node, 2, "weight") and argument(node, 7, "label_smoothing"))
     if node.target is F.embedding:  # `max_norm` writes to the table, and `sparse` makes gradients of varying size.
-        return not (_argument(node, 3, "max_norm") or _argument(node, 6, "sparse"))
+        return not (argument(node, 3, "max_norm") or argument(node, 6, "sparse"))
     if node.target is F.scaled_dot_product_attention:  # Its dropout passes a seed to backward through the host.
-        return not _argument(node, 4, "dropout_p")
+        return not argument(node, 4, "dropout_p")
     if node.target is operator.getitem:  # An index that is a list comes from the host.
         indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in indices)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from normfuse.graph.replay import call
-from normfuse.graph.replay.clock import is_cpu_bound, may_use_clock
+from normfuse.graph.replay.clock import is_cpu_bound
 from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.recording import Declined, Recording, is_distributed, modes
 from normfuse.runtime import backend, cuda_graphs
@@ -22,6 +22,7 @@ from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, has_tensor_
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import tensor_guard
 from normfuse.runtime.plans import signature
+from normfuse.runtime.python import first_line
 
 ORDINARY_CALLS = 3
 """Calls of one kind that run before the next is recorded. Each recorded kind adds one, lest new kinds cost too much."""
@@ -235,7 +236,7 @@ class _Replayer:
         except torch.OutOfMemoryError:
             return kind.postpone("memory ran out while it was recorded", costly=True)
         except RuntimeError as error:
-            kind.reason = self._obstacle = "recording it failed: " + str(error).strip().partition("\n")[0]
+            kind.reason = self._obstacle = "recording it failed: " + first_line(error)
             return warnings.warn(f"normfuse: a graph is not replayed, because {kind.reason}", RuntimeWarning, 2)
         if recording.capture.nbytes > room:
             return kind.postpone("it would hold too much memory", costly=True)
@@ -253,7 +254,7 @@ class _Replayer:
         if samples[-1].kept_bytes > room:
             return "it would hold too much memory"
         seconds = min(sample.stopwatch.cpu_seconds for sample in samples)
-        if not may_use_clock():  # A replay may add gradients up in another order.
+        if backend.is_deterministic():  # A replay may add gradients up in another order.
             seconds = self._traits.size * NOMINAL_SECONDS
         elif not is_cpu_bound([sample.stopwatch for sample in samples]):
             return GPU_BOUND

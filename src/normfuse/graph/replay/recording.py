@@ -47,7 +47,7 @@ class Recording:
         if any(arguments[index].is_inference() for index in traits.state):
             raise Declined("a parameter or a buffer was made in inference mode")
         if not all(is_dense(arguments[index]) for index in traits.inputs):
-            raise Declined("an input has gaps")
+            raise Declined("an input is not dense in memory")
         self.recorder, self.traits, self.reached = recorder, traits, reached
         self.lock = threading.Lock()
         """Held by the call that uses the recording's memory."""
@@ -104,7 +104,7 @@ class Recording:
         if len({id(out.untyped_storage()) for out in outputs} - given) < len(outputs):
             raise Declined("an output is a view of an input or of another output")
         if not all(map(is_dense, outputs)):
-            raise Declined("an output has gaps")
+            raise Declined("an output is not dense in memory")
 
     def _read_autograd_graph(self) -> tuple[dict[int, list[int]], list[int]]:
         """For each output that needs a gradient, the other outputs that it was computed from; and all the leaves."""

@@ -83,7 +83,7 @@ ACTIVATIONS = {
 SPELLINGS = {target for row in ACTIVATIONS.values() for target in row.spellings}
 PRELU = "prelu"
 """Its slopes are a tensor with a gradient. Only `fuse` makes such chains."""
-_PRELU_ROW = Activation(lambda z, slopes: F.prelu(z, slopes.to(z.dtype)), {}, kinks=(0,))
+_PRELU_ROW = Activation(lambda z, slopes: F.prelu(z, slopes.to(z.dtype)), {})
 
 
 def _row(name: str) -> Activation:

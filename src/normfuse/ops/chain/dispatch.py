@@ -8,7 +8,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from normfuse.ops.chain import checks, function, reference, stages
-from normfuse.ops.chain.plan import Declined, Plan, Request
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
 from normfuse.ops.chain.residual_unit import UnitOp, unit_reference
 from normfuse.ops.chain.spec import ChainSpec, Operands, from_literal, literal
@@ -24,6 +24,7 @@ Decision = Plan | Declined
 
 _decisions: GuardedPlans[Decision] = GuardedPlans()
 _NO_ROUTE = Declined(None)
+_OTHER = Declined(OTHER_CONVOLUTION)
 
 
 class ChainOp:
@@ -75,7 +76,7 @@ class ChainOp:
         if counter is not None and (counter.device, counter.dtype, counter.numel()) != (t.x.device, torch.int64, 1):
             return Declined("the batch counter is not one int64 on the input's device")
         if traced and not all(buffer is None or buffer.stride() == (1,) for buffer in (t.running_mean, t.running_var)):
-            return Declined("the running statistics have gaps")
+            return Declined("the running statistics are not dense in memory")
         return self.plan(t, traced)
 
     def plan(self, t: Operands, traced: bool) -> Decision:
@@ -99,7 +100,8 @@ class ChainOp:
         request = Request(self.spec, t, profile, differentiable, self.spec.conv and autocast_dtype(t.x), traced)  # type: ignore[arg-type]
         choices = [route.choose(request) for route in self._routes]
         offered: list[Decision] = [choice for choice in choices if isinstance(choice, Plan)]
-        return next(iter(offered or [choice for choice in choices if choice != _NO_ROUTE]), _NO_ROUTE)
+        reasons = sorted((choice for choice in choices if choice != _NO_ROUTE), key=lambda choice: choice == _OTHER)
+        return next(iter(offered or reasons), _NO_ROUTE)
 
 
 def _routes_for(spec: ChainSpec, stage: str) -> list[type[Plan]]:
@@ -109,7 +111,8 @@ def _routes_for(spec: ChainSpec, stage: str) -> list[type[Plan]]:
 def why_conv_is_left_out(spec: ChainSpec, x: Any, weight: Any, y: Any, differentiable: bool) -> str | None:
     """Why no route would take a convolution with these example values, whatever else a call brings."""
     reasons = [route.why_never(spec, x, weight, y, differentiable) for route in _routes_for(spec, "conv")]
-    return next(iter(reasons), "no route takes a convolution before this norm") if all(reasons) else None
+    default = "no route takes a convolution before this norm"
+    return min(reasons, key=lambda reason: reason == OTHER_CONVOLUTION, default=default) if all(reasons) else None
 
 
 def new_op(spec: ChainSpec, make: Callable[[ChainSpec], Any], kind: Callable[..., ChainOp] = ChainOp) -> Any:

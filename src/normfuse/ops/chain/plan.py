@@ -26,6 +26,10 @@ class Request(NamedTuple):
     """Whether it is planned for torch.compile, so that sizes may be symbolic."""
 
 
+OTHER_CONVOLUTION = "the convolution is neither depthwise nor 1x1, unpadded and ungrouped"
+"""What a route says of another route's convolution. Any other reason tells more."""
+
+
 class Declined(NamedTuple):
     """PyTorch runs the chain's outermost stage. The reason is None for a stage that is never a kernel's."""
 

@@ -14,6 +14,7 @@ from normfuse.ops.pieces.rows import Unsuitable
 from normfuse.runtime import backend, cuda_graphs, progress
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.plans import PlanCache, signature
+from normfuse.runtime.python import first_line
 
 MOST_PLANS = 6
 """For one piece in a graph. Each is for fixed shapes and modes."""
@@ -61,7 +62,7 @@ class Piece:
         return self._body(*arguments) if isinstance(plan, str) else plan(arguments)
 
     def _find(self, arguments: tuple) -> Plan | str:
-        if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+        if backend.is_deterministic():
             return "Inductor chooses kernels by timing, so its bits may differ from run to run"
         kind = next(value for value in arguments if isinstance(value, Tensor)).device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -125,8 +126,7 @@ def _are_plain(arguments: tuple) -> bool:
 
 
 def _report(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0]
-    _failures.append(f"Inductor failed with {type(error).__name__}: {line}")
+    _failures.append(f"Inductor failed with {type(error).__name__}: {first_line(error)}")
     if len(_failures) == 1:
         warnings.warn(f"normfuse: some operators run in eager, because {_failures[0]}", RuntimeWarning, 2)
     return _failures[-1]

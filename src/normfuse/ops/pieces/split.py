@@ -61,11 +61,14 @@ class Split:
         if rows is None:
             graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
         else:
-            examples = body(*rows.examples)
+            traced: Any = make_fx(lambda tensors: body(*tensors), tracing_mode="symbolic")(rows.examples)
+            examples = [node.meta["val"] for node in traced.graph.output_node().args[0]]
             grads: Any = [torch.empty_like(examples[root]) for root in self.roots]
             graph = _joint_graph(body, rows.examples, self.roots, grads, "symbolic")
             if [tuple(map(symbols.as_integer, out.stride())) for out in examples] != self.strides:
                 raise Unsuitable("its strides depend on its rows")
+            if symbols.as_integer(rows.leading()[0]) is not None:
+                raise Unsuitable("an operator in it needs a fixed number of rows")
         placeholders = list(graph.find_nodes(op="placeholder"))
         self._rows, self._leading = rows, [rows.take_as_argument(graph)] if rows else []
         results: Any = graph.output_node().args[0]
@@ -85,9 +88,9 @@ class Split:
                 raise Unsuitable("its backward pass would need a tensor that may be overwritten by then")
             extras = [node for node in saved if node not in inputs and node not in outs]
             self.saved = [(*inputs, *outs, *extras).index(node) for node in saved]
-            self._split_backward(graph, saved, grads, found, [node.meta["val"] for node in inputs])
+            self._split_backward(saved, grads, found, [node.meta["val"] for node in inputs])
         results = [*zip(outs, self.strides, strict=True), *((node, _dense(node.meta["val"])) for node in extras)]
-        self.forward = self._part(graph, inputs, results)
+        self.forward = self._part(inputs, results)
         if self.roots:
             forms = [*((node, tensor.stride()) for node, tensor in zip(inputs, tensors, strict=True)), *results]
             read = [*self.saved, *(len(inputs) + root for root in self.roots)]
@@ -97,9 +100,7 @@ class Split:
         shape, dtype, device = self._forms[output]
         return torch.empty_strided(shape, self.strides[output], dtype=dtype, device=device).zero_()
 
-    def _split_backward(
-        self, graph: Graph, saved: list[Node], grads: list[Node], found: list[Any], tensors: list[Tensor]
-    ) -> None:
+    def _split_backward(self, saved: list[Node], grads: list[Node], found: list[Any], tensors: list[Tensor]) -> None:
         results: dict[tuple[Node, Any], int] = {}
         self.gradients = []
         for node, tensor in zip(found, tensors, strict=True):
@@ -109,14 +110,14 @@ class Split:
             sources = _ancestors([] if node is None else [node])
             self.gradients.append((place, frozenset(r for r, g in zip(self.roots, grads, strict=True) if g in sources)))
         self.passed_through = {place for (node, _), place in results.items() if _base(node) in grads}
-        self.backward = self._part(graph, saved + grads, results)
-        self.reference = self._part(graph, saved + grads, [(node, None) for node, _ in results])
+        self.backward = self._part(saved + grads, results)
+        self.reference = self._part(saved + grads, [(node, None) for node, _ in results])
         for node in self.reference.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         self.reference.recompile()
 
-    def _part(self, graph: Graph, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:
+    def _part(self, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:
         """`results` has nodes, each with the strides that it must have, or None."""
         part, results = Graph(), list(results)
         copies = {node: part.placeholder(f"input_{index}") for index, node in enumerate(self._leading + inputs)}

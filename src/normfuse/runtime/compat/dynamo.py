@@ -19,11 +19,13 @@ from torch._dynamo import config, exc, optimize, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.variables.misc import RandomVariable
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.node import map_aggregate
 
 from normfuse.runtime import tracing
 from normfuse.runtime.compat import modes
+from normfuse.runtime.python import first_line
 
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # A hook added later must be noticed.
@@ -87,7 +89,7 @@ def is_dynamos(error: Exception) -> bool:
 def summary(error: Exception) -> str:
     stack = getattr(error, "real_stack", None)
     place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
-    return "it does not trace in one piece (" + str(error).strip().partition("\n")[0] + place + ")"
+    return "it does not trace in one piece (" + first_line(error) + place + ")"
 
 
 @functools.cache
@@ -99,7 +101,7 @@ def keep_cache_order() -> None:
 @contextlib.contextmanager
 def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
     """All of this is process-wide, so it needs Dynamo's lock."""
-    inline, run_node = UserFunctionVariable.call_function, utils.run_node
+    inline, run_node, draw = UserFunctionVariable.call_function, utils.run_node, RandomVariable.call_method
 
     def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         given = [*self.self_args(), *args]
@@ -108,6 +110,11 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
             if isinstance(module, torch.nn.Module) and (other := substitute(self.fn, module)):
                 return inline(UserFunctionVariable(other), translator, given, kwargs)
         return inline(self, translator, args, kwargs)
+
+    def call_method(self: Any, translator: Any, name: str, *arguments: Any) -> Any:
+        if name in ("shuffle", "sample"):  # Dynamo 2.14 would keep the first draw for all later calls.
+            exc.unimplemented(gb_type=f"random.{name}", context="", explanation="Each call draws anew.", hints=[])
+        return draw(self, translator, name, *arguments)
 
     def run_on_examples(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
         if node.target in _ANY_NUMBER:
@@ -122,6 +129,7 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
+        mock.patch.object(RandomVariable, "call_method", call_method),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
         mock.patch.object(modes, "capturing", True),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.

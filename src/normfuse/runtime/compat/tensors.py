@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: F401
 
 from normfuse.runtime.compat import find
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.compiler.compiler import max_shared_mem
 from triton.runtime import build
 
 from normfuse.runtime.driver_launch import DriverLaunch
@@ -74,6 +73,8 @@ def _flat(values: Iterable[Any], types: Iterable[Any]) -> list[Any]:
 def _load(compiled: Any, device: torch.device) -> int:
     """The kernel's address on the current device."""
     if compiled not in _functions:
+        from triton.compiler.compiler import max_shared_mem
+
         metadata, limit = compiled.metadata, max_shared_mem(device.index)
         if metadata.shared > limit:
             raise triton.OutOfResources(metadata.shared, limit, "shared memory")
@@ -195,7 +196,7 @@ def require_tuples(user: str) -> None:
         raise Unsupported(f"{user} needs Triton 3.4 for tuple arguments, and this is {triton.__version__}")
 
 
-def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, int] = (3, 6)) -> None:
+def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, int]) -> None:
     """Raises whatever stops Triton from building and launching a kernel on `device`."""
     if oldest > VERSION:
         raise RuntimeError(f"version {triton.__version__} is older than {oldest[0]}.{oldest[1]}")

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS, argument
+from normfuse.graph.passes.layout.roles import CATS
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
@@ -21,7 +22,7 @@ def store_in_half(graph: Graph) -> None:
         if dtype := _common_cast(node, halves, hazards):
             halves[node] = dtype
     for node, dtype in reversed(halves.items()):
-        users = _readers(node)
+        users = readers(node)
         if node.target in CATS:
             for value in filter(effects.is_tensor, node.all_input_nodes):
                 if example_value(value).dtype != dtype:
@@ -39,17 +40,17 @@ def store_in_half(graph: Graph) -> None:
 
 def may_share_cast(node: Node) -> bool:
     """Gradients add up in half precision behind a shared cast, which is close enough only for a few."""
-    return len(_readers(node)) <= 4 or not example_value(node).requires_grad
+    return len(readers(node)) <= 4 or not example_value(node).requires_grad
 
 
-def _readers(node: Node) -> list[Node]:
+def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.target != "size"]
 
 
 def _common_cast(node: Node, halves: dict[Node, torch.dtype], hazards: Hazards) -> torch.dtype | None:
     if not effects.is_call(node) or not examples.is_floating(node) or example_value(node).dtype != torch.float32:
         return None
-    users = _readers(node)
+    users = readers(node)
     if "out" in node.kwargs or not may_share_cast(node):
         return None
     dtypes = {halves.get(user) if user.target in CATS else cast_by(user) for user in users}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops.activations import SPELLINGS
@@ -117,10 +118,6 @@ def is_elementwise(node: Node) -> bool:
 
 def is_part(node: Node) -> bool:
     return node.target in _PARTS or node.target is operator.getitem
-
-
-def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
 
 
 def _ignores_layout(node: Node) -> bool:

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.layout import examples, precision, rules
-from normfuse.graph.passes.layout.roles import argument
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, set_example_value
 

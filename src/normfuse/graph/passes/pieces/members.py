@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from normfuse.graph import effects
+from normfuse.graph.effects import argument
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS, argument
+from normfuse.graph.passes.layout.roles import CATS
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, is_plain

@@ -41,7 +41,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *dept
             x, weight, bias, (*depth[:1], stride, stride), (*depth[1:], padding, padding)
         )
 
-    dtype = torch.get_autocast_dtype(x.device.type) if checks.autocasts(x) else x.dtype
+    dtype = checks.autocast_dtype(x) or x.dtype
     channels_last = any(map(suggests_channels_last, (x, weight)))
     if not (dtype.itemsize == 2 and channels_last and suits(x, weight, padding) and _is_measured(x.device)):
         return library(x, weight, 2, padding)

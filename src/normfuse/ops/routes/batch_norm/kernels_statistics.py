@@ -59,6 +59,19 @@ def merge_lanes(
 
 
 @triton.jit
+def store_moments(
+    partials: tl.tensor, split: tl.tensor, channel: tl.tensor, channels: tl.tensor, moments: "tl.tuple"
+) -> None:
+    """A convolution's share of the moments, with no pivot, as `merge_partials` reads them."""
+    count, mean, m2 = moments
+    slot, live, zero = partials + (3 * split + 1) * channels, channel < channels, tl.zeros_like(mean)
+    store(partials, channel, zero, live & (split == 0))
+    store(slot, channel, zero + count, live)
+    store(slot + channels, channel, mean, live)
+    store(slot + 2 * channels, channel, m2, live)
+
+
+@triton.jit
 def merge_partials(
     partials: tl.tensor,
     depth: tl.tensor,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.depthwise import tuning
@@ -34,7 +35,7 @@ def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Sha
     sizes, filters, dims = tuple(map(size_hint, x.shape)), tuple(map(size_hint, weight.shape)), x.dim() - 2
     grouped = conv.kind == "conv" and type(conv.groups) is int and conv.groups > 1 and weight.dim() == x.dim() > 2
     if not grouped or (sizes[1], *filters[:2]) != (conv.groups, conv.groups, 1):
-        return "the convolution is not depthwise"
+        return OTHER_CONVOLUTION
     if dims > 2 or filters[-1] not in tuning.FILTERS or filters[2] != filters[-1]:
         return "the depthwise filter is not 3, 5 or 7 wide, and square or 1-D"
     size, stride = filters[-1], _pair(conv.stride, dims, 1)

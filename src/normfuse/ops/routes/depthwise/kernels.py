@@ -19,7 +19,7 @@ products are `tl.fma`, and loops that slide a tuple along take the place of unro
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, total
+from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, store_moments, total
 from normfuse.ops.shared.kernels import INTERPRETED, await_predecessor, load, narrow, store, zeros
 
 _SIZES = ["images", "height", "width", "out_height", "out_width", "vectors", "share"]
@@ -243,12 +243,8 @@ def depthwise_forward_kernel(
             if MOMENTS:
                 moments = add_row(moments, target, row, widened(stored, VECTOR))
     if MOMENTS:
-        count, mean, m2 = merge_lanes(moments[0], moments[1], moments[2], False, DTYPE.is_fp32())
-        slot, live = partials + (3 * split + 1) * channels, channel < channels
-        store(partials, channel, zeros(1, BLOCK, False), live & (split == 0))
-        store(slot, channel, count, live)
-        store(slot + channels, channel, mean, live)
-        store(slot + 2 * channels, channel, m2, live)
+        merged = merge_lanes(moments[0], moments[1], moments[2], False, DTYPE.is_fp32())
+        store_moments(partials, split, channel, channels, merged)
 
 
 @triton.jit(do_not_specialize=_SIZES)

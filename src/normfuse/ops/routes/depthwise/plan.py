@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain import checks
-from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved
 from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
 from normfuse.ops.routes.depthwise.convolution import Convolution, plan_convolution, read_shape
@@ -35,6 +35,8 @@ class DepthwisePlan(Plan):
     def choose(cls, request: Request) -> Plan | Declined:
         spec, t = request.spec, request.operands
         assert spec.conv is not None
+        if spec.conv.groups == 1:
+            return Declined(OTHER_CONVOLUTION)
         if reason := backend.TRACED if request.traced else _why_not_chain(spec):
             return Declined(reason)
         found = plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)

@@ -1,6 +1,6 @@
 """The rules that choose the tiles of a depthwise convolution, and what is left to cuDNN.
 
-They come from `tools/sweep_depthwise.py` on an H200.
+They come from `tools/sweep_depthwise.py` on an H200. The tiles for stride 2 in 1-D, and at 7x7, are not from a sweep.
 """
 
 import math

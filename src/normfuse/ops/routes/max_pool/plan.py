@@ -1,36 +1,27 @@
 """Tiles and launches for batch norm with a max-pool."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
 from normfuse.ops.chain.spec import GLOBAL_POOL
+from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.batch_norm.layout import division
 from normfuse.ops.routes.max_pool.base import PoolPlan
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, dense_strides, same_places
+from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, same_places
 from normfuse.runtime.launch import Launch
 
 LARGEST_WINDOW = 25
 """The kernels unroll a window."""
+WARPS = 4
 
 
-class Tiles(NamedTuple):
-    vectors: int
-    """For each thread, in one tile."""
-    warps: int
-    run: int
-    """Consecutive tiles that a program takes."""
-
-
-def choose_tiles(backward: bool) -> Tiles:
-    return Tiles(1, 4, 4 if backward else 2)
-
-
-def _channels_last(shape: Any) -> tuple[int, ...]:
-    return dense_strides(shape, (3, 0, 2, 1))
+def choose_run(backward: bool) -> int:
+    """Consecutive tiles that a program takes. A tile has one vector for each thread."""
+    return 4 if backward else 2
 
 
 def _pair(value: Any) -> tuple[int, ...]:
@@ -53,9 +44,9 @@ class MaxPoolPlan(PoolPlan):
         assert pool is not None
         size, stride, padding = map(_pair, (pool.kernel_size, pool.stride or pool.kernel_size, pool.padding))
         self.window, self.dilation = (*size, *stride, *padding), _pair(pool.dilation)
-        self.input_shape, self.input_strides = x.shape, _channels_last(x.shape)
+        self.input_shape, self.input_strides = x.shape, strides_of(x.shape, True)
         self.shape = (*x.shape[:2], *map(_pooled, x.shape[2:], size, stride, padding, [pool.ceil_mode] * 2))
-        self.strides = _channels_last(self.shape)
+        self.strides = strides_of(self.shape, True)
         self.plan_norms(request)
 
     @classmethod
@@ -64,7 +55,7 @@ class MaxPoolPlan(PoolPlan):
         if request.spec.pool == GLOBAL_POOL:
             return Declined(None)
         # With one channel or one pixel, the strides do not tell the format.
-        if not same_places(x.shape, x.stride(), _channels_last(x.shape)) or x.is_contiguous():
+        if not same_places(x.shape, x.stride(), strides_of(x.shape, True)) or x.is_contiguous():
             return Declined("the max-pool's input is not channels-last")
         plan = cls(request)
         if plan.dilation != (1, 1) or plan.window[0] * plan.window[1] > LARGEST_WINDOW:
@@ -77,10 +68,10 @@ class MaxPoolPlan(PoolPlan):
         from normfuse.ops.routes.max_pool import kernels
 
         images, channels, height, width = self.input_shape if backward else self.shape
-        tiles, vector = choose_tiles(backward), math.gcd(channels, 16 // self.dtype.itemsize)
+        vector = math.gcd(channels, 16 // self.dtype.itemsize)
         columns = min(ceil_power_of_2(channels), 16 * vector)
-        rows, blocks = tiles.vectors * vector * 32 * tiles.warps // columns, cdiv(channels, columns)
-        run = tiles.run if images * height * width > rows else 1
+        rows, blocks = vector * 32 * WARPS // columns, cdiv(channels, columns)
+        run = choose_run(backward) if images * height * width > rows else 1
         sizes = ("height_in", "width_in", "height_out", "width_out")
         fixed: dict[str, Any] = dict(zip(sizes, (*self.input_shape[2:], *self.shape[2:]), strict=True))
         fixed["column_magic"], fixed["column_shift"] = division(width)
@@ -88,7 +79,7 @@ class MaxPoolPlan(PoolPlan):
         fixed |= {"TRAINING": self.training} if backward else {"ACTIVATION": self.activation}
         return Launch(
             kernels.unpool_kernel if backward else kernels.pool_kernel, self.profile, self.device,
-            programs=blocks * cdiv(images * height * width, rows * run), warps=tiles.warps, tile=rows * columns,
+            programs=blocks * cdiv(images * height * width, rows * run), warps=WARPS, tile=rows * columns,
             double=self.dtype == torch.float64,
             pixels=images * height * width, width=channels // vector, channels=channels, blocks=blocks, **fixed,
             WINDOW=self.window, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, RUN=run,

@@ -34,7 +34,7 @@ def fetch(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def tile(pointer: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """A tile of a dense matrix, with zeros outside it."""
-    return fetch(pointer, row * COLUMNS + column, (row < rows) & (column < COLUMNS))
+    return slice_tile(pointer, row, rows, column, COLUMNS, COLUMNS)
 
 
 @triton.jit

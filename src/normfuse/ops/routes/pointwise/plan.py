@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain import checks
-from normfuse.ops.chain.plan import Declined, Plan, Request
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.pointwise import tuning
@@ -26,7 +26,7 @@ def _why_not_pointwise(spec: ChainSpec, conv: Any, weight: Tensor) -> str | None
         return None if weight.dim() == 2 else "the weight is not a matrix"
     unpadded = conv.padding in ("valid", 0) or (isinstance(conv.padding, tuple) and not any(conv.padding))
     if not (all(size == 1 for size in weight.shape[2:]) and unpadded and conv.groups == 1):
-        return "the convolution is not 1x1, unpadded and ungrouped"
+        return OTHER_CONVOLUTION
     return None if weight.dim() in (4, 5) or conv.channels_last else "the 1-D convolution's result must be contiguous"
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes
+from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, store_moments
 from normfuse.ops.routes.pointwise.kernels_tiles import across, down, load_conv_bias, operand, tile
 from normfuse.ops.shared.kernels import await_predecessor, store, zeros
 
@@ -49,9 +49,4 @@ def moments_kernel(
         mean += delta * (1 / seen)
         m2 += delta * (value.to(tl.float32) - mean)
         count += (row < rows).to(tl.float32)
-    count, mean, m2 = merge_lanes(count, mean, m2, False)
-    slot = partials + (3 * split + 1) * N
-    store(partials, channel, zeros(1, BLOCK_N, False), live & (split == 0))
-    store(slot, channel, zeros(1, BLOCK_N, False) + count, live)
-    store(slot + N, channel, mean, live)
-    store(slot + 2 * N, channel, m2, live)
+    store_moments(partials, split, channel, N, merge_lanes(count, mean, m2, False))
