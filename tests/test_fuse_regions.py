@@ -209,7 +209,7 @@ def test_a_region_steps_aside_where_eager_is_faster(
 
     recorder = types.SimpleNamespace(stopwatch=Watch, is_current=lambda: True, has_memory_to_spare=lambda: True)
     monkeypatch.setattr(Runner, "unreplayed_on", lambda self: recorder)
-    monkeypatch.setattr(trial, "backend", types.SimpleNamespace(backend=lambda: "auto"))
+    monkeypatch.setattr(trial, "backend", types.SimpleNamespace(**vars(trial.backend) | {"backend": lambda: "auto"}))
     monkeypatch.setattr(trial, "BLOCK", 2)
     monkeypatch.setattr(trial, "FIRST_PAUSE", 6)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)

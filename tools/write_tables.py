@@ -59,6 +59,7 @@ SCRIPTS = {
 DETECTORS = {
     "yolo": "YOLO11s, the network alone, batch 32",
     "yolo_loss": "YOLO11s with its loss, batch 32",
+    "retinanet": "RetinaNet with its loss, batch 8",
     "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
 
