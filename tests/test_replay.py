@@ -494,7 +494,10 @@ def capped(function):
         if not failed:
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
-        return function(*arguments)
+        result = function(*arguments)
+        if not failed and function.__name__ == "cut":  # What follows a cut may fit into blocks that the pool has.
+            torch.empty(2**28, device="cuda")
+        return result
     return call
 
 def postpone(kind, reason, costly, postpone=policy._Kind.postpone):
