@@ -108,28 +108,29 @@ def test_inductors_kernels_are_right_for_rows_that_they_were_not_compiled_for(ca
     assert "plain Python, with 1 of its losses' pieces compiled by Inductor" in normfuse.status(models[0])
 
 
-def test_in_half_precision_it_is_as_accurate_as_eager(request, calls):
-    if DEVICE != "cuda":
-        request.getfixturevalue("uncompiled")
-
+def test_in_half_precision_the_loss_is_eagers_and_its_gradient_as_accurate(calls):
     class Head(nn.Module):
         def __init__(self):
             super().__init__()
-            self.bn = nn.BatchNorm1d(2)
+            self.unused = nn.Sequential(nn.BatchNorm1d(2))
 
         def forward(self, logits, targets):
-            return focal(logits, targets) * targets.max().item()
+            return targets.min().item() + focal(logits, targets)
 
     stock = Head().to(DEVICE)
     fused = normfuse.fuse(copy.deepcopy(stock), inductor=True)
-    for rows in (5000, 4001, 3002, 6003, 70004):
-        x, targets = randn(rows, 91, dtype=torch.bfloat16), (randn(rows, 91) > 1).bfloat16()
-        found = []
+    for rows, objects in ((5000, 0), (4001, 0), (3002, 0), (6003, 0), (20004, 500)):
+        # As at the start of training, where the rounding of `1 - p` has a bias.
+        x, targets = (0.01 * randn(rows, 91) - 4.6).bfloat16(), randn(rows, 91).bfloat16().zero_()
+        targets[:objects, 0], values, gradients = 1, [], []
         for model, dtype in ((fused, torch.bfloat16), (stock, torch.bfloat16), (stock, torch.float64)):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float64):
-                out = model(leaf := x.to(dtype, copy=True).requires_grad_(), targets.to(dtype))
-            found.append(torch.autograd.grad(out, leaf, torch.full_like(out, 0.7))[0])
-        assert_accurate("dx", *found)
+                values.append(model(leaf := x.to(dtype, copy=True).requires_grad_(), targets.to(dtype)))
+            gradients.append(torch.autograd.grad(values[-1], leaf, torch.full_like(values[-1], 0.7))[0])
+        if not objects:  # Their few large terms may each differ by a rounding unit.
+            assert abs(values[0] / values[1] - 1) < 1e-4 and abs(values[1] / values[2] - 1) > 0.1
+        assert abs(values[0] / values[1] - 1) < torch.finfo(torch.bfloat16).eps
+        assert_accurate("dx", *gradients)
     assert calls == [False, True, True]
 
 

@@ -310,7 +310,7 @@ def test_a_backward_kernel_that_fails_late_warns_and_leaves_right_gradients(monk
     failed, graphs = Future(), []
     failed.set_exception(OSError("ptxas"))
 
-    def compiling(graph, inputs):
+    def compiling(graph, *_):
         graphs.append(graph)
         return graph.forward, [] if len(graphs) % 2 else [failed]
 

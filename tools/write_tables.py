@@ -60,7 +60,6 @@ DETECTORS = {
     "yolo": "YOLO11s, the network alone, batch 32",
     "yolo_loss": "YOLO11s with its loss, batch 32",
     "retinanet": "RetinaNet with its loss, batch 8",
-    "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
 
 
@@ -70,9 +69,9 @@ def load(name):
 
 
 def zoo_rows(labels):
-    for row in load("zoo/results")["rows"]:
-        if row["model"] in labels:
-            yield labels[row["model"]] + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
+    for model, label in labels.items():
+        for row in (row for row in load("zoo/results")["rows"] if row["model"] == model):
+            yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
 def models(labels):
@@ -102,7 +101,7 @@ def first_steps():
             times = (
                 row[peer].get(key) for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile")
             )
-            yield label, *(f"{seconds:.0f}" if seconds else "" for seconds in times)
+            yield label, *(f"{seconds:.1f}" if seconds else "" for seconds in times)
 
 
 def draw_chart():

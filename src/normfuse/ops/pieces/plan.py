@@ -45,7 +45,9 @@ class Plan:
             leading = rows.leading() if rows else []
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 tensors = [value for value in given if isinstance(value, Tensor)]
-                self.forward = _Compiled(split.forward, leading + (rows.examples if rows else tensors))
+                # Rounding `1 - p` to bfloat16 moves a focal loss by 3%, and users compare their losses with eager's.
+                is_loss = all(len(strides) < 2 for strides in split.strides)
+                self.forward = _Compiled(split.forward, leading + (rows.examples if rows else tensors), rounds=is_loss)
                 if split.backward is not None:
                     self._untried = _Compiled(split.backward, leading + split.backward_inputs, split.passed_through)
                 results = self.forward(*self.leading(tensors), *tensors)
@@ -84,9 +86,11 @@ class Plan:
 class _Compiled:
     """A graph whose kernels go on compiling until its first call."""
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], may_alias: Container[int] = ()) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[Any], may_alias: Container[int] = (), rounds: bool = False
+    ) -> None:
         """Only the results in `may_alias` may lie in an input's or each other's memory."""
-        self._run, self._compiling = compile_without_gradients(graph, inputs)
+        self._run, self._compiling = compile_without_gradients(graph, inputs, rounds)
         self._may_alias = may_alias
 
     def __call__(self, *tensors: Any) -> Sequence[Tensor]:

@@ -77,11 +77,12 @@ def _kernels_in_threads() -> Iterator[list[Future]]:
 
 
 def compile_without_gradients(
-    graph: torch.fx.GraphModule, inputs: Sequence[Any]
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], rounds: bool
 ) -> tuple[Callable[..., Any], list[Future]]:
     """For a graph with no matrix product. It can run once the futures are done.
 
-    Its shapes are fixed, unless `inputs` are a symbolic size and then fake tensors.
+    Its shapes are fixed, unless `inputs` are a symbolic size and then fake tensors. With `rounds`, each
+    operator's result is rounded to its dtype, as in eager.
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -97,6 +98,7 @@ def compile_without_gradients(
         "triton.autotune_pointwise": False,
         "triton.cudagraphs": False,
         "comprehensive_padding": False,
+        "emulate_precision_casts": rounds,
         "bundle_triton_into_fx_graph_cache": False,  # They are not ready by then, and Triton has a cache of its own.
     }
     with (
