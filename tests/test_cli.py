@@ -18,6 +18,7 @@ from normfuse.cli import main
 from normfuse.runtime.launch import Launch
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests/data/aeece6d"
 MODEL_FILE = """
 import torch
 from torch import nn
@@ -192,7 +193,7 @@ def test_a_model_that_fails_in_channels_last_is_compiled_as_written(tmp_path, ca
 
 def test_a_chart_names_the_variants_of_old_and_new_results(tmp_path, compiles):
     bench(tmp_path)
-    results = [ROOT / "benchmarks/resnet50.json", ROOT / "benchmarks/resnet50_batch32.json", tmp_path / "out.json"]
+    results = [RELEASED / "resnet50.json", RELEASED / "resnet50_batch32.json", tmp_path / "out.json"]
     assert main(["bench", "chart", *map(str, results), "--output", str(tmp_path / "chart.svg")]) == 0
     assert re.findall(r">((?:normfuse.fuse|torch.compile).*)<", (tmp_path / "chart.svg").read_text()) == [
         "normfuse.fuse: channels-last",
@@ -310,7 +311,7 @@ def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
         (["bench", "ops", "softmax"], "no case has softmax"),
         (["bench", "chart", "missing.json", "--output", "chart.svg"], "cannot read missing.json"),
         (
-            ["bench", "chart", str(ROOT / "benchmarks/operators.json"), "--output", "chart.svg"],
+            ["bench", "chart", str(RELEASED / "operators.json"), "--output", "chart.svg"],
             "not the JSON of bench model",
         ),
         (["check", "--device", "abacus"], "--device abacus"),
@@ -364,7 +365,7 @@ def test_a_bug_in_normfuse_is_not_blamed_on_the_model(model_file, monkeypatch, c
     "keys", ["format", "model", "input_shapes", "environment", "environment device", "peers", "peers normfuse speedup"]
 )
 def test_a_chart_of_a_wrong_type_gets_one_line(tmp_path, capsys, keys, wrong):
-    result = json.loads((ROOT / "benchmarks/resnet50.json").read_text())
+    result = json.loads((RELEASED / "resnet50.json").read_text())
     *outer, last = keys.split()
     functools.reduce(dict.get, outer, result)[last] = wrong
     (tmp_path / "in.json").write_text(json.dumps(result))
@@ -381,8 +382,8 @@ def test_bench_ops_reports_the_share_of_copy_bandwidth(capsys):
 
 @pytest.mark.parametrize(
     "path",
-    sorted([*ROOT.glob("benchmarks/*.json"), *ROOT.glob("tests/data/*.json")]),
-    ids=lambda path: path.name,
+    sorted([*ROOT.glob("benchmarks/*.json"), *ROOT.glob("tests/data/**/*.json")]),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
 )
 def test_stored_results_still_render(path):
     result = json.loads(path.read_text())
@@ -390,7 +391,7 @@ def test_stored_results_still_render(path):
 
 
 def test_bench_chart_draws_stored_results(tmp_path):
-    results = [ROOT / "benchmarks/resnet50.json", *ROOT.glob("tests/data/*.json")]
+    results = [RELEASED / "resnet50.json", *ROOT.glob("tests/data/*.json")]
     assert main(["bench", "chart", *map(str, results), "--output", str(tmp_path / "chart.svg")]) == 0
     assert all(
         word in (tmp_path / "chart.svg").read_text() for word in ("resnet50, batch 256", "1.75", "torch.compile")

@@ -69,7 +69,8 @@ def linear(rows, k, n, activation="relu", dtype=torch.bfloat16):
 
 def depthwise(size, stride):
     x, weight = empty(8, 96, 28, 28, channels_last=True), empty(96, 1, size, size)
-    return normfuse.conv_batch_norm(x, weight, None, None, None, training=True, stride=stride, padding=1, groups=96)
+    affine = [empty(96, dtype=torch.float32) for _ in range(2)]
+    return normfuse.conv_batch_norm(x, weight, None, None, None, *affine, True, stride=stride, padding=1, groups=96)
 
 
 def blend(*shape, gate=None):

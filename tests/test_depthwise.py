@@ -20,7 +20,8 @@ from normfuse.ops.chain import stages
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.neighbours import depthwise
 from normfuse.ops.routes.depthwise import tuning
-from normfuse.ops.routes.depthwise.tuning import Tiles
+from normfuse.ops.routes.depthwise.convolution import Convolution
+from normfuse.ops.routes.depthwise.tuning import Pass, Tiles
 from normfuse.runtime import launch
 from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.launch import Launch
@@ -51,7 +52,7 @@ def operands(shape, size, dtype):
 @contextlib.contextmanager
 def tiled(tiles):
     clear_plans()
-    with mock.patch.object(tuning, "choose_tiles", lambda shape, backward: tuning.fitted(tiles, shape)):
+    with mock.patch.object(tuning, "choose_tiles", lambda shape, which: tuning.fitted(tiles, shape)):
         yield
     clear_plans()
 
@@ -125,10 +126,16 @@ def test_any_shape_with_any_tiles(launches, case):
 
 
 def check_chain(launches, x, weight, *, tensors=None, offset=False, **options):
+    """Returns the last pass that the convolution planned."""
     tensors = branch(x, weight, offset=offset) | (tensors or {})
-    with mock.patch.dict("product_support.KERNELS", depthwise=FORWARD):
+    with (
+        mock.patch.dict("product_support.KERNELS", depthwise=FORWARD),
+        mock.patch.object(Convolution, "_launch", autospec=True, side_effect=Convolution._launch) as planned,
+    ):
+        clear_plans()
         found = compare(tensors, launches, "depthwise", groups=len(weight), **options)
     assert (BACKWARD in ran(launches)) == ("dx" in found or "dmatrix" in found)
+    return planned.call_args.args[2]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +157,58 @@ def test_it_is_accurate_before_a_norm(launches, shape, size, stride, dtype, opti
     check_chain(launches, *operands(shape, size, dtype), stride=stride, padding=size // 2, **options)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "dtype", "options"),
+    [
+        ((3, 8, 7, 9), 3, 1, F16, {"activation": "hardswish", "mean_grad": 1.0}),
+        ((2, 40, 5, 6), 3, 2, BF16, {"activation": "leaky_relu", "offset": True}),
+        ((2, 4, 7, 6), 5, 2, F32, {"activation": "silu"}),
+        ((2, 4, 4, 5), 3, 1, F32, {"activation": None, "frozen": ("weight", "bias", "x")}),
+        ((2, 4, 4, 5), 3, 2, F32, {"frozen": ("weight", "matrix"), "arrange_grad": torch.Tensor.contiguous}),
+        large((32, 144, 56, 56), 3, 1, BF16, {"activation": "silu", "mean_grad": 1.0}),
+        large((32, 96, 57, 57), 3, 2, F16, {"activation": "relu6"}),
+        large((64, 672, 14, 14), 5, 2, BF16, {"activation": "hardswish"}),
+    ],
+    ids=str,
+)
+def test_backward_takes_the_gradient_through_the_norm(launches, shape, size, stride, dtype, options):
+    found = check_chain(launches, *operands(shape, size, dtype), stride=stride, padding=size // 2, **options)
+    assert found == Pass.THROUGH_NORM
+
+
+@settings(max_examples=6)
+@given(cases().filter(lambda case: len(case[0][0]) == 4), st.sampled_from([None, "relu6", "silu"]))
+def test_any_shape_goes_through_the_norm_with_any_tiles(launches, case, activation):
+    (shape, size, stride, padding, dtype), tiles = case
+    # For an image of one pixel, the format of PyTorch's result depends on the dtype.
+    x, weight = operands((shape[0] + 2, shape[1], *(side + 1 for side in shape[2:])), size, dtype)
+    with tiled(tiles), mock.patch.object(tuning, "goes_through_norm", lambda *_: True):
+        found = check_chain(launches, x, weight, stride=stride, padding=padding, activation=activation)
+    assert found == Pass.THROUGH_NORM
+
+
+def test_a_scale_of_zero_lets_no_gradient_through(launches):
+    tensors = {"weight": tensor([0.0, 1.0, -2.0, 0.0])}
+    assert check_chain(launches, *operands((2, 4, 4, 3), 3, F32), tensors=tensors, padding=1) == Pass.THROUGH_NORM
+
+
+def slice_of_a_wider_one(grad):
+    return channels_last(torch.cat([grad, grad], 1))[:, : grad.shape[1]]
+
+
+@pytest.mark.parametrize("options", [{"activation": "gelu"}, {"arrange_grad": slice_of_a_wider_one}])
+def test_otherwise_the_norm_has_a_pass_of_its_own(launches, options):
+    assert check_chain(launches, *operands((2, 8, 4, 3), 3, BF16), padding=1, **options) == Pass.BACKWARD
+
+
+def test_rounded_gradients_of_the_norms_parameters_are_not_used_again(launches):
+    tensors = {name: randn(8, dtype=BF16).abs() for name in ("weight", "bias", "mean", "variance")}
+    assert check_chain(launches, *operands((2, 8, 4, 3), 3, BF16), tensors=tensors, padding=1) == Pass.BACKWARD
+
+
 def test_a_residual_is_added_after_the_norm(launches):
     x, weight = operands((2, 8, 4, 3), 3, F32)
-    check_chain(launches, x, weight, tensors={"residual": torch.randn_like(x)}, padding=1)
+    assert check_chain(launches, x, weight, tensors={"residual": torch.randn_like(x)}, padding=1) == Pass.BACKWARD
 
 
 def picking_the_centre(values):

@@ -75,7 +75,9 @@ def candidates(case, backward):
 def step(case, tiles, backward, x, weight, bias, dy):
     """As in the models, the largest filters have a bias, and the others a batch norm."""
     shape, biased = shape_of(*case), case[3] == 7
-    convolution = Convolution(shape, 2, case[-1], DEVICE, backend.kernel_profile(DEVICE), tiles=[tiles, tiles])
+    convolution = Convolution(
+        shape, 2, case[-1], DEVICE, backend.kernel_profile(DEVICE), tiles=[tiles] * len(tuning.Pass)
+    )
     if backward:
         return lambda: convolution.backward(dy, x, weight, (True, True, biased))
     partials = None if biased else torch.empty(3 * convolution.splits + 1, shape.channels, device=DEVICE)

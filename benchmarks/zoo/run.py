@@ -63,6 +63,9 @@ class Machine:
         with self._lock:
             start = time.perf_counter()
             _signal(self._workers - {process}, signal.SIGSTOP)
+            for thread in os.listdir(f"/proc/{process.pid}/task"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), os.sched_getaffinity(0))
             try:
                 yield
             finally:

@@ -83,12 +83,14 @@ def _excited(x: Tensor) -> Tensor:
     return broadcast.scale(x, mean, False)
 
 
-def _depthwise(x: Tensor, weight: Tensor) -> Tensor:
-    return normfuse.conv_batch_norm(x, weight, None, None, None, training=True, padding=1, groups=len(weight))
+def _depthwise(x: Tensor, weight: Tensor, *affine: Any) -> Tensor:
+    scale, bias = affine or (None, None)
+    return normfuse.conv_batch_norm(x, weight, None, None, None, scale, bias, True, padding=1, groups=len(weight))
 
 
-def _stock_depthwise(x: Tensor, weight: Tensor) -> Tensor:
-    return F.batch_norm(F.conv2d(x, weight, padding=1, groups=len(weight)), None, None, training=True)
+def _stock_depthwise(x: Tensor, weight: Tensor, *affine: Any) -> Tensor:
+    scale, bias = affine or (None, None)
+    return F.batch_norm(F.conv2d(x, weight, padding=1, groups=len(weight)), None, None, scale, bias, True)
 
 
 def _pooled_globally(x: Tensor) -> Tensor:
@@ -146,6 +148,8 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
         cases = Case("", (3, 24, 9, 9), dtype, channels_last=True), Case("", (24, 1, 3, 3), dtype)
         name, inputs = f"depthwise+bn, {str(dtype).removeprefix('torch.')}", [case.random(device) for case in cases]
         yield name, _depthwise, _stock_depthwise, [tensor.requires_grad_() for tensor in inputs]
+        inputs = [tensor.detach() for tensor in inputs] + [torch.randn(24, device=device) for _ in range(2)]
+        yield f"affine {name}", _depthwise, _stock_depthwise, [tensor.requires_grad_() for tensor in inputs]
     yield from _trials_for_fuse(device)
     data = torch.randn(4, 300, device=device)
     yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]

@@ -28,6 +28,7 @@ from normfuse.ops.chain.modules import capturable_forward
 from normfuse.runtime import cuda_graphs, launch, progress
 from normfuse.runtime.compat import dynamo
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.compat.fx import forward_of
 from normfuse.runtime.python import without_collections
 
 RECOMPILES_IN_A_ROW = 10
@@ -88,7 +89,7 @@ class _Graph:
         """Whether any of those has been seen to run a kernel."""
         self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
         self.device, owner = traits.device, runner()
-        self._run = owner.replays.wrap(module.forward, traits) if owner else module.forward
+        self._run = owner.replays.wrap(forward_of(module), traits) if owner else forward_of(module)
 
     def __call__(self, *arguments: Any) -> Any:
         self._precompile()
@@ -106,7 +107,7 @@ class _Loss:
         self._runner, self._original = runner, GraphModule(module, copy.deepcopy(module.graph)).forward
         graphs = passes.rewrite(module, inductor=inductor) if is_only_arithmetic(module.graph) else []
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
-        self.operators, self._run = len(self.pieces), module.forward
+        self.operators, self._run = len(self.pieces), forward_of(module)
 
     def __call__(self, *arguments: Any) -> Any:
         if must_run_as_written():

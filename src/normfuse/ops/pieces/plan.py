@@ -13,6 +13,7 @@ from normfuse.ops.shared.memory import conform
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 from normfuse.runtime.compat.inductor import compile_without_gradients
+from normfuse.runtime.compat.modes import without_autocast
 
 
 class Plan:
@@ -29,7 +30,7 @@ class Plan:
         With `varying`, the places of some arguments, it serves the numbers of their rows that `rows` admits.
         """
         device = next(value for value in arguments if isinstance(value, Tensor)).device
-        self.device_type, differentiable, self._report = device.type, torch.is_grad_enabled(), report
+        differentiable, self._report = torch.is_grad_enabled(), report
         self._backward: Callable[..., Sequence[Tensor]] | None = None
         with (
             torch.inference_mode(False),
@@ -79,7 +80,7 @@ class Plan:
     def run(self, compiled: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Tensor]:
         """Autocast's casts are in the graphs already."""
         launch.count[0] += 1
-        with torch.autocast(self.device_type, enabled=False):
+        with without_autocast():
             return compiled(*tensors)
 
 

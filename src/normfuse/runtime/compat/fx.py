@@ -1,6 +1,7 @@
 """What Dynamo leaves in the graphs that it captures."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ def example_value(node: torch.fx.Node) -> Any:
 
 def set_example_value(node: torch.fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Until its code is first read, `forward` is a stand-in that takes every call through the module's machinery."""
+    _ = module.code
+    return module.forward
 
 
 def is_plain(example: torch.Tensor) -> bool:

@@ -17,6 +17,8 @@ _TRACING_MODES = [find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("F
 _jit_tracing = find("_C._is_tracing", torch.jit.is_tracing)
 _fx_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _compiling_context = find("_guards.TracingContext.try_get", lambda: None)
+without_autocast = find("_C._DisableAutocast", lambda: torch.autocast("cuda", enabled=False))
+"""A context for all devices, at a small part of what `torch.autocast` costs the CPU."""
 find("autograd.forward_ad._current_level", None)
 
 

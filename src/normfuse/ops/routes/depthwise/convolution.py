@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from normfuse.ops.chain.plan import OTHER_CONVOLUTION
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.depthwise import tuning
-from normfuse.ops.routes.depthwise.tuning import Shape, Tiles
+from normfuse.ops.routes.depthwise.tuning import Pass, Shape, Tiles
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
@@ -84,6 +84,19 @@ def plan_convolution(
     return convolution
 
 
+class Normalized(NamedTuple):
+    """The batch norm and activation after a convolution, once their parameters' gradients are known."""
+
+    y: Tensor
+    table: Tensor
+    weight: Tensor
+    bias: Tensor
+    dweight: Tensor
+    dbias: Tensor
+    slope: float
+    activation: str | None
+
+
 class Convolution:
     """Runs calls of one signature. Activations are dense and channels-last, and parameters contiguous."""
 
@@ -91,22 +104,22 @@ class Convolution:
         self, sizes: Shape, dims: int, dtype: torch.dtype, device: torch.device, profile: Profile,
         channels_last: bool = True, tiles: Sequence[Tiles] = (),
     ) -> None:  # fmt: skip
-        """`tiles`, for forward and backward, take the place of the rules'."""
+        """`tiles`, one for each of `tuning.Pass`, take the place of the rules'."""
         self.sizes, self.dtype, self.device, self._profile = sizes, dtype, device, profile
         self.shape = (sizes.images, sizes.channels, *sizes.output[-dims:])
         self.strides = strides_of(self.shape, channels_last)
-        self._tiles = tiles or [tuning.choose_tiles(sizes, backward) for backward in (False, True)]
+        self._tiles = tiles or [tuning.choose_tiles(sizes, one) for one in Pass]
         self._forward: Launch | None = None
-        self._backward: dict[tuple[bool, bool, bool], tuple[Launch, Launch]] = {}
-        self._walks = [self._walk(backward) for backward in (False, True)]
-        self.splits = self._walks[False][0]
+        self._backward: dict[tuple[tuple[bool, bool, bool], Pass], tuple[Launch, Launch]] = {}
+        self._walks = [self._walk(one) for one in Pass]
+        self.splits = self._walks[Pass.FORWARD][0]
         """How many partial moments forward stores for each channel."""
 
-    def _walk(self, backward: bool) -> tuple[int, int, int]:
+    def _walk(self, which: Pass) -> tuple[int, int, int]:
         """The programs for each block of channels, the rows that each takes, and the strips in a group."""
-        sizes, tiles = self.sizes, self._tiles[backward]
+        sizes, tiles = self.sizes, self._tiles[which]
         rows, columns = sizes.output
-        if backward:  # Its walk covers the input too.
+        if which != Pass.FORWARD:  # Its walk covers the input too.
             rows, columns = map(max, sizes.output, map(cdiv, sizes.input, sizes.stride))
         strips = 32 * tuning.WARPS * tiles.vector // tiles.block
         groups = cdiv(sizes.images * cdiv(columns, tiles.columns), strips)
@@ -115,8 +128,8 @@ class Convolution:
         share = tuning.choose_share(groups, rows, programs, overlap)
         return cdiv(groups * rows, share), share, strips
 
-    def _launch(self, kernel: Any, backward: bool, **own: Any) -> Launch:
-        sizes, tiles, (splits, share, strips) = self.sizes, self._tiles[backward], self._walks[backward]
+    def _launch(self, kernel: Any, which: Pass, **own: Any) -> Launch:
+        sizes, tiles, (splits, share, strips) = self.sizes, self._tiles[which], self._walks[which]
         launch = Launch(
             kernel, self._profile, self.device, programs=splits * cdiv(sizes.channels, tiles.block),
             warps=tuning.WARPS, tile=strips * tiles.block, double=False,
@@ -134,23 +147,29 @@ class Convolution:
         if self._forward is None:
             from normfuse.ops.routes.depthwise.kernels import depthwise_forward_kernel
 
-            self._forward = self._launch(depthwise_forward_kernel, False)
+            self._forward = self._launch(depthwise_forward_kernel, Pass.FORWARD)
         y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         self._forward((x, weight, bias, y, partials))
         return y
 
     def backward(
-        self, dy: Tensor, x: Tensor, weight: Tensor, needs: tuple[bool, bool, bool]
+        self, dy: Tensor, x: Tensor, weight: Tensor, needs: tuple[bool, bool, bool], norm: Normalized | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of the input, the weight and the bias, where needed. The last has the weight's dtype."""
-        walk, add_up = self._backward.get(needs) or self._plan_backward(needs)
+        """The gradients of the input, the weight and the bias, where needed. The last has the weight's dtype.
+
+        With `norm`, `dy` is the gradient after that, and the bias needs none.
+        """
+        which = Pass.BACKWARD if norm is None else Pass.THROUGH_NORM
+        walk, add_up = self._backward.get((needs, which)) or self._plan_backward(needs, which, norm and norm.activation)
+        after = (None,) * 6 if norm is None else norm[:6]
+        scalars = (0.0, 0.0) if norm is None else (norm.slope, self.sizes.channels / dy.numel())
         dx = torch.empty_like(x) if needs[0] else None
         if not (needs[1] or needs[2]):
-            walk((dy, x, weight, dx, None))
+            walk((dy, x, weight, dx, None, *after), scalars)
             return dx, None, None
-        size = self._walks[True][0] * self._columns(needs[2])
+        size = self._walks[which][0] * self._columns(needs[2])
         partials = torch.empty_strided((size,), (1,), dtype=torch.float32, device=self.device)
-        walk((dy, x, weight, dx, partials))
+        walk((dy, x, weight, dx, partials, *after), scalars)
         dweight = torch.empty_like(weight) if needs[1] else None
         dbias = weight.new_empty(self.sizes.channels) if needs[2] else None
         add_up((partials, dweight, dbias))
@@ -159,10 +178,10 @@ class Convolution:
     def _columns(self, bias: bool) -> int:
         return (math.prod(self.sizes.filter) + bias) * self.sizes.channels
 
-    def _plan_backward(self, needs: tuple[bool, bool, bool]) -> tuple[Launch, Launch]:
-        from normfuse.ops.routes.depthwise.kernels import depthwise_backward_kernel, depthwise_sum_kernel
+    def _plan_backward(self, needs: tuple[bool, bool, bool], which: Pass, activation: Any) -> tuple[Launch, Launch]:
+        from normfuse.ops.routes.depthwise.kernels_backward import depthwise_backward_kernel, depthwise_sum_kernel
 
-        splits, columns = self._walks[True][0], self._columns(needs[2])
+        splits, columns = self._walks[which][0], self._columns(needs[2])
         depth, block = (16, 128) if splits <= 48 else (128, 16)
         add_up = Launch(
             depthwise_sum_kernel, self._profile, self.device, programs=cdiv(columns, block), warps=4,
@@ -170,5 +189,6 @@ class Convolution:
             splits=splits, channels=self.sizes.channels, taps=math.prod(self.sizes.filter), columns=columns,
             BLOCK_SPLITS=depth, BLOCK=block, DEPENDENT=self._profile.dependent_launch,
         )  # fmt: skip
-        launches = self._backward[needs] = self._launch(depthwise_backward_kernel, True, BIAS=int(needs[2])), add_up
-        return launches
+        walk = self._launch(depthwise_backward_kernel, which, BIAS=int(needs[2]), ACTIVATION=activation)
+        self._backward[needs, which] = walk, add_up
+        return walk, add_up

@@ -9,7 +9,8 @@ from normfuse.ops.chain import checks
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved
 from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
-from normfuse.ops.routes.depthwise.convolution import Convolution, plan_convolution, read_shape
+from normfuse.ops.routes.depthwise import tuning
+from normfuse.ops.routes.depthwise.convolution import Convolution, Normalized, plan_convolution, read_shape
 from normfuse.runtime import backend
 
 
@@ -30,6 +31,13 @@ class DepthwisePlan(Plan):
         super().__init__(request)
         self._convolution, self.input_strides = convolution, request.operands.x.stride()
         self.shape, self.strides = convolution.shape, convolution.strides
+        # The kernel reads the norm's sums from its parameters' gradients, which must not be rounded.
+        exact = all(
+            v is not None and v.dtype == torch.float32 for v in (request.operands.weight, request.operands.bias)
+        )
+        self._goes_through_norm = (
+            exact and not self.spec.residual and tuning.goes_through_norm(convolution.sizes, self.activation)
+        )
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
@@ -69,10 +77,18 @@ class DepthwisePlan(Plan):
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
         needs_dy, dx, dconv_weight = needs.x or needs.conv_weight, None, None
-        after = self._norm.backward(grad, fork_grad, t._replace(x=saved[-1]), saved, needs._replace(x=needs_dy))
-        if needs_dy:
-            wanted = needs.x, needs.conv_weight, False
-            dx, dconv_weight, _ = self._convolution.backward(after.x, t.x, t.conv_weight, wanted)
+        wanted, operands = (needs.x, needs.conv_weight, False), t._replace(x=saved[-1])
+        if needs_dy and self._goes_through_norm and fork_grad is None and not self._norm.pitch(grad):
+            after = self._norm.backward(grad, None, operands, saved, needs._replace(x=False, weight=True, bias=True))
+            norm = Normalized(saved[-1], saved[0], t.weight, t.bias, after.weight, after.bias, t.slope, self.activation)
+            dx, dconv_weight, _ = self._convolution.backward(grad, t.x, t.conv_weight, wanted, norm)
+            after = after._replace(
+                weight=after.weight if needs.weight else None, bias=after.bias if needs.bias else None
+            )
+        else:
+            after = self._norm.backward(grad, fork_grad, operands, saved, needs._replace(x=needs_dy))
+            if needs_dy:
+                dx, dconv_weight, _ = self._convolution.backward(after.x, t.x, t.conv_weight, wanted)
         dconv_bias = torch.zeros_like(t.conv_bias) if needs.conv_bias else None
         return after._replace(x=dx, conv_weight=dconv_weight, conv_bias=dconv_bias)
 

@@ -1,8 +1,10 @@
 """The rules that choose the tiles of a depthwise convolution, and what is left to cuDNN.
 
-They come from `tools/sweep_depthwise.py` on an H200. The tiles for stride 2 in 1-D, and at 7x7, are not from a sweep.
+They come from `tools/sweep_depthwise.py` and `tools/sweep_depthwise_norm.py` on an H200. The tiles for stride 2 in 1-D,
+and at 7x7, are not from a sweep.
 """
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -29,6 +31,13 @@ class Shape(NamedTuple):
     def output(self) -> tuple[int, ...]:
         axes = zip(self.input, self.filter, self.stride, self.padding, strict=True)
         return tuple((size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes)
+
+
+class Pass(enum.IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    THROUGH_NORM = 2
+    """Backward, with a batch norm's backward in its prologue."""
 
 
 class Tiles(NamedTuple):
@@ -64,14 +73,26 @@ BACKWARD = {
     (7, 1): Tiles(1, 4, 2),
     (7, 2): Tiles(1, 2, 2),
 }
+THROUGH_NORM = {
+    (3, 1): Tiles(4, 4, 2, 3),
+    (3, 2): Tiles(4, 2, 2, 3, 64),
+    (5, 2): Tiles(2, 2, 2, 3),
+}
+_CHEAP_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "hardswish", "silu")
 
 
 def beats_library(shape: Shape) -> bool:
     return shape.images * shape.channels * math.prod(shape.input) >= FEWEST_ELEMENTS and shape.channels >= 8
 
 
-def choose_tiles(shape: Shape, backward: bool) -> Tiles:
-    return fitted((BACKWARD if backward else FORWARD)[shape.filter[0], shape.stride[1]], shape)
+def goes_through_norm(shape: Shape, activation: str | None) -> bool:
+    """That saves a pass over the gradient, but repeats the norm's arithmetic where strips overlap."""
+    is_cheap = activation in _CHEAP_ACTIVATIONS and shape.channels % 4 == 0
+    return is_cheap and (shape.filter[0], shape.stride[1]) in THROUGH_NORM
+
+
+def choose_tiles(shape: Shape, which: Pass) -> Tiles:
+    return fitted((FORWARD, BACKWARD, BACKWARD | THROUGH_NORM)[which][shape.filter[0], shape.stride[1]], shape)
 
 
 def fitted(tiles: Tiles, shape: Shape) -> Tiles:

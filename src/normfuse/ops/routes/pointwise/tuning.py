@@ -113,7 +113,7 @@ def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
         return Tiles(64, 64, 256, 8, 3, 1)
     if streams > 1 and n % 128 == 0 and not smooth:
         return Tiles(64, 128, covering(k), 8, 3, 1)
-    if k <= 32 and streams == 1 and 0 < n % 64 <= 32:
+    if k <= 32 and streams == 1 and (n < 32 or n % 64 == 32):
         return Tiles(128, 32, covering(k), 4, 3, 4)
     return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
 
