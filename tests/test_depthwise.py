@@ -182,6 +182,8 @@ def test_any_shape_goes_through_the_norm_with_any_tiles(launches, case, activati
     (shape, size, stride, padding, dtype), tiles = case
     # For an image of one pixel, the format of PyTorch's result depends on the dtype.
     x, weight = operands((shape[0] + 2, shape[1], *(side + 1 for side in shape[2:])), size, dtype)
+    # Small integers make the convolution exact. Over few channels, luck in rounding it would set PyTorch's error.
+    x, weight = x.round().clamp(-2, 2), torch.randint_like(weight, 1, 3).copysign(weight)
     with tiled(tiles), mock.patch.object(tuning, "goes_through_norm", lambda *_: True):
         found = check_chain(launches, x, weight, stride=stride, padding=padding, activation=activation)
     assert found == Pass.THROUGH_NORM
