@@ -42,6 +42,7 @@ COMPILED = {
     "mobilenet_v2": "MobileNetV2",
     "resnet50_inference": "ResNet-50, inference",
     "mobilenet_v2_inference": "MobileNetV2, inference",
+    "vit_b_16": "ViT-B/16, batch 64",
 }
 SCRIPTS = {
     "lightning_module": "Lightning, `fuse` on the module",
@@ -60,6 +61,7 @@ DETECTORS = {
     "yolo": "YOLO11s, the network alone, batch 32",
     "yolo_loss": "YOLO11s with its loss, batch 32",
     "retinanet": "RetinaNet with its loss, batch 8",
+    "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
 
 
@@ -145,8 +147,8 @@ def ratio(times, peer):
     return f"{times[peer] / times['normfuse']:.2f}"
 
 
-def operators(*starts, file="operators"):
-    result = load(file)
+def operators(*starts):
+    result = load("operators")
     yield "Case", "µs", "Of copy", "vs eager", "vs compile", "Forward vs compile"
     for row in result["cases"]:
         both = row["device_us"]
@@ -161,8 +163,7 @@ def batch_norm():
 
 
 def group_norm():
-    yield from operators("gn", file="group_norm")
-    yield from list(operators("in", file="instance_norm"))[1:]
+    return operators("gn", "in+")
 
 
 def linear():
