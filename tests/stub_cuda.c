@@ -60,6 +60,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction fu
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute name, CUdeviceptr pointer)
   ANSWER(*(CUdeviceptr *)value = pointer)
 CUresult cuCtxGetCurrent(CUcontext *context) ANSWER(*context = has_context ? (CUcontext)modules : 0)
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) ANSWER(*status = CU_STREAM_CAPTURE_STATUS_NONE)
 CUresult cuCtxGetDevice(CUdevice *device) ANSWER(*device = current)
 CUresult cuDeviceGet(CUdevice *device, int index) ANSWER(*device = index)
 CUresult cuDriverGetVersion(int *version) ANSWER(*version = CUDA_VERSION)

@@ -67,7 +67,10 @@ def check_alone(launches, shape, size, stride, padding, dtype, needs=(True, True
         return depthwise.convolve(x, weight, bias, tuple(conv))
 
     def reference(x, weight, bias=None):
-        return stages.convolve(conv, x, weight, bias)
+        if ON_GPU or x.element_size() > 2:
+            return stages.convolve(conv, x, weight, bias)
+        # On some CPUs, PyTorch's own half-precision convolutions return NaN.
+        return stages.convolve(conv, x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
     terms = (reference(*inputs).numel() / shape[1]) ** 0.5
     compare_function(ours, reference, inputs, launches, scales={1: terms, 2: terms}, **options)
@@ -113,6 +116,7 @@ def cases(draw):
     size, dims = draw(st.sampled_from([3, 3, 5, 7])), draw(st.sampled_from([2, 2, 1]))
     padding = tuple(draw(st.integers(0, size)) for _ in range(dims))
     image = [max(size - 2 * pad, 1) + draw(st.integers(0, 30 if ON_GPU else 4)) for pad in padding]
+    image[-1] += max(image) == 1  # One pixel is PyTorch's.
     shape = (draw(st.integers(2, 5)), draw(st.sampled_from([2, 3, 8, 12, 34])), *image)
     tiles = Tiles(*(draw(st.sampled_from(one)) for one in ([1, 2, 4] if size == 3 else [1], [1, 2], [1, 2], [1, 3])))
     return (shape, size, draw(st.sampled_from([1, 2])), padding, draw(st.sampled_from([F32, F16, BF16]))), tiles
@@ -123,6 +127,13 @@ def cases(draw):
 def test_any_shape_with_any_tiles(launches, case):
     with tiled(case[1]):
         check_alone(launches, *case[0])
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_an_image_of_one_pixel_gets_eagers_strides(dtype):
+    x, weight = operands((3, 2, 1, 1), 5, dtype)
+    ours = depthwise.convolve(x, weight, None, tuple(Conv("conv", 2, (2, 3), 1, 2)))
+    assert ours.stride() == F.conv2d(x, weight, None, 2, (2, 3), 1, 2).stride()
 
 
 def check_chain(launches, x, weight, *, tensors=None, offset=False, **options):

@@ -19,6 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
 
 @pytest.fixture
 def models():
@@ -222,11 +224,13 @@ def test_a_copy_made_by_a_hook_runs_itself(models):
     assert [model.bn.num_batches_tracked for model in (models[0], copies[0])] == [1, 1]
 
 
+@needs_torchscript
 def test_a_fused_model_can_be_scripted():
     fused, stock = pair(torchvision.models.resnet.BasicBlock(4, 4))
     torch.testing.assert_close(torch.jit.script(fused)(x := batch()), stock(x))
 
 
+@needs_torchscript
 def test_a_scripted_part_runs_as_it_is(launches):
     models = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.BatchNorm2d(4)))
     for model in models:
@@ -287,7 +291,7 @@ def flop_counted(model, x):
     [
         lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
         lambda model, x: torch.export.export(model, (x,)).module()(x),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False)(x),
+        pytest.param(lambda model, x: torch.jit.trace(model, x, check_trace=False)(x), marks=needs_torchscript),
         lambda model, x: normfuse.unfuse(torch.fx.symbolic_trace(nn.Sequential(model)))(x),
         lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
         lambda model, x: torch.func.jvp(model, (x,), (x,))[1],

@@ -9,7 +9,7 @@ import torch
 
 from normfuse.runtime.compat.cuda import begin_pool, end_pool, release_pool
 
-_RELAXED_CAPTURE, _AUTO_FREE_ON_LAUNCH, _OUT_OF_MEMORY = 2, 1, 2
+_RELAXED_CAPTURE, _AUTO_FREE_ON_LAUNCH, _OUT_OF_MEMORY, _NON_BLOCKING = 2, 1, 2, 1
 
 
 class Graph(Protocol):
@@ -22,6 +22,15 @@ class Graph(Protocol):
 
 def begin_graph(device: torch.device, pool: Any) -> Graph:
     return _DriverGraph(device, pool) if torch.__version__ < "2.13" else _TorchGraph(device, pool)
+
+
+def private_stream(device: torch.device) -> torch.cuda.Stream:
+    """One of normal priority, which graphs inherit. PyTorch's are shared, and with them their cuBLAS workspaces."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        ensure_context(device.index)
+        call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class _TorchGraph:

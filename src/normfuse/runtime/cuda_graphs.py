@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from normfuse.runtime.compat.cuda import begin_pool, cuda_accessors, end_pool, holding_device_synchronization
-from normfuse.runtime.cuda_driver import Graph, begin_graph
+from normfuse.runtime.cuda_driver import Graph, begin_graph, private_stream
 from normfuse.runtime.python import without_collections
 
 MEMORY_SHARE = 0.25
@@ -119,8 +119,7 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # Few programs use streams of high priority, so this one's cuBLAS workspace is ours alone.
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._stream = private_stream(device)
         self._workspaces = torch.cuda.graph_pool_handle()
         self._live: weakref.WeakSet[Capture] = weakref.WeakSet()
 

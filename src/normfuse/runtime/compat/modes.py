@@ -14,7 +14,7 @@ _transforms_active = find("_C._are_functorch_transforms_active", lambda: False)
 _dispatch_depth = find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
-_jit_tracing = find("_C._is_tracing", torch.jit.is_tracing)
+_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
 _fx_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _compiling_context = find("_guards.TracingContext.try_get", lambda: None)
 without_autocast = find("_C._DisableAutocast", lambda: torch.autocast("cuda", enabled=False))

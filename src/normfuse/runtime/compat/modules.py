@@ -10,6 +10,7 @@ CALL_OVERRIDE = "_compiled_call_impl"
 """The attribute that `Module.__call__` calls if it is set. Copies and pickles leave it out."""
 REPLICATE = "_replicate_for_data_parallel"
 """The method by which DataParallel makes a shallow copy of a module."""
+_SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
 find(f"nn.Module.{CALL_OVERRIDE}", None)
@@ -37,7 +38,7 @@ def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -
 def is_compiled(module: torch.nn.Module) -> bool:
     override = vars(module).get(CALL_OVERRIDE)
     in_place = override is not None and not hasattr(override, "is_entry")
-    return in_place or isinstance(module, torch.jit.ScriptModule) or type(module).__name__ == "OptimizedModule"
+    return in_place or isinstance(module, _SCRIPTED) or type(module).__name__ == "OptimizedModule"
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:

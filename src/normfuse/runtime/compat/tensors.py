@@ -1,5 +1,7 @@
 """Tensors' version counters, memory and formats."""
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -13,6 +15,7 @@ leaky_relu = find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
 pad = find("_C._nn.pad", torch.nn.functional.pad)
 """What Dynamo records for `F.pad`."""
 _TensorGuards = find("_C._dynamo.guards.TensorGuards", None)
+_without_dispatch_modes = find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 _storage_at = find("_C._construct_storage_from_data_pointer", None)
 multiply_each = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
@@ -39,6 +42,14 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
+
+
+@functools.cache
+def group_norm_keeps_format(device: torch.device) -> bool:
+    """Whether its result is channels-last for such an input. On a GPU it is in torch 2.16, and is not in 2.11."""
+    with _without_dispatch_modes():
+        x = torch.empty(1, 2, 2, 2, dtype=torch.float32, device=device, memory_format=torch.channels_last)
+        return not torch.nn.functional.group_norm(x, 1).is_contiguous()
 
 
 def suggests_channels_last(tensor: torch.Tensor) -> bool:

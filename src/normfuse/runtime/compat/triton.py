@@ -20,7 +20,7 @@ from normfuse.runtime.driver_launch import DriverLaunch
 from normfuse.runtime.profiles import Unsupported
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8))
+DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 
 Direct = Callable[..., None]
 """Takes a stream, and then the addresses and numbers that vary from call to call, with no tuples."""
@@ -52,6 +52,22 @@ def _isolate_launchers() -> None:
 
 if hasattr(build, "_load_module_from_path"):
     _isolate_launchers()
+
+
+def _mend_interpreter() -> None:
+    """It labels a scalar comparison with its operands' type, and so broadcasts it to a mask that Triton 3.9 refuses."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_flags(builder: Any, block: Any, scalar: Any) -> Any:
+        return splat(builder, block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = splat_flags
+
+
+if VERSION >= (3, 9) and not isinstance(tl.sum, triton.JITFunction):
+    _mend_interpreter()
 
 
 def _calls_driver(device: torch.device) -> bool:
@@ -205,4 +221,4 @@ def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, in
         raise RuntimeError("TRITON_INTERPRET changed after Triton was imported")
     if not interpreted:
         with _starting, torch.get_device_module(device).device(device):
-            launch(_nothing, device, 1, (0,), {})
+            launch(_nothing, device, 1, (0,), {"enable_fp_fusion": True} if device.type == "cuda" else {})

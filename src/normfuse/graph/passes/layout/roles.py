@@ -91,8 +91,7 @@ def settled_role(node: Node, doubtful: set[Node]) -> Role | None:
 
     if fusion := fusion_at(node):
         spec, x = fusion.spec, fusion.operands.x
-        # On the CPU alone, group norm keeps channels-last.
-        resets = spec.norm.kind == "instance" or example_value(x).is_cuda
+        resets = spec.norm.kind == "instance" or not tensors.group_norm_keeps_format(example_value(x).device)
         resets &= spec.norm.by_sample and not spec.keeps_order and examples.is_contiguous(node)
         return Role(Kind.MAPS, (x,)) if resets else None
     if node.target in CATS:  # Parts in different formats give a contiguous result.

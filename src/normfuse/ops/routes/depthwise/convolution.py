@@ -76,8 +76,10 @@ def plan_convolution(
     if not weight.is_contiguous() or (bias is not None and bias.shape != weight.shape[:1]):
         return "the convolution's weight is not contiguous, or its bias has another shape"
     channels_last = conv.channels_last or any(map(suggests_channels_last, (x, weight)))
-    if not channels_last and math.prod(shape.output) > 1:
-        return "the convolution's output would not be channels-last"
+    # For an image of one pixel, which is in both formats, PyTorch's backends disagree.
+    is_sure = conv.channels_last or (channels_last and not x.is_contiguous())
+    if not is_sure and math.prod(shape.output) > 1:
+        return "the convolution's output might not be channels-last"
     convolution = Convolution(shape, x.dim() - 2, dtype, x.device, profile, channels_last)
     if profile.needs_int64(max(x.numel(), math.prod(convolution.shape))):
         return "the convolution's kernels use 32-bit offsets"

@@ -13,7 +13,7 @@ from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, same_places
 from normfuse.ops.shared.registered import like_needed
 from normfuse.ops.shared.samples import Samples, Walk
-from normfuse.runtime.compat.tensors import suggests_channels_last
+from normfuse.runtime.compat.tensors import group_norm_keeps_format, suggests_channels_last
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 
@@ -30,8 +30,8 @@ class Steps(NamedTuple):
 
 def output_strides(spec: ChainSpec, x: Tensor) -> tuple[int, ...]:
     channels_last = has_channels_last(x)
-    if channels_last and not spec.keeps_order:  # PyTorch keeps it only for group norm on the CPU.
-        channels_last = spec.norm.kind == "group" and x.is_cpu and suggests_channels_last(x)
+    if channels_last and not spec.keeps_order:
+        channels_last = spec.norm.kind == "group" and suggests_channels_last(x) and group_norm_keeps_format(x.device)
     kept = spec.keeps_order and same_places(x.shape, x.stride(), strides_of(x.shape, channels_last))
     return x.stride() if kept else strides_of(x.shape, channels_last)
 
