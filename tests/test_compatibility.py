@@ -1,4 +1,4 @@
-"""Programs and pickles from commit aeece6d keep working. Add to these tables, and never change what is in them."""
+"""Programs and pickles from aeece6d and 86efa1a keep working. Add to these tables, and never change what is in them."""
 
 import argparse
 import dataclasses
@@ -71,6 +71,23 @@ SIGNATURES = {
     "nn.SoftMarginLoss": "reduction='mean'",
     "nn.SoftMarginLoss.forward": "input, target",
 }
+SIGNATURES_OF_86EFA1A = {
+    "Report": "entries, replay=(), note=''",
+    "fuse": "model, *, inductor=None",
+    "group_norm": (
+        "input, num_groups, weight=None, bias=None, eps=1e-05, *, residual=None, activation=None, negative_slope=0.01"
+    ),
+    "instance_norm": (
+        "input, running_mean=None, running_var=None, weight=None, bias=None, use_input_stats=True, momentum=0.1, "
+        "eps=1e-05, *, residual=None, activation=None, negative_slope=0.01"
+    ),
+    "status": "model",
+    "nn.GroupNormAct": "norm, activation=None, *, negative_slope=0.01",
+    "nn.GroupNormAct.forward": "input, residual=None",
+    "nn.InstanceNormAct": "norm, activation=None, *, negative_slope=0.01",
+    "nn.InstanceNormAct.forward": "input, residual=None",
+}
+ACTIVATIONS = "relu relu6 leaky_relu silu gelu gelu_tanh hardswish mish elu tanh sigmoid"
 COMMANDS = [
     "bench ops",
     "bench ops blend float32 --list --jobs 2 --no-compile --json out.json",
@@ -80,6 +97,7 @@ COMMANDS = [
     *(f"bench model a.py --mode {mode}" for mode in ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")),
     "bench chart one.json two.json --output chart.svg",
     "explain model.py",
+    "explain torchvision:resnet50 --dtype bfloat16 --contiguous",
     "explain torchvision:resnet18 --eval --batch 2 --size 32",
     "check",
     "check --device cpu",
@@ -133,15 +151,21 @@ def test_only_a_change_that_breaks_a_call_counts(new, broken):
     assert breaks(parsed("a, b=1, *, c=2"), parsed(new)) == broken
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_old_calls_mean_the_same(name):
-    old = f"self, {SIGNATURES[name]}" if name.endswith(".forward") else SIGNATURES[name]
+@pytest.mark.parametrize(("name", "parameters"), [*SIGNATURES.items(), *SIGNATURES_OF_86EFA1A.items()])
+def test_old_calls_mean_the_same(name, parameters):
+    old = f"self, {parameters}" if name.endswith(".forward") else parameters
     assert breaks(parsed(old), inspect.signature(operator.attrgetter(name)(normfuse))) == []
 
 
 def test_the_old_names_are_exported():
     exported = {*normfuse.__all__, *(f"nn.{name}" for name in normfuse.nn.__all__)}
-    assert {"nn", *(name.removesuffix(".forward") for name in SIGNATURES)} <= exported
+    assert {"nn", *(name.removesuffix(".forward") for name in SIGNATURES | SIGNATURES_OF_86EFA1A)} <= exported
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS.split())
+def test_the_old_activations_are_known(name):
+    x, eager = randn(3, 4), getattr(F, name, lambda y: F.gelu(y, approximate="tanh"))
+    torch.testing.assert_close(normfuse.group_norm(x, 2, activation=name), eager(F.group_norm(x, 2)))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -181,19 +205,31 @@ def test_the_entry_points_take_the_old_arguments():
     inspect.signature(entry_point("entry-points.torch_dynamo_backends")).bind(None, [], mode=None, options=None)
 
 
-def load(name):
+def load(name, commit="aeece6d"):
     """What tools/write_pickles.py wrote."""
-    return torch.load(ROOT / f"tests/data/aeece6d/{name}.pt", map_location=DEVICE, weights_only=False)
+    return torch.load(ROOT / f"tests/data/{commit}/{name}.pt", map_location=DEVICE, weights_only=False)
+
+
+each_commit = pytest.mark.parametrize("commit", ["aeece6d", "86efa1a"])
+
+
+@pytest.mark.parametrize("inductor", [True, False])
+def test_an_old_choice_of_inductor_holds(monkeypatch, inductor):
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph.forward)
+    model = load(f"fused_inductor_{inductor}", "86efa1a")
+    model(randn(3, 4, 2, 3))
+    assert ("compiled by Inductor" in normfuse.status(model)) == inductor
 
 
 def test_the_pickles_hold_no_path():
-    paths = list(ROOT.glob("tests/data/aeece6d/*.pt"))
-    assert len(paths) == 12
+    paths = list(ROOT.glob("tests/data/*/*.pt"))
+    assert len(paths) == 12 + 16
     assert not any(re.search(rb"\.py|/(tmp|home|opt|usr|work)/", path.read_bytes()) for path in paths)
 
 
-def test_an_old_fused_model_is_still_fused(launches):
-    fused, stock = load("fused").double(), normfuse.unfuse(load("fused").double())
+@each_commit
+def test_an_old_fused_model_is_still_fused(launches, commit):
+    fused, stock = load("fused", commit).double(), normfuse.unfuse(load("fused", commit).double())
     assert fused[1].num_batches_tracked == 1
     assert_same_step(fused, stock, randn(3, 4, 2, 3, dtype=torch.float64))
     assert len(launches) >= 4
@@ -209,25 +245,33 @@ MODULES = {
     "ResidualUnit": (2, lambda m, x, z: F.relu(m.bn(m.conv(x)) + m.shortcut_bn(m.shortcut_conv(z)))),
     "SoftMarginLoss": (2, lambda m, x, target: F.soft_margin_loss(x, target, reduction="sum")),
 }
+LATER_MODULES = {
+    "GroupNormAct": (2, lambda m, x, z: F.silu(m.norm(x) + z)),
+    "InstanceNormAct": (2, lambda m, x, z: F.leaky_relu(m.norm(x) + z, 0.2)),
+}
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_an_old_module_computes_the_same(launches, name):
-    count, reference = MODULES[name]
+@pytest.mark.parametrize(
+    ("name", "commit"), [*((n, "aeece6d") for n in MODULES), *((n, "86efa1a") for n in MODULES | LATER_MODULES)]
+)
+def test_an_old_module_computes_the_same(launches, name, commit):
+    count, reference = (MODULES | LATER_MODULES)[name]
     shape = (6, 4) if name == "LinearBatchNorm" else (3, 4, 2, 3)
     x, *others = (randn(*shape, dtype=torch.float64) for _ in range(count))
     found = []
     for call in (lambda m, *inputs: m(*inputs), reference):
-        module = load(name).double()
+        module = load(name, commit).double()
         out = call(module, x.requires_grad_(), *others)
         found.append((out, torch.autograd.grad(out.square().sum(), [x, *module.parameters()]), module.state_dict()))
     assert launches and type(module) is getattr(normfuse.nn, name) and repr(module).startswith(name)
     torch.testing.assert_close(*found)
 
 
-def test_old_and_new_reports_have_the_old_fields():
-    old = load("Report")
-    assert type(old) is normfuse.Report and old.replay == () and old.entries[0].route == "planes, 1 launch"
+@each_commit
+def test_old_and_new_reports_have_the_old_fields(commit):
+    old = load("Report", commit)
+    assert type(old) is normfuse.Report and old.replay == ()
+    assert old.entries[0].route == {"aeece6d": "planes, 1 launch", "86efa1a": "whole batch, 1 launch"}[commit]
     assert old.entries[0].reason is None
     for report in (old, normfuse.explain(load("fused"), randn(3, 4, 2, 3))):
         assert report.fused[0].ops[-2:] == ("batch_norm", "relu")
@@ -236,8 +280,9 @@ def test_old_and_new_reports_have_the_old_fields():
         assert "2 of 2 chains fused" in str(report)
 
 
-def test_an_old_branch_computes_the_same(launches):
-    branch = load("Branch")
+@each_commit
+def test_an_old_branch_computes_the_same(launches, commit):
+    branch = load("Branch", commit)
     assert type(branch) is normfuse.Branch
     y = F.conv2d(branch.input, branch.conv_weight, padding=1)
     expected = 2 * F.batch_norm(y, None, None, training=True, eps=0.25)
@@ -246,9 +291,13 @@ def test_an_old_branch_computes_the_same(launches):
     assert launches
 
 
-def test_old_and_new_results_of_finalize_are_alike():
+@each_commit
+def test_old_and_new_results_of_finalize_are_alike(commit):
     sums, squares = torch.tensor([[4.0, 8.0], [16.0, 76.0]], device=DEVICE)
-    old, new = load("finalize"), normfuse.batch_norm_finalize(sums, squares, 4, None, None, training=True, eps=1.0)
+    old, new = (
+        load("finalize", commit),
+        normfuse.batch_norm_finalize(sums, squares, 4, None, None, training=True, eps=1.0),
+    )
     assert type(old) is type(new) and new._fields == ("mean", "invstd", "scale", "shift")
     for result in (old, new):
         assert_values(torch.stack(result), [[1, 2], [0.5, 0.25], [0.5, 0.25], [-0.5, -0.5]])

@@ -349,9 +349,7 @@ def test_a_detectors_head_flattens_channels_last_with_no_copy(traces, head, conv
     assert len(calls(traces, convert)) == conversions
 
 
-@pytest.mark.parametrize("dense_channels", [0, 256], ids=["padded", "dense"])
-def test_groups_of_awkward_widths_are_widened(monkeypatch, traces, dense_channels):
-    monkeypatch.setattr(grouped, "DENSE_CHANNELS", dense_channels)
+def test_groups_of_awkward_widths_are_widened(monkeypatch, traces):
     monkeypatch.setattr(grouped, "suits", lambda width, *_: width == 3)
     model = nn.Sequential(
         nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.Conv2d(6, 6, (3, 2), (2, 1), 1, groups=2), nn.ReLU(inplace=True)
@@ -360,4 +358,4 @@ def test_groups_of_awkward_widths_are_widened(monkeypatch, traces, dense_channel
     dtype, tolerance = (torch.float32, 1e-4) if DEVICE == "cuda" else (torch.float64, 1e-8)
     assert_nothing_shows(model, images(dtype=dtype), tolerance)
     assert calls(traces, grouped.convolve)
-    assert convolved_shapes(model, images(dtype=dtype))[-1][1][:2] == ([6, 6] if dense_channels else [8, 4])
+    assert convolved_shapes(model, images(dtype=dtype))[-1][1][:2] == [8, 4]

@@ -266,12 +266,14 @@ def test_an_error_after_a_graph_break_updates_no_buffer_twice():
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-def test_endless_recompiling_warns_and_leaves_the_parts_to_be_regions(traces):
+@pytest.mark.parametrize("calls_a_step", [1, 2, 7])
+def test_endless_recompiling_warns_and_leaves_the_parts_to_be_regions(traces, calls_a_step):
     fused, stock = pair(Model(lambda m, x: m.bn(x) * len(m.label)))
     with pytest.warns(RuntimeWarning, match="Model is no longer traced"):
         for count in range(14):
             fused.label = stock.label = "x" * count
-            assert_same_step(fused, stock, batch())
+            for _ in range(calls_a_step):
+                assert_same_step(fused, stock, batch())
     assert len(traces) == 11 + 1
 
 

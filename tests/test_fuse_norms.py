@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d, stochastic_depth
 
 import normfuse
-from normfuse.graph import backend
 from normfuse.graph.fusion import fusions
 from normfuse.graph.passes.layout import rules
 
@@ -229,7 +228,7 @@ def test_a_float32_stream_stays_in_float32_and_convolutions_get_half(traces):
 
 @pytest.mark.parametrize("wiring", [diffusion_block, modulated, PATTERNS[2][0], PATTERNS[6][0]])
 def test_the_backend_runs_the_same_kernels(wiring, monkeypatch, launches):
-    monkeypatch.setattr(backend, "compile_with_inductor", without_inductor)
+    monkeypatch.setattr(torch._inductor, "compile", without_inductor)
     torch._dynamo.reset()
     stock = Norms(wiring).to(DEVICE, torch.float64)
     model = copy.deepcopy(stock)

@@ -14,8 +14,8 @@ from support import DEVICE, compare_function, randn, run_python
 import normfuse
 from normfuse.cli import main
 from normfuse.ops.shared.memory import conform
-from normfuse.runtime import backend, compat, profiles
-from normfuse.runtime.compat import cuda, dynamo
+from normfuse.runtime import backend, profiles
+from normfuse.runtime.compat import cuda, dynamo, names
 from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.plans import GuardedPlans, PlanCache
 from normfuse.runtime.profiles import PROFILES
@@ -24,7 +24,7 @@ interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="other devices' profile
 
 
 def test_the_private_names_exist():
-    assert compat.missing == [] and backend._start_triton()
+    assert names.why_unsupported() is None and backend._start_triton()
     assert triton_compat.VERSION in triton_compat.DIRECT_LAUNCH_VERSIONS
     assert all(hasattr(torch._dynamo.config, name) for name in dynamo._DYNAMO_SETTINGS)
     if torch.cuda.is_available():

@@ -1,8 +1,8 @@
 """Writes the pickles that tests/test_compatibility.py loads. Never write them anew with later code.
 
-Run it with the oldest supported torch, and with the source of commit aeece6d on PYTHONPATH:
+Run it with the oldest supported torch, and with the source of a release on PYTHONPATH:
 
-    python tools/write_pickles.py tests/data/aeece6d
+    python tools/write_pickles.py tests/data/COMMIT
 """
 
 import os
@@ -53,5 +53,12 @@ objects = {
         torch.tensor([4.0, 8.0]), torch.tensor([16.0, 76.0]), 4, None, None, training=True, eps=1.0
     ),
 }
+if hasattr(normfuse.nn, "GroupNormAct"):  # From 86efa1a on.
+    instance = nn.InstanceNorm2d(4, momentum=0.3, affine=True, track_running_stats=True)
+    objects["GroupNormAct"] = normfuse.nn.GroupNormAct(nn.GroupNorm(2, 4, eps=0.25), "silu")
+    objects["InstanceNormAct"] = normfuse.nn.InstanceNormAct(instance, "leaky_relu", negative_slope=0.2)
+    for inductor in (True, False):
+        layers = nn.Sequential(norm(), conv(), nn.Softplus(), nn.Tanh())
+        objects[f"fused_inductor_{inductor}"] = normfuse.fuse(layers, inductor=inductor)
 for name, value in objects.items():
     torch.save(value, folder / f"{name}.pt")

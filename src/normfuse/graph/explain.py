@@ -22,7 +22,7 @@ from normfuse.ops.chain import dispatch, reference, stages
 from normfuse.ops.chain.plan import Declined
 from normfuse.ops.chain.spec import ChainSpec, Operands
 from normfuse.runtime import backend, cuda_graphs, profiles
-from normfuse.runtime.compat.fx import module_path
+from normfuse.runtime.compat.fx import forward_of, module_path
 from normfuse.runtime.compat.modules import buffer_slots
 
 _OTHER_NORMS: dict[Any, str] = {
@@ -58,7 +58,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             replays.append(f"graph {len(replays) + 1} {verdict}")
         for graph in graphs:
             notes.instrument(graph)
-        return module.forward
+        return forward_of(module)
 
     with _state_restored(model), install.fused_meanwhile(model, lambda: Region(compiler)):
         notes.read_names(model)

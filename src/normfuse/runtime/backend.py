@@ -10,6 +10,7 @@ import torch
 
 from normfuse.runtime import profiles
 from normfuse.runtime.compat.modes import is_fake, recording_for_compiler, transformed
+from normfuse.runtime.compat.names import versions
 from normfuse.runtime.profiles import Profile, Unsupported
 from normfuse.runtime.python import first_line
 
@@ -150,7 +151,7 @@ def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, 
 
         triton_compat.prove_working(device, interpreted, oldest)
     except Exception as error:  # A missing package, C compiler, header or driver each raises its own type.
-        return f"Triton does not work here ({type(error).__name__}: {first_line(error)})"
+        return f"Triton does not work here ({type(error).__name__}: {first_line(error)}); {versions()}"
     return None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normfuse.runtime import backend
+from normfuse.runtime.compat import names
 
 STEPS = 10
 
@@ -32,7 +33,7 @@ class IdleWarning:
             return
         self.remove()
         fused = any(region.runner and region.runner.has_fused for region in self._regions(model).values())
-        if not fused and backend.why_not(parameter.device) is None:
+        if not fused and not names.why_unsupported() and backend.why_not(parameter.device) is None:
             name = type(model).__name__
             message = f"normfuse: nothing in {name} has been fused in {STEPS} steps; normfuse.status(model) says why"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -14,7 +14,15 @@ from torch import nn
 from normfuse.graph.capture.idle import IdleWarning
 from normfuse.graph.capture.norms import has_forward, holders
 from normfuse.graph.capture.region import Region, is_inside_eager
-from normfuse.runtime.compat.modules import CALL_OVERRIDE, REPLICATE, call_unfused, is_compiled, is_initialized
+from normfuse.runtime.compat.modules import (
+    CALL_OVERRIDE,
+    CAN_INTERCEPT,
+    REPLICATE,
+    call_unfused,
+    is_compiled,
+    is_initialized,
+)
+from normfuse.runtime.compat.names import why_unsupported
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,6 +43,8 @@ def fuse(model: M, *, inductor: bool | None = None) -> M:
     check_model(model)
     if inductor is not None and not isinstance(inductor, bool):
         raise TypeError(f"inductor is {inductor!r}, but must be True, False or None")
+    if not CAN_INTERCEPT and why_unsupported():
+        return model
     new_region = functools.partial(Region, inductor=inductor)
     if not is_fused(model):
         entry = _Entry(model, new_region())

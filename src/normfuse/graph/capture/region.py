@@ -11,6 +11,7 @@ from torch import nn
 
 from normfuse.graph.capture.trial import Trial
 from normfuse.runtime import backend
+from normfuse.runtime.compat import names
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, in_backward
 from normfuse.runtime.compat.modes import is_traced, observed
 from normfuse.runtime.compat.modules import call_unfused, has_global_hooks, has_hooks
@@ -45,6 +46,7 @@ class Region:
         self._compiler = compiler
         self._trials: dict[tuple[bool, bool], Trial] = {}
         self._reason_under_checkpoint: str | None = None
+        self._unsupported: str | None = None
 
     def new_like(self) -> "Region":
         return Region(self._compiler, self.inductor)
@@ -61,7 +63,7 @@ class Region:
         reason = (trial and trial.begin_call()) or self._why_eager(module, args, kwargs)
         if checkpointed and not in_backward():
             self._reason_under_checkpoint = reason
-        elif checkpointed and reason != _WATCHED:
+        elif checkpointed and reason not in (_WATCHED, self._unsupported or _WATCHED):
             reason = self._reason_under_checkpoint
         if reason is not None:
             self.latest = f"eager: {reason}"
@@ -75,12 +77,20 @@ class Region:
     def _why_eager(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> str | None:
         if observed():
             return _WATCHED
+        if names.missing:  # The checks below may need one.
+            return self._why_unsupported()
         if has_global_hooks():  # Dynamo does not notice when they change.
             return "a global module hook must see every module's call"
         if self.calls == 1 and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             return "its lazy modules are being initialized"  # A trace would take back the numbers that they draw.
-        if self._compiler is not None:
-            return None
+        return (None if self._compiler else self._why_no_kernels(module, args, kwargs)) or self._why_unsupported()
+
+    def _why_unsupported(self) -> str | None:
+        if self.runner is None and self._unsupported is None:
+            self._unsupported = names.why_unsupported()
+        return self._unsupported
+
+    def _why_no_kernels(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> str | None:
         reason = None
         state = itertools.islice(itertools.chain(module.parameters(), module.buffers()), 1)
         for value in itertools.chain(args, kwargs.values(), state):
@@ -93,7 +103,7 @@ class Region:
         return reason
 
     def _call_captured(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Any) -> Any:
-        if self.runner is None or self.runner.is_outdated():
+        if self.runner is None:
             from normfuse.graph.capture.runner import Runner
 
             self.runner = Runner(self._compiler, self.inductor)

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import inspect
 import itertools
-import operator
 import threading
 import types
 import warnings
@@ -26,37 +24,20 @@ from normfuse.graph.replay import eligibility
 from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
 from normfuse.ops.chain.modules import capturable_forward
 from normfuse.runtime import cuda_graphs, launch, progress
-from normfuse.runtime.compat import dynamo
+from normfuse.runtime.compat import dynamo, names
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.compat.fx import forward_of
 from normfuse.runtime.python import without_collections
 
-RECOMPILES_IN_A_ROW = 10
+MOST_TRACES = 10
+CALLS_A_TRACE = 256
+"""A region is given up once it has been traced on more than `MOST_TRACES` calls, less one for each run of this many."""
 _serial_numbers = itertools.count()
 _lock = threading.Lock()
 
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     return model.forward(*args, **kwargs)
-
-
-class _Methods:
-    """The methods of modules' classes, as they were when first seen. Every call compares them, so in one C loop."""
-
-    def __init__(self) -> None:
-        self._seen: dict[tuple[type, str], Any] = {}
-        self._columns: tuple[list[Any], ...] = [], [], []
-
-    def add(self, model: nn.Module) -> None:
-        kinds = {kind for module in model.modules() for kind in type(module).__mro__} - {nn.Module, object}
-        names = {kind: [name for name, value in vars(kind).items() if inspect.isfunction(value)] for kind in kinds}
-        found = {(kind, name): vars(kind).get(name) for kind in kinds for name in ("forward", *names[kind])}
-        seen = self._seen = found | self._seen
-        self._columns = [vars(kind) for kind, _ in seen], [name for _, name in seen], list(seen.values())
-
-    def have_changed(self) -> bool:
-        namespaces, names, methods = self._columns
-        return any(map(operator.is_not, map(types.MappingProxyType.get, namespaces, names), methods))
 
 
 class _Call:
@@ -104,7 +85,7 @@ class _Loss:
     """A graph that has only pieces to gain from. It is neither replayed nor timed."""
 
     def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
-        self._runner, self._original = runner, GraphModule(module, copy.deepcopy(module.graph)).forward
+        self._runner, self._original = runner, forward_of(GraphModule(module, copy.deepcopy(module.graph)))
         graphs = passes.rewrite(module, inductor=inductor) if is_only_arithmetic(module.graph) else []
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators, self._run = len(self.pieces), forward_of(module)
@@ -129,18 +110,13 @@ class Runner:
         self._compiler, self._inductor = compiler, inductor
         self._captured: Callable[..., Any] | None = None
         self._shapes: dict[Any, torch.Size] = {}
-        self._streak = 0
+        self._traces = 0.0
         self._has_graphs = False
         self._broken: set[dynamo.Place] = set()
         """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
-        self._methods = _Methods()
         self._losses = Losses() if compiler is None and inductor is not False else None
-
-    def is_outdated(self) -> bool:
-        """Whether a traced module's class has been given another method. Dynamo does not guard against that."""
-        return self._methods.have_changed()
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         if model.training in self.closed and not self._has_graphs:
@@ -158,13 +134,11 @@ class Runner:
             failure, call.failure, call.model, call.refresh = call.failure, None, None, None
         # The input was good, so any failure was the trace's own.
         self._broken |= call.broken
-        self._streak = self._streak + 1 if call.traced else 0
-        if self._streak > RECOMPILES_IN_A_ROW:
-            self._give_up(
-                model, f"it was traced anew on {self._streak} calls in a row; TORCH_LOGS=recompiles shows why"
-            )
+        self._traces = self._traces + 1 if call.traced else max(self._traces - 1 / CALLS_A_TRACE, 0)
+        if call.traced and self._traces > MOST_TRACES:
+            self._give_up(model, "it keeps being traced anew; TORCH_LOGS=recompiles shows why")
         elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
-            self._give_up(model, dynamo.summary(failure))
+            self._give_up(model, f"{dynamo.summary(failure)}; {names.versions()}")
         elif failure is not None:
             self.closed.setdefault(call.training, dynamo.summary(failure))
         elif call.traced and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
@@ -253,7 +227,6 @@ class Runner:
             call.progress.enter_context(progress.compiling())
             # Tracing makes so many objects that the collector would take a sixth of its time.
             call.progress.enter_context(without_collections())
-        self._methods.add(model)
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:

@@ -7,7 +7,14 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from normfuse.runtime import cuda_graphs
-from normfuse.runtime.compat.fx import example_value, has_checkpoint_context, is_buffer, is_checkpoint, is_higher_order
+from normfuse.runtime.compat.fx import (
+    example_value,
+    forward_of,
+    has_checkpoint_context,
+    is_buffer,
+    is_checkpoint,
+    is_higher_order,
+)
 
 
 class LeaveAlone(Exception):
@@ -42,11 +49,12 @@ def checkpointed(body: GraphModule, closed: tuple[bool, ...], *values: Any, **op
     """`checkpoint`, with parameters and buffers passed by closure as they are in a module, and so not saved."""
     state = [value if is_state else None for value, is_state in zip(values, closed, strict=True)]
 
+    forward = forward_of(body)
     if cuda_graphs.current_capture():  # Only a part that draws no numbers is recorded.
         options["preserve_rng_state"] = False
 
     def run(*inputs: Any) -> Any:
         rest = iter(inputs)
-        return body.forward(*(value if is_state else next(rest) for value, is_state in zip(state, closed, strict=True)))
+        return forward(*(value if is_state else next(rest) for value, is_state in zip(state, closed, strict=True)))
 
     return checkpoint(run, *(value for value, is_state in zip(values, closed, strict=True) if not is_state), **options)

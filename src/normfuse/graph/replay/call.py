@@ -80,6 +80,8 @@ class _Pass:
     """The gradients of outputs, until the first segment takes them."""
     found: dict[int, Tensor] | None = None
     """The gradients of leaves, once this pass is known not to be replayed."""
+    leaves_some: bool = False
+    """Whether it wants only some gradients, so that in eager another pass could follow for the others."""
 
 
 class _Call:
@@ -112,10 +114,12 @@ class _Call:
         if index not in self._pending:
             raise RuntimeError(_TWICE)
         # A partial pass visits an output that others were computed from, even if it needs nothing behind that.
-        if not keeps_graph() and not (is_partial_backward() and index in self.recording.intermediate):
-            self._pending.remove(index)
         current, ancestors = self._passes[backward_pass()], self.recording.ancestors[index]
-        if grad is not None and ancestors and (is_partial_backward() or self._is_watched()):
+        is_partial = is_partial_backward()
+        current.leaves_some = is_partial and not self.recording.serves_one_pass and not all(self._needed(link))
+        if not (keeps_graph() or current.leaves_some or (is_partial and index in self.recording.intermediate)):
+            self._pending.remove(index)
+        if grad is not None and ancestors and (is_partial or self._is_watched()):
             return self._run_eagerly(current, {index: grad}, link, ancestors)
         if grad is not None:
             current.given[index] = grad
@@ -128,7 +132,7 @@ class _Call:
     def segment_backward(self, number: int, node: Any) -> Grads:
         recording, current = self.recording, self._passes[backward_pass()]
         segment = recording.segments[number]
-        if number == 0 and current.found is None and self._can_replay(current.given):
+        if number == 0 and current.found is None and not current.leaves_some and self._can_replay(current.given):
             self._replayed, recording.credit = True, min(recording.credit + 1, 8)
             for index, grad in recording.grads.items():
                 grad.copy_(current.given.pop(index)) if index in current.given else grad.zero_()
@@ -160,15 +164,19 @@ class _Call:
             and list(map(Tensor.data_ptr, saved)) == list(recording.addresses.values())
         )
 
-    def _run_eagerly(self, current: _Pass, given: dict[int, Tensor], node: Any, until: Sequence[int] = ()) -> Grads:
-        """Adds to the leaves' gradients, and returns those of the outputs `until`, beyond which nothing flows."""
-        recording, leaves = self.recording, []
+    def _needed(self, node: Any) -> list[bool]:
+        """From the first segment's node: which leaves' gradients the pass under way wants."""
         needed: list[bool] = []
-        for segment in recording.segments:
+        for segment in self.recording.segments:
             edges = [other for other, _ in node.next_functions]
-            leaves += segment.leaves
             needed += map(will_run, edges[len(edges) - len(segment.leaves) :])
             node = edges[0]
+        return needed
+
+    def _run_eagerly(self, current: _Pass, given: dict[int, Tensor], node: Any, until: Sequence[int] = ()) -> Grads:
+        """Adds to the leaves' gradients, and returns those of the outputs `until`, beyond which nothing flows."""
+        recording, needed = self.recording, self._needed(node)
+        leaves = [index for segment in recording.segments for index in segment.leaves]
         inner, outer = ([side[index] for index in leaves] for side in (recording.aliases, self._arguments))
         roots, stops = ([recording.outputs[index] for index in chosen] for chosen in (given, until))
         with contextlib.ExitStack() as hooks:

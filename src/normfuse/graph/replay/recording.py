@@ -13,6 +13,7 @@ from normfuse.graph.replay.draws import DrawsOutsideGraphs
 from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.saved import SavedTensors
 from normfuse.ops.shared.memory import is_dense
+from normfuse.runtime.compat.autograd import saves_tensors
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import borrow, version
 from normfuse.runtime.cuda_graphs import Capture, Recorder, Step
@@ -111,6 +112,8 @@ class Recording:
         roots = {i: out.grad_fn for i, out in enumerate(self.outputs) if isinstance(out, Tensor) and out.requires_grad}
         if None in roots.values() or (roots and not self.reached) or not self.reached <= roots.keys():
             raise Declined("its outputs do not need gradients as in earlier calls")
+        self.serves_one_pass = len(roots) == 1 and _begins_with_saved_tensors(*roots.values())
+        """Whether any backward pass frees what any other needs."""
         upstream = {index: _upstream(root) for index, root in roots.items()}
         ancestors = {index: [i for i, root in roots.items() if root in nodes] for index, nodes in upstream.items()}
         variables = [{id(getattr(node, "variable", None)) for node in nodes} for nodes in upstream.values()]
@@ -160,6 +163,16 @@ def modes(device_type: str) -> tuple[Any, ...]:
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _begins_with_saved_tensors(node: Any) -> bool:
+    """Whether a node before the first fork has some."""
+    while not saves_tensors(node):
+        following = [other for other, _ in node.next_functions if other is not None]
+        if len(following) != 1:
+            return False
+        [node] = following
+    return True
 
 
 def _upstream(root: Any) -> set[Any]:

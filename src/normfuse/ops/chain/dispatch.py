@@ -56,7 +56,8 @@ class ChainOp:
             return self._decide(t, traced=True)
         key = (
             self, type(t.momentum), type(t.eps), (type(t.eps) is float and t.eps > 0) or t.eps, type(t.slope),
-            t.group and t.group.size(), torch.is_grad_enabled(), self.spec.conv and autocast_dtype(t.x),
+            t.group and t.group.size(), torch.is_grad_enabled(),
+            (self.spec.conv or t.slopes is not None) and autocast_dtype(t.x),
             backend.settings(),
         )  # fmt: skip
         try:
@@ -84,7 +85,7 @@ class ChainOp:
             choice = self.choose(t, profile, traced)
             if isinstance(choice, Declined):
                 return choice
-            choice.ready = function.is_ready(choice, t)
+            choice.ready, choice.copied = function.is_ready(choice, t), function.to_copy(choice, t)
             if traced:
                 return Registered(choice)
             choice.build()

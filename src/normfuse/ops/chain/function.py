@@ -13,7 +13,7 @@ from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
 _PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "keep")
-_INPUTS, _NO_BUFFERS, _NO_PARAMETERS = len(Gradients._fields), (None,) * 3, (None,) * 4
+_NO_BUFFERS = (None,) * 3
 
 
 def is_ready(plan: Plan, t: Operands) -> bool:
@@ -24,6 +24,15 @@ def is_ready(plan: Plan, t: Operands) -> bool:
         and not any(tensor is not None and tensor.is_neg() for tensor in t.tensors)
         and all(type(value) is float for value in t.scalars)
     )
+
+
+def to_copy(plan: Plan, t: Operands) -> tuple[str, ...]:
+    """For `Plan.copied`."""
+    spec, cast = plan.spec, checks.autocasts(t.x)
+    unsaved = {"weight": spec.norm.kind == "instance", "conv_bias": spec.before, "slopes": cast}
+    unsaved["conv_weight"] = t.conv_weight is not None and t.conv_weight.dtype != plan.dtype
+    stands_for_eager = spec.torch_errors and plan.differentiable
+    return tuple(name for name, holds in unsaved.items() if holds and stands_for_eager and getattr(t, name) is not None)
 
 
 def _made_ready(plan: Plan, t: Operands) -> Operands:
@@ -47,6 +56,7 @@ def run(plan: Plan, given: Operands) -> Any:
     t, spec = given if plan.ready else _made_ready(plan, given), plan.spec
     if plan.differentiable:
         checks.saveable(t.x if plan.saves_input else None, t.residual if plan.saves_residual else None)
+        t = t._replace(**{name: getattr(t, name).clone() for name in plan.copied}) if plan.copied else t
     out: Any
     if spec.role == "deferred":
         saved = plan.forward(t)[1]
@@ -76,7 +86,10 @@ class FusedChain(torch.autograd.Function):
         plan, t, done = call
         out, saved = done or plan.forward(t)
         x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
-        tensors = (x, *(inputs[1:5] if plan.saves_parameters else _NO_PARAMETERS), residual, *inputs[6:], *saved)
+        weights = (t.conv_weight, t.weight) if plan.saves_parameters else (None, None)
+        tensors = (x, *weights, residual, t.slopes, t.keep, *saved)
+        # Not saved: eager lets a script overwrite a bias, and backward takes the norm's from its table.
+        ctx.biases = t.conv_bias, t.bias if plan.saves_parameters else None
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
         movable = tensors if has_saved_tensor_hooks() else (x, t.conv_weight)
@@ -99,7 +112,8 @@ class FusedChain(torch.autograd.Function):
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
-        t, saved = Operands.of(tensors[:_INPUTS], *others), tensors[_INPUTS:]
+        (x, conv_weight, weight, residual, slopes, keep, *saved), (conv_bias, bias) = tensors, ctx.biases
+        t = Operands.of((x, conv_weight, conv_bias, weight, bias, residual, slopes, keep), *others)
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()

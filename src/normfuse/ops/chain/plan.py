@@ -1,5 +1,6 @@
 """What the dispatcher asks of a route, and what a route answers."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
 from normfuse.ops.shared.memory import conform, row_pitch, same_places
 from normfuse.runtime.profiles import Profile
 
-Saved = tuple[Any, ...]
-"""The tensors that forward saves beside its inputs. The first starts with a row of means and one of invstds."""
+Saved = Sequence[Any]
+"""The tensors that forward saves beside its inputs. The first starts with rows of the mean, invstd, scale and bias."""
 
 
 class Request(NamedTuple):
@@ -65,6 +66,8 @@ class Plan:
     takes_slices = False
     """Whether the output and its gradients may be slices of wider channels-last tensors."""
     saves_input = True
+    copied: tuple[str, ...] = ()
+    """The operands that backward reads, and of which eager saves a copy or nothing. The script may overwrite those."""
 
     def __init__(self, request: Request) -> None:
         """Only describes the call. It needs neither Triton nor the sizes as numbers."""
@@ -111,6 +114,10 @@ class Plan:
     ) -> Gradients:
         """`fork_grad` is the second result's. The residual's is asked for only where it is not `grad` itself."""
         raise NotImplementedError
+
+    def biases(self, saved: Saved) -> tuple[Tensor | None, Tensor]:
+        """For second derivatives: the input's bias, unless it was saved, and the norm's, as they were in forward."""
+        return None, saved[0].view(-1)[3 * self.shape[1] : 4 * self.shape[1]]
 
     def mask(self, saved: Saved) -> Tensor | None:
         """For second derivatives: where the activation passed its gradient, or None if that must be computed anew."""

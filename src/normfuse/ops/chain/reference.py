@@ -24,22 +24,29 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     if t.x is None:  # It was not saved, because the gradients do not depend on it.
         t = t._replace(x=plan.new_output(plan.dtype).zero_().requires_grad_())
     inputs, dslopes = t.inputs[:5], None
-    dtype = accumulator(plan.dtype)
+    dtype, (old_offset, old_bias) = accumulator(plan.dtype), plan.biases(saved)
+
+    def as_in_forward(values: Tensor | None, now: Tensor) -> Tensor:
+        return now if values is None else values + (now - now.detach())
 
     def normalized(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if spec.conv is not None:  # The saved mean has the bias taken out already, so only its derivative is needed.
             nothing = None if conv_bias is None else (conv_bias - conv_bias.detach()).to(plan.dtype)
             x = stages.convolve(spec.conv, x, conv_weight.to(plan.dtype), nothing)
-        x = x.to(dtype) + stages.over_positions(conv_bias, x) if spec.input_bias else x.to(dtype)
+        x = (
+            x.to(dtype) + stages.over_positions(as_in_forward(old_offset, conv_bias), x)
+            if spec.input_bias
+            else x.to(dtype)
+        )
         x = activations.reference(x, *spec.before) if spec.before else x
         if plan.training:
             y = _standardized(spec.norm, x, t.eps)
         else:
-            rows = saved[0].view(-1)[: (2 if plan.saves_parameters else 4) * x.shape[1]].view(-1, x.shape[1])
-            mean, scale, bias = (*rows, bias) if plan.saves_parameters else (rows[0], *rows[2:])
+            mean, invstd, scale = saved[0].view(-1)[: 3 * x.shape[1]].view(3, -1)
+            scale, bias = (invstd, bias) if plan.saves_parameters else (scale, old_bias)
             y = (x - stages.over_positions(mean, x)) * stages.over_positions(scale, x)
         y = y if weight is None else y * stages.over_positions(weight, y)
-        y = y if bias is None else y + stages.over_positions(bias, y)
+        y = y if bias is None else y + stages.over_positions(as_in_forward(old_bias, bias), y)
         return y * stages.over_positions(t.keep[:, None], y) if spec.drops else y
 
     def activated(z: Tensor, slopes: Tensor | None) -> Tensor:

@@ -23,7 +23,8 @@ def fold(
     if adds:
         bias = bias + rows
         return weight.expand_as(bias).clone(memory_format=torch.contiguous_format), bias
-    return weight * rows, bias * rows
+    # Eager's product saves neither parameter, so the script may overwrite them before backward.
+    return weight.clone() * rows, bias.clone() * rows
 
 
 def offset(value: Tensor, bias: Tensor | None, form: tuple[int, bool, torch.dtype, int]) -> Tensor:

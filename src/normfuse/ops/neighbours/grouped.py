@@ -14,9 +14,6 @@ from normfuse.ops.shared.checks import autocast_dtype
 from normfuse.ops.shared.memory import ceil_power_of_2
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
-DENSE_CHANNELS = 256
-"""Up to here, the products with zeros cost less than the copies that pad the groups."""
-
 
 def suits(width: int, outputs: int, dims: int, dtype: torch.dtype) -> bool:
     """For groups of `width` input channels and this many `outputs`."""
@@ -27,12 +24,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any
     """`geometry` is the stride, padding and dilation."""
     if not (x.is_contiguous(memory_format=torch.channels_last) and suggests_channels_last(x) and x.numel()):
         return F.conv2d(x, weight, bias, *geometry, groups)
-    channels, width = weight.shape[:2]
+    width = weight.shape[1]
     filters = weight.movedim(1, -1).unflatten(0, (groups, width))
-    if channels <= DENSE_CHANNELS:
-        own = torch.eye(groups, dtype=torch.bool, device=weight.device).view(groups, 1, 1, 1, groups, 1)
-        dense = torch.where(own, filters.unsqueeze(-2), 0).flatten(-2).flatten(0, 1)
-        return F.conv2d(x, dense.movedim(-1, 1), bias, *geometry)
     added = ceil_power_of_2(width) - width
     filters = F.pad(filters, (0, added, 0, 0, 0, 0, 0, added)).flatten(0, 1).movedim(-1, 1)
     bias = None if bias is None else F.pad(bias.unflatten(0, (groups, width)), (0, added)).flatten()

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse.ops.pieces.check import Differs
 from normfuse.ops.pieces.plan import Plan
 from normfuse.ops.pieces.rows import Unsuitable
 from normfuse.runtime import backend, cuda_graphs, progress
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.compat.names import versions
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.python import first_line
 
@@ -114,19 +116,23 @@ class Piece:
     def _compile(self, arguments: tuple, varying: tuple[int, ...] = ()) -> Plan | str:
         try:
             with progress.compiling():
-                return Plan(self._body, arguments, self._exposed, _report, varying)
+                return Plan(self._body, arguments, self._exposed, varying)
         except Unsuitable as reason:
             return str(reason)
+        except Differs as difference:
+            return _report(f"Inductor's code differs from eager: {difference} ({versions()})")
+        except (ImportError, AttributeError) as error:
+            return _report(f"Inductor has changed: {first_line(error)} ({versions()})")
         except Exception as error:  # Inductor, Triton and the C compiler each raise their own types.
-            return _report(error)
+            return _report(f"Inductor failed with {type(error).__name__}: {first_line(error)}")
 
 
 def _are_plain(arguments: tuple) -> bool:
     return all(type(value) is int or type(value) in backend.PLAIN_TENSORS for value in arguments)
 
 
-def _report(error: Exception) -> str:
-    _failures.append(f"Inductor failed with {type(error).__name__}: {first_line(error)}")
+def _report(reason: str) -> str:
+    _failures.append(reason)
     if len(_failures) == 1:
-        warnings.warn(f"normfuse: some operators run in eager, because {_failures[0]}", RuntimeWarning, 2)
-    return _failures[-1]
+        warnings.warn(f"normfuse: some operators run in eager, because {reason}", RuntimeWarning, 2)
+    return reason

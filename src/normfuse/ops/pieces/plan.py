@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from normfuse.ops.pieces.check import check
 from normfuse.ops.pieces.rows import Rows
 from normfuse.ops.pieces.split import Split, blank
 from normfuse.ops.shared.memory import conform
@@ -18,27 +19,21 @@ from normfuse.runtime.compat.modes import without_autocast
 
 class Plan:
     def __init__(
-        self,
-        body: Callable[..., Any],
-        arguments: Sequence[Any],
-        exposed: frozenset[int],
-        report: Callable[..., Any],
-        varying: Sequence[int] = (),
+        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], varying: Sequence[int] = ()
     ) -> None:
-        """Runs forward once, on blank tensors. `report` gets the error if backward's kernels fail later.
+        """Compiles both directions, and checks them on `arguments`.
 
         With `varying`, the places of some arguments, it serves the numbers of their rows that `rows` admits.
         """
         device = next(value for value in arguments if isinstance(value, Tensor)).device
-        differentiable, self._report = torch.is_grad_enabled(), report
-        self._backward: Callable[..., Sequence[Tensor]] | None = None
+        differentiable = torch.is_grad_enabled()
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(differentiable),
             torch.autograd.set_detect_anomaly(False),
             # The caller's hooks, a checkpoint's above all, must not see these tensors.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),  # Inductor times kernels on noise.
         ):
             given = [blank(value) if isinstance(value, Tensor) else value for value in arguments]
             rows = self.rows = Rows(given, varying) if varying else None
@@ -50,32 +45,24 @@ class Plan:
                 is_loss = all(len(strides) < 2 for strides in split.strides)
                 self.forward = _Compiled(split.forward, leading + (rows.examples if rows else tensors), rounds=is_loss)
                 if split.backward is not None:
-                    self._untried = _Compiled(split.backward, leading + split.backward_inputs, split.passed_through)
+                    self.backward = _Compiled(split.backward, leading + split.backward_inputs, split.passed_through)
                 results = self.forward(*self.leading(tensors), *tensors)
                 _check_strides(results, split.strides)
                 self.saved_strides = [(*tensors, *results)[place].stride() for place in split.saved]
+            del given, tensors, results
+            check(self.apply, body, arguments)
 
     def leading(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         """What its graphs take before the tensors."""
         return (len(tensors[self.rows.place]),) if self.rows else ()
 
-    def backward(self, *tensors: Any) -> Sequence[Tensor]:
-        if self._backward is not None:
-            return self._backward(*tensors)
-        try:
-            results, self._backward = self._untried(*tensors), self._untried
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Inductor, Triton and the C compiler each raise their own types.
-            results, self._backward = self.split.reference(*tensors), self.split.reference
-            self._report(error)
-        return results
-
-    def __call__(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    def apply(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if self.split.backward is not None:
             return _apply(self, *[t.clone() if place in self.split.copied else t for place, t in enumerate(tensors)])
         return tuple(self.run(self.forward, (*self.leading(tensors), *tensors)))
+
+    __call__ = apply
 
     def run(self, compiled: Callable[..., Any], tensors: Sequence[Any]) -> Sequence[Tensor]:
         """Autocast's casts are in the graphs already."""

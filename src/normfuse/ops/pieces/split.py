@@ -83,8 +83,8 @@ class Split:
             trained = {node for node, tensor in zip(inputs, tensors, strict=True) if tensor.requires_grad}
             saved, unsafe = _to_save(graph, forward, set(outs), trained, at_risk)
             self.copied = {inputs.index(node) for node in unsafe}
-            # Only where it reduces, as a loss does, would eager keep more than those copies.
-            if any(tensors[place].numel() <= largest or not is_dense(tensors[place]) for place in self.copied):
+            # A small copy, as of a bias, costs little. And where a piece reduces, as a loss does, eager keeps more.
+            if any(tensors[place].numel() == largest or not is_dense(tensors[place]) for place in self.copied):
                 raise Unsuitable("its backward pass would need a tensor that may be overwritten by then")
             extras = [node for node in saved if node not in inputs and node not in outs]
             self.saved = [(*inputs, *outs, *extras).index(node) for node in saved]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime.compat import find
 from normfuse.runtime.compat.modes import transformed
+from normfuse.runtime.compat.names import find
 
 _is_batched = find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 _is_zeros = find("Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
@@ -51,6 +51,11 @@ def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
 def backward_of(node: Any) -> Callable[..., Any] | None:
     """The `backward` of this one node of an autograd graph, if it is an `autograd.Function`'s."""
     return node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def saves_tensors(node: Any) -> bool:
+    """This unpacks none of them."""
+    return any(getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
 
 
 def will_run(node: Any) -> bool:

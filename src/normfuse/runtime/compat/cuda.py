@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime.compat import find
 from normfuse.runtime.compat.autograd import in_backward
+from normfuse.runtime.compat.names import find
 
 _SWITCHES = [
     find(f"_C._get_{name}", lambda: None)

@@ -19,12 +19,12 @@ from torch._dynamo import config, exc, optimize, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
-from torch._dynamo.variables.misc import RandomVariable
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.node import map_aggregate
 
 from normfuse.runtime import tracing
 from normfuse.runtime.compat import modes
+from normfuse.runtime.compat.watch import Watch
 from normfuse.runtime.python import first_line
 
 _DYNAMO_SETTINGS = {
@@ -37,6 +37,8 @@ _DYNAMO_SETTINGS = {
     "optimize_ddp": False,  # Splitting helps only graphs whose backward is compiled as one piece.
     "allow_unspec_int_on_nn_module": True,  # A step counter must not recompile every step.
     "suppress_errors": False,
+    "rewrite_assert_with_torch_assert": False,  # That would end the CUDA context, where eager raises AssertionError.
+    "invalidate_compile_context_weakrefs": True,  # A parameter with a weak reference cannot be swapped.
 }
 _ANY_NUMBER = {F.batch_norm, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, "bernoulli_", tracing.call}
 """Operators that would make a graph depend on a float's value, though their results' shapes and strides do not."""
@@ -99,9 +101,9 @@ def keep_cache_order() -> None:
 
 
 @contextlib.contextmanager
-def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
+def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]:
     """All of this is process-wide, so it needs Dynamo's lock."""
-    inline, run_node, draw = UserFunctionVariable.call_function, utils.run_node, RandomVariable.call_method
+    inline, run_node = UserFunctionVariable.call_function, utils.run_node
 
     def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         given = [*self.self_args(), *args]
@@ -110,11 +112,6 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
             if isinstance(module, torch.nn.Module) and (other := substitute(self.fn, module)):
                 return inline(UserFunctionVariable(other), translator, given, kwargs)
         return inline(self, translator, args, kwargs)
-
-    def call_method(self: Any, translator: Any, name: str, *arguments: Any) -> Any:
-        if name in ("shuffle", "sample"):  # Dynamo 2.14 would keep the first draw for all later calls.
-            exc.unimplemented(gb_type=f"random.{name}", context="", explanation="Each call draws anew.", hints=[])
-        return draw(self, translator, name, *arguments)
 
     def run_on_examples(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
         if node.target in _ANY_NUMBER:
@@ -129,11 +126,12 @@ def _tracing(how: Trace, substitute: Substitute) -> Iterator[None]:
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
-        mock.patch.object(RandomVariable, "call_method", call_method),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
         mock.patch.object(modes, "capturing", True),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
+        watch.installed(),
+        modes.restored_on_error(),
     ):
         yield
 
@@ -183,6 +181,20 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
     empty: set[types.CodeType] = set()
     is_skipped = functools.lru_cache(1024)(trace_rules.check)
 
+    written_for_compiler: set[types.CodeType] = set()
+
+    def trace(how: Trace, frame: Any, *args: Any) -> Any:
+        """A model that asks whether it is compiled hears eager's answer, unless it traces only with the other."""
+        watch = Watch(admits_compiler=frame.f_code in written_for_compiler)
+        try:
+            with compile_lock, _tracing(how, substitute, watch), _quietly():
+                return convert(frame, *args)
+        except exc.TorchDynamoException:
+            if not watch.was_asked:
+                raise
+        written_for_compiler.add(frame.f_code)
+        return trace(how, frame, *args)
+
     def callback(frame: Any, *args: Any) -> Any:
         code, is_first = frame.f_code, frame.f_code is function.__code__
         if code in empty:
@@ -193,8 +205,7 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
         if not isinstance(how := policy.how_to_trace(place, frame.f_locals, is_first), Trace):
             return how
         try:
-            with compile_lock, _tracing(how, substitute), _quietly():
-                result = convert(frame, *args)
+            result = trace(how, frame, *args)
         except exc.TorchDynamoException as error:
             return policy.was_traced(place, getattr(error, "inner_exception", error), is_first)
         if result.guarded_code is None:

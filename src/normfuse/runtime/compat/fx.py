@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime.compat import find
+from normfuse.runtime.compat.modes import restored_on_error
+from normfuse.runtime.compat.names import find
 
 MODE_SWITCHES = [
     find(name, None)
@@ -25,9 +26,11 @@ def set_example_value(node: torch.fx.Node, value: Any) -> None:
 
 
 def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
-    """Until its code is first read, `forward` is a stand-in that takes every call through the module's machinery."""
+    """It leaves no mode switched if it raises."""
+    # Until its code is first read, `forward` is a stand-in that takes every call through the module's machinery.
     _ = module.code
-    return module.forward
+    switches = any(node.target in MODE_SWITCHES for node in module.graph.nodes)
+    return restored_on_error()(module.forward) if switches else module.forward
 
 
 def is_plain(example: torch.Tensor) -> bool:

@@ -28,7 +28,8 @@ def shorten_inductors_messages() -> None:
 
 
 def load_inductor() -> None:
-    import torch._inductor.compile_fx  # noqa: F401
+    with contextlib.suppress(ImportError):  # A piece will report it.
+        import torch._inductor.compile_fx  # noqa: F401
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
@@ -110,9 +111,12 @@ def compile_without_gradients(
         return compile_with_inductor(graph, fakes, settings), futures
 
 
-def keeping_saved_tensors() -> contextlib.AbstractContextManager:
-    """A backward pass compiled inside may not overwrite its saved tensors, and so can run with `retain_graph`."""
-    return mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: [])
+def compile_keeping_saved_tensors(graph: torch.fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    """Its backward pass may not overwrite its saved tensors, and so can run with `retain_graph`."""
+    # Inductor's cache does not tell such a pass from one that does. It does tell settings apart, and this one is inert.
+    settings = settings | {"aot_inductor.metadata": {"normfuse": "keeps saved tensors"}}
+    with mock.patch("torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs", lambda *_: []):
+        return compile_with_inductor(graph, inputs, settings)
 
 
 def skipped_cuda_graphs() -> int:

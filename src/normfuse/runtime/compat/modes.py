@@ -1,19 +1,22 @@
 """Who is watching a call: tracers, transforms and dispatch modes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from normfuse.runtime.compat import find
+from normfuse.runtime.compat.names import find
 
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "privateuseone")
 capturing = False
 """Whether the frame that Dynamo traces is one of `fuse`. Dynamo traces one at a time."""
 _transforms_active = find("_C._are_functorch_transforms_active", lambda: False)
 _dispatch_depth = find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = find("_C._get_dispatch_mode", lambda key: None)
 _TRACING_MODES = [find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+TorchDispatchMode: Any = find("utils._python_dispatch.TorchDispatchMode", object)
 _jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
 _fx_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _compiling_context = find("_guards.TracingContext.try_get", lambda: None)
@@ -53,6 +56,32 @@ def recording_for_compiler() -> bool:
             torch.compiler.is_exporting() or _transforms_active() or getattr(forward_ad, "_current_level", -1) >= 0
         )
     )
+
+
+def _autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@contextlib.contextmanager
+def restored_on_error() -> Iterator[None]:
+    """For code that switches gradients or autocast with no `finally`, as Dynamo's graphs do."""
+    grad, caches, nesting = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), _autocast_nesting()
+    casts = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(grad)
+        torch.set_autocast_cache_enabled(caches)
+        for kind, enabled, dtype in casts:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        # Autocast drops its cached weights only when this count comes back to zero.
+        while _autocast_nesting() > nesting:
+            torch.autocast_decrement_nesting()
+        if not nesting:
+            torch.clear_autocast_cache()
+        raise
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

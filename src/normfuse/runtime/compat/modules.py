@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime.compat import find
+from normfuse.runtime.compat.names import find
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """The attribute that `Module.__call__` calls if it is set. Copies and pickles leave it out."""
@@ -15,6 +15,8 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _GLOBAL_HOOKS = [find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
 find(f"nn.Module.{CALL_OVERRIDE}", None)
 find(f"nn.Module.{REPLICATE}", None)
+CAN_INTERCEPT = find("nn.Module._call_impl", None) is not None
+"""Whether an override can go on to the module's own call."""
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

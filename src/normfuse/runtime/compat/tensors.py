@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: F401
 
-from normfuse.runtime.compat import find
+from normfuse.runtime.compat.names import find
 
+tree_leaves, tree_map_only = (find(f"utils._pytree.{name}", None) for name in ("tree_leaves", "tree_map_only"))
 _suggested_format = find("_prims_common.suggest_memory_format", lambda tensor: torch.contiguous_format)
 leaky_relu = find("_C._nn.leaky_relu", torch.nn.functional.leaky_relu)
 pad = find("_C._nn.pad", torch.nn.functional.pad)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import os
+import pkgutil
 import sys
 import threading
 import warnings
@@ -21,6 +22,7 @@ from normfuse.runtime.profiles import Unsupported
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
+_USED_LATER = ("triton:AsyncCompileMode", "triton:FutureKernel", "triton.runtime._async_compile:active_mode")
 
 Direct = Callable[..., None]
 """Takes a stream, and then the addresses and numbers that vary from call to call, with no tuples."""
@@ -220,5 +222,7 @@ def prove_working(device: torch.device, interpreted: bool, oldest: tuple[int, in
     if isinstance(tl.sum, triton.JITFunction) == interpreted:
         raise RuntimeError("TRITON_INTERPRET changed after Triton was imported")
     if not interpreted:
+        for name in _USED_LATER if VERSION >= (3, 6) else ():
+            pkgutil.resolve_name(name)
         with _starting, torch.get_device_module(device).device(device):
             launch(_nothing, device, 1, (0,), {"enable_fp_fusion": True} if device.type == "cuda" else {})

@@ -22,8 +22,6 @@ GROUPS = 6
 SMALLEST_GROUP = 1 << 19
 """Elements. A smaller group is not worth its launch."""
 
-_callers = itertools.count()
-
 
 class Use(NamedTuple):
     """A tensor in a form, and the nodes that read it so, in order."""
@@ -79,7 +77,7 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
 
 
 def _groups(batch: list[Use], reach: Reach, collectives: dict[Node, int]) -> list[list[Use]]:
-    """A backward pass visits all of a group's weights or none, so they must serve the same outputs.
+    """One launch converts a group's gradients only if it gets them all, so its weights serve the same outputs.
 
     No group spans a norm's collective, since all ranks must have DDP's collectives in the same places among those.
     """
@@ -101,7 +99,7 @@ def _insert(graph: Graph, groups: list[list[Use]]) -> None:
     forms: Any = tuple(tuple(tuple(use.form) for use in group) for group in groups)
     with graph.inserting_before(groups[0][0].users[0]):
         tensors = (use.tensor for group in groups for use in group)
-        prepared = graph.call_function(weights.prepare, (forms, *tensors), {"caller": next(_callers)})
+        prepared = graph.call_function(weights.prepare, (forms, *tensors))
     set_example_value(prepared, example_value(groups[0][0].tensor))
     for number, group in enumerate(groups):
         with graph.inserting_before(group[0].users[0]):

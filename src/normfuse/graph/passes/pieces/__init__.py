@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normfuse.graph import effects
@@ -22,8 +21,7 @@ def hand_over(graph: Graph, always: bool) -> None:
     hazards = Hazards(graph)
     parts = partition(graph, hazards)
     parts = parts if always else worth_compiling(graph, parts)
-    arguments = {node for node in graph.find_nodes(op="placeholder") if not _is_parameter(node)}
-    visible = arguments | effects.owners(graph.output_node().all_input_nodes)
+    visible = {*graph.find_nodes(op="placeholder"), *effects.owners(graph.output_node().all_input_nodes)}
     pieces = [_piece(part, hazards, visible) for part in parts]
     replaced: dict[Node, Node] = {}
     for part, piece in zip(parts, pieces, strict=True):
@@ -34,16 +32,9 @@ def hand_over(graph: Graph, always: bool) -> None:
             restore()
 
 
-def _is_parameter(node: Node) -> bool:
-    return isinstance(example_value(node), torch.nn.Parameter)
-
-
 def _piece(part: Part, hazards: Hazards, visible: set[Node]) -> Piece:
     def is_exposed(value: Node) -> bool:
-        owners = effects.owners([value])
-        # What the graph writes to a parameter before the piece, its next call writes after it.
-        since = min(filter(_is_parameter, owners), default=part.nodes[-1])
-        return hazards.may_write(since, None, [value]) or not visible.isdisjoint(owners)
+        return hazards.may_write(part.nodes[-1], None, [value]) or not visible.isdisjoint(effects.owners([value]))
 
     exposed = frozenset(place for place, value in enumerate((*part.inputs, *part.outputs)) if is_exposed(value))
     sizes = [size for value in part.inputs for size in getattr(example_value(value), "shape", [example_value(value)])]

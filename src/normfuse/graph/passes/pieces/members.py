@@ -12,6 +12,7 @@ from normfuse.graph import effects
 from normfuse.graph.effects import argument
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.roles import CATS
+from normfuse.graph.passes.pieces import mistakes
 from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import library
 from normfuse.runtime.compat.fx import example_value, is_plain
@@ -32,7 +33,7 @@ _VIEWS = effects.targets(
 
 def computes(node: Node) -> bool:
     """Whether it may be in a piece, and returns new memory."""
-    if not (examples.is_floating(node) and _has_plain_inputs(node)):
+    if not (examples.is_floating(node) and _has_plain_inputs(node)) or mistakes.overhangs(node):
         return False
     if node.target in _CASTS or node.target == "contiguous":
         return _copies(node)

@@ -53,19 +53,20 @@ class _Group:
 
 def partition(graph: Graph, hazards: Hazards) -> list[Part]:
     reach, group_of = outputs_reached(graph), {}  # type: ignore[var-annotated]
+    rounded: set[Node] = set()
 
     def can_join(group: _Group, node: Node) -> bool:
         if not group.is_open or (group.reach and group.reach != reach[node]):
             return False
-        if node.target not in CATS and any(
-            group_of.get(v) is group and members.rounds(v) for v in node.all_input_nodes
-        ):
+        if not _only_moves(node) and any(group_of.get(v) is group and v in rounded for v in node.all_input_nodes):
             return False
         return all(hazards.can_wait(member, node, member.all_input_nodes) for member in group.nodes)
 
     for node in graph.nodes:
         groups = list(dict.fromkeys(group_of[value] for value in node.all_input_nodes if value in group_of))
         is_member = members.computes(node) or members.views(node)
+        if is_member and (members.rounds(node) or (_only_moves(node) and not rounded.isdisjoint(node.all_input_nodes))):
+            rounded.add(node)
         joined = list(filter(functools.partial(can_join, node=node), groups)) if is_member else []
         nodes = sorted([node, *(member for group in joined for member in group.nodes)])
         nodes = nodes if len(nodes) <= MOST_NODES else [node]
@@ -75,6 +76,10 @@ def partition(graph: Graph, hazards: Hazards) -> list[Part]:
             group_of |= dict.fromkeys(nodes, _Group(nodes, reach[node]))
     parts = (Part(group.nodes) for group in dict.fromkeys(group_of.values()))
     return sorted((part for part in parts if part.outputs), key=lambda part: part.nodes[-1])
+
+
+def _only_moves(node: Node) -> bool:
+    return node.target in CATS or members.views(node)
 
 
 def _is_sequence(value: Node) -> bool:

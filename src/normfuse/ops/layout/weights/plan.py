@@ -47,8 +47,6 @@ class Plan:
             Storage(own.shape, strides_of(own.shape, True) if channels_last else own.strides, dtype)
             for own, (dtype, channels_last) in zip(given, itertools.chain(*groups), strict=True)
         ]
-        self.seen_whole = self.seen_partial = False
-        """Whether a backward pass has asked for all gradients, and whether one has asked only for some."""
         device, needed = weights[0].device, [weight.requires_grad for weight in weights]
         self.forward = Copies(given, prepared, [True] * len(weights), device)
         ends = list(itertools.accumulate(map(len, groups), initial=0))
@@ -121,10 +119,6 @@ class Copies:
         for index in waiting:
             results[index].copy_(given[index])
         return results
-
-    def reference(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The same from differentiable operators."""
-        return [None if t is None else stored_as(t, target) for t, target in zip(tensors, self.targets, strict=True)]
 
 
 def stored_as(tensor: Tensor, target: Storage) -> Tensor:

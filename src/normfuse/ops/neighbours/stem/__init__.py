@@ -1,8 +1,9 @@
 """A network's first convolution, in a form that cuDNN runs faster.
 
-With stride 2 over three channels, most of each tensor-core tile is padding. So the pixels are gathered first. A small
-filter's whole patches make it a 1x1 convolution. For a larger one, each 2x2 block of pixels taken as one pixel of 16
-channels gives the same sums from a convolution with stride 1. The same goes for each frame of a clip.
+With stride 2 over three channels, most of each tensor-core tile is padding. So windows of pixels are gathered first,
+each into the channels of one pixel, and a convolution with stride 1 gives the same sums. A 3x3 filter is one window. An
+even one is made of 2x2 windows, and a larger odd one of 3x3 windows that share their borders, and the weights there.
+No tap is added, since zero times an infinite pixel would be NaN. The same goes for each frame of a clip.
 """
 
 import torch
@@ -15,22 +16,21 @@ from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
-BLOCK_CHANNELS, PATCH_CHANNELS = 16, 32
+WINDOW_CHANNELS = {2: 16, 3: 32}
+"""By the window's size."""
 FEWEST_PIXELS = 1 << 20
 """Below this the rearranging launches cost what the convolution saves."""
 
 
 def suits(x: Tensor, weight: Tensor, padding: int) -> bool:
-    """For an ungrouped, undilated convolution with stride 2.
-
-    Blocks add taps that are zeros, which give NaN beside an infinite pixel. No pixel is read that was not before.
-    """
+    """For an ungrouped, undilated convolution with stride 2."""
     size, channels = weight.shape[-2], x.shape[1]
-    if size != weight.shape[-1] or not 3 <= size <= 8 or not 2 <= channels <= BLOCK_CHANNELS // 4 or padding >= size:
+    if size != weight.shape[-1] or not 3 <= size <= 8 or padding >= size:
         return False
-    reads_all = padding > 0 or all((length - size) % 2 == 0 for length in x.shape[-2:])
+    window = 2 + size % 2
     fits = all(length + 2 * padding >= size for length in x.shape[-2:]) and weight.shape[1] == channels
-    return reads_all and fits and size_hint(x.numel()) >= FEWEST_PIXELS * channels
+    is_narrow = 2 <= channels <= WINDOW_CHANNELS[window] // window**2
+    return is_narrow and fits and size_hint(x.numel()) >= FEWEST_PIXELS * channels
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *depth: int) -> Tensor:
@@ -47,14 +47,19 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *dept
         return library(x, weight, 2, padding)
     size = weight.shape[-1]
     height, width = ((length + 2 * padding - size) // 2 + 1 for length in x.shape[-2:])
-    if size * size * x.shape[1] <= PATCH_CHANNELS and not depth:
-        pixels, taps = Windows(size, padding, height, width, PATCH_CHANNELS), Windows(size, 0, 1, 1, PATCH_CHANNELS)
-    else:
-        lead = padding % 2
-        side = (lead + size + 1) // 2
-        pixels = Windows(2, padding + lead, height + side - 1, width + side - 1, BLOCK_CHANNELS)
-        taps = Windows(2, lead, side, side, BLOCK_CHANNELS)
+    window, side = 2 + size % 2, size // 2
+    pixels = Windows(window, padding, height + side - 1, width + side - 1, WINDOW_CHANNELS[window])
+    taps = Windows(window, 0, side, side, WINDOW_CHANNELS[window])
+    if window == 3 and side > 1:
+        weight = weight * _shares(size, weight)
     return library(gather(x, pixels, dtype), reference(weight, taps, dtype), 1, 0)
+
+
+def _shares(size: int, like: Tensor) -> Tensor:
+    """For each tap, one over the number of windows that hold it."""
+    line = like.new_ones(size)
+    line[2:-1:2] = 0.5
+    return line[:, None] * line
 
 
 def _is_measured(device: torch.device) -> bool:

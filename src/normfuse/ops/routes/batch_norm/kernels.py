@@ -126,7 +126,6 @@ def forward_kernel(
     known: tl.tensor,
     vectors_per_sample: tl.tensor,
     TRAINING: tl.constexpr,
-    FROZEN: tl.constexpr,
     RANKS: tl.constexpr,
     BEFORE: tl.constexpr,
     BEFORE_SLOPE: tl.constexpr,
@@ -141,9 +140,10 @@ def forward_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With no `out`, or if FROZEN, `saved` gets the scale and bias too. As `shortcut`, it normalizes the residual.
+    """`saved` gets rows of the mean, invstd, scale and bias. As `shortcut`, such a table normalizes the residual.
 
-    With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count.
+    With RANKS, the merging launch writes this rank's message, and the last reads all ranks' and saves their count
+    in the scale's place.
     `earlier` has the merged moments of the first `known` channels, and `partials` then only those of the others.
     `second` gets the output too, in a dtype of its own.
     """
@@ -247,11 +247,8 @@ def forward_kernel(
             if saved is not None:
                 store(saved, channel, mean, owned)
                 store(saved + channels, channel, invstd, owned)
-                if RANKS:
-                    store(saved + 2 * channels, channel, count, owned)
-                if out is None or FROZEN:
-                    store(saved + 2 * channels, channel, scale, owned)
-                    store(saved + 3 * channels, channel, beta, owned)
+                store(saved + 2 * channels, channel, count if RANKS else scale, owned)
+                store(saved + 3 * channels, channel, beta, owned)
             if TRAINING:
                 updates = owned & (count > 1)  # The host does not know the count over all ranks.
                 rate = scalar(momentum, DOUBLE)

@@ -113,7 +113,6 @@ def backward_kernel(
     residual: tl.tensor,
     mask_bits: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     saved: tl.tensor,
     partials: tl.tensor,
     merged: tl.tensor,
@@ -178,12 +177,10 @@ def backward_kernel(
 
     VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
     invstd = load(saved + channels, channel, live, DOUBLE)
-    scale, beta = scaled(invstd, weight, channel, live, DOUBLE), load_bias(bias, channel, live, DOUBLE)
-    if FROZEN:
-        scale, beta = (
-            load(saved + 2 * channels, channel, live, DOUBLE),
-            load(saved + 3 * channels, channel, live, DOUBLE),
-        )
+    scale = (
+        load(saved + 2 * channels, channel, live, DOUBLE) if FROZEN else scaled(invstd, weight, channel, live, DOUBLE)
+    )
+    beta = load(saved + 3 * channels, channel, live, DOUBLE)
     leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
     added = load_bias(offset, channel, live, DOUBLE)
     numbers = (load(saved, channel, live, DOUBLE), scale, beta, leak, added)

@@ -128,14 +128,10 @@ class BatchNormPlan(Plan):
         return self.new_output(dtype) if x is None or self._x_pitch or x.dtype != dtype else torch.empty_like(x)
 
     def allocate(self, x: Tensor | None = None, out: Tensor | None = None) -> tuple[Any, Saved]:
-        """The table has the mean and invstd; then the ranks' count, or if deferred or frozen the scale and bias."""
+        """The table has the mean, invstd, scale and bias. Across ranks, their count takes the scale's place."""
         if self.deferred:
             return None, (self.scratch(4), None)
-        table = (
-            self.scratch(4 if not self.saves_parameters else 2 if self.world == 1 else 3)
-            if self.differentiable
-            else None
-        )
+        table = self.scratch(4) if self.differentiable else None
         mask = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.saves_mask else None
         return self._like(x, self.out_dtype) if out is None else out, (table, mask)
 
@@ -202,7 +198,7 @@ class BatchNormPlan(Plan):
         extras = (offset, t.slopes, t.keep)
         offset_sums = self._sums_of(apply if self.training else reduce or apply) if sums_dx else None
         slope_sums = self._sums_of(reduce or apply) if needs.slopes else None
-        sources, scalars = (grad, fork_grad, x, t.residual, mask, weight, bias, table), (t.slope, 1 / self.count)
+        sources, scalars = (grad, fork_grad, x, t.residual, mask, weight, table), (t.slope, 1 / self.count)
         if reduce is None:
             apply((*sources, None, None, dz, dx, dweight, dbias, *extras, offset_sums, slope_sums), scalars)
         else:
@@ -211,10 +207,10 @@ class BatchNormPlan(Plan):
             reduce((*sources, None, partials, dz, early[0], None, None, *extras, early[1], slope_sums), scalars)
             if merge:
                 unmerged, partials, parameters = partials, self.scratch(2), (None, None)
-                merge((*_NOTHING[:7], table, unmerged, partials, None, None, dweight, dbias, *_NOTHING[:5]), scalars)
+                merge((*_NOTHING[:6], table, unmerged, partials, None, None, dweight, dbias, *_NOTHING[:5]), scalars)
             if late[0] is not None or not merge:
                 partials = ranks.add_up(partials, t.group) if self.world > 1 else partials
-                sources = sources if dz is None else (dz, None, x, None, None, weight, bias, table)
+                sources = sources if dz is None else (dz, None, x, None, None, weight, table)
                 apply((*sources, partials, None, None, late[0], *parameters, *extras, late[1], None), scalars)
         doffset = None if offset_sums is None else offset_sums.sum(0).to(t.conv_bias.dtype)
         dslopes = None if slope_sums is None else slope_sums.sum(0).to(t.slopes.dtype)
@@ -319,7 +315,7 @@ class BatchNormPlan(Plan):
         x_gap, out_gap, fork_gap = map(layout.gap, pitches)
         own: dict[str, Any] = {"out_gap": out_gap, "known": known}
         if backward:
-            own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": relays}
+            own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": relays, "FROZEN": not self.saves_parameters}
         return Launch(
             kernels_backward.backward_kernel if backward else kernels.forward_kernel,
             profile,
@@ -343,7 +339,6 @@ class BatchNormPlan(Plan):
             vectors_per_sample=self.layout.numel // self.layout.vector // self.shape[0] if self.spec.drops else None,
             **own,
             TRAINING=self.training,
-            FROZEN=not self.saves_parameters,
             RANKS=self.world > 1,
             BEFORE=self.spec.before and self.spec.before[0],
             BEFORE_SLOPE=self.spec.before and self.spec.before[1],

@@ -92,7 +92,6 @@ class Normalized(NamedTuple):
     y: Tensor
     table: Tensor
     weight: Tensor
-    bias: Tensor
     dweight: Tensor
     dbias: Tensor
     slope: float
@@ -163,7 +162,7 @@ class Convolution:
         """
         which = Pass.BACKWARD if norm is None else Pass.THROUGH_NORM
         walk, add_up = self._backward.get((needs, which)) or self._plan_backward(needs, which, norm and norm.activation)
-        after = (None,) * 6 if norm is None else norm[:6]
+        after = (None,) * 5 if norm is None else norm[:5]
         scalars = (0.0, 0.0) if norm is None else (norm.slope, self.sizes.channels / dy.numel())
         dx = torch.empty_like(x) if needs[0] else None
         if not (needs[1] or needs[2]):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.activations.kernels import gradient
-from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, scaled, total
+from normfuse.ops.routes.batch_norm.kernels_statistics import scaled, total
 from normfuse.ops.routes.depthwise.kernels import (
     FAR,
     SIZES,
@@ -64,7 +64,6 @@ def depthwise_backward_kernel(
     y: tl.tensor,
     table: tl.tensor,
     gamma: tl.tensor,
-    beta: tl.tensor,
     dgamma: tl.tensor,
     dbeta: tl.tensor,
     slope: tl.tensor,
@@ -120,7 +119,8 @@ def depthwise_backward_kernel(
         invstd, part = load(table + channels, channel, live, False), scalar(fraction, False)
         scale = scaled(invstd, gamma, channel, live, False)
         norm = (
-            load(table, channel, live, False), scale, load_bias(beta, channel, live, False), scalar(slope, False),
+            load(table, channel, live, False), scale, load(table + 3 * channels, channel, live, False),
+            scalar(slope, False),
             load(dbeta, channel, live, False) * part, load(dgamma, channel, live, False) * part * invstd,
         )  # fmt: skip
         unscaled, taps = taps, ()

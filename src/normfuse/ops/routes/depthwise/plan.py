@@ -80,7 +80,7 @@ class DepthwisePlan(Plan):
         wanted, operands = (needs.x, needs.conv_weight, False), t._replace(x=saved[-1])
         if needs_dy and self._goes_through_norm and fork_grad is None and not self._norm.pitch(grad):
             after = self._norm.backward(grad, None, operands, saved, needs._replace(x=False, weight=True, bias=True))
-            norm = Normalized(saved[-1], saved[0], t.weight, t.bias, after.weight, after.bias, t.slope, self.activation)
+            norm = Normalized(saved[-1], saved[0], t.weight, after.weight, after.bias, t.slope, self.activation)
             dx, dconv_weight, _ = self._convolution.backward(grad, t.x, t.conv_weight, wanted, norm)
             after = after._replace(
                 weight=after.weight if needs.weight else None, bias=after.bias if needs.bias else None

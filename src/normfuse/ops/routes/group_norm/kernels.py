@@ -4,8 +4,8 @@ With `partials` a kernel only reduces its split of a sample, and `kernels_groups
 holds whole groups of a sample: it reduces, merges and applies. Otherwise it only applies.
 
 `table` has a row of (samples, channels) numbers for each of: what to subtract from `x`, the inverse deviation, how far
-the channel's own mean lies above the first, and the variance. PER_SAMPLE says whether the offset, and whether the
-weight and bias, have a row for each sample.
+the channel's own mean lies above the first, the variance, and the bias. PER_SAMPLE says whether the offset, and
+whether the weight and bias, have a row for each sample.
 """
 
 import triton
@@ -68,6 +68,8 @@ def group_forward_kernel(
         own = own_index(at, channel, PER_SAMPLE[1])
         gamma, beta = scaled(1.0, weight, own, live, DOUBLE), load_bias(bias, own, live, DOUBLE)
         leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
+        if split == 0:
+            store(table + 4 * plane, at, beta + tl.zeros_like(at), live)
 
     if WHOLE or partials is not None:
         added = load_bias(offset, own_index(at, channel, PER_SAMPLE[0]), live, DOUBLE)
@@ -167,7 +169,6 @@ def group_backward_kernel(
     mask_bytes: tl.tensor,
     table: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     slopes: tl.tensor,
     partials: tl.tensor,
     merged: tl.tensor,
@@ -206,7 +207,7 @@ def group_backward_kernel(
     gamma = scaled(1.0, weight, own, live, DOUBLE)
     leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
     scale = invstd * gamma
-    numbers = (load(table, at, live, DOUBLE), scale, load_bias(bias, own, live, DOUBLE), leak)
+    numbers = (load(table, at, live, DOUBLE), scale, load(table + 4 * plane, at, live, DOUBLE), leak)
 
     if WHOLE or partials is not None:
         lead = load(table + 2 * plane, at, live, DOUBLE)

@@ -77,7 +77,7 @@ class GroupNormPlan(Plan):
 
     def allocate(self, out: Tensor | None = None) -> tuple[Any, Saved]:
         mask = self.new_output(torch.uint8) if self._masked else None
-        return self.new_output() if out is None else out, (self.scratch(4), mask)
+        return self.new_output() if out is None else out, (self.scratch(5), mask)
 
     def forward(self, t: Operands) -> tuple[Any, Saved]:
         out, (table, mask) = self.allocate(self.destination(t))
@@ -110,7 +110,7 @@ class GroupNormPlan(Plan):
         dx = self.new_output(self.dtype) if needs.x else None
         # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
         dz = self.new_output(self.residual_dtype) if needs.residual else None
-        merged, numbers = self.scratch(6), (table, t.weight, t.bias, t.slopes)
+        merged, numbers = self.scratch(6), (table, t.weight, t.slopes)
         sources = (grad, fork_grad, t.x, t.residual, mask)
         if steps.reduce and steps.merge:
             partials = self.scratch(3 * steps.splits)
@@ -183,6 +183,10 @@ class GroupNormPlan(Plan):
             kernel, self.profile, self.device, double=double, **fixed,
             PER_SAMPLE=self._per_sample, DOUBLE=double, DEPENDENT=self.profile.dependent_launch,
         )  # fmt: skip
+
+    def biases(self, saved: Saved) -> tuple[Tensor | None, Tensor]:
+        """The centre is the input's bias, negated, plus a number for each group, which the norm takes away."""
+        return -saved[0][0], saved[0][4]
 
     def mask(self, saved: Saved) -> Tensor | None:
         return saved[1].bool() if self._masked else None

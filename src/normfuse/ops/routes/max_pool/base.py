@@ -68,9 +68,9 @@ class PoolPlan(Plan):
         dz = torch.empty_like(grad) if needs.x and (fork_grad is not None or self.activation) else None
         partials, sums, scalars = norm.scratch(2 * depth), norm.scratch(2), (t.slope, 1.0)
         d = Gradients(*like_needed(t.inputs, needs))
-        sources = (grad, fork_grad, winners, None, None, t.weight, t.bias, table)
+        sources = (grad, fork_grad, winners, None, None, t.weight, table)
         reduce((*sources, None, partials, dz, *_NOTHING, None), scalars)
-        merge((*_NOTHING, table, partials, sums, None, None, d.weight, d.bias, *_NOTHING[:5]), scalars)
+        merge((*_NOTHING[:6], table, partials, sums, None, None, d.weight, d.bias, *_NOTHING[:5]), scalars)
         if needs.x:
             self._unpool((grad if dz is None else dz, choices, t.x, table, sums, d.x), (1 / self._statistics.count,))
         return d

@@ -106,9 +106,10 @@ def whole_forward_kernel(
     if saved is not None:
         store(saved, channel, mean, live)
         store(saved + N, channel, invstd, live)
-        store(saved + 2 * N, offsets, normalized, mask)
+        store(saved + 3 * N, channel, beta, live)
+        store(saved + 4 * N, offsets, normalized, mask)
         if ACTIVATION is not None:
-            store(saved + (2 + rows) * N, offsets, z, mask)
+            store(saved + (4 + rows) * N, offsets, z, mask)
     if counter is not None:
         if tl.program_id(0) == 0:
             tl.atomic_add(counter, 1, sem="relaxed")
@@ -148,11 +149,11 @@ def whole_backward_kernel(
     row, channel = down(0, BLOCK_ROWS), across(head, BLOCK_N)
     live, offsets, mask = channel < N, row * N + channel, (row < rows) & (channel < N)
     await_predecessor(DEPENDENT)
-    dz, normalized = load(grad, offsets, mask, False), load(saved + 2 * N, offsets, mask, False)
+    dz, normalized = load(grad, offsets, mask, False), load(saved + 4 * N, offsets, mask, False)
     if fork_grad is not None:
         dz += load(fork_grad, offsets, mask, False)
     if ACTIVATION is not None:
-        dz = gradient(dz, load(saved + (2 + rows) * N, offsets, mask, False), slope, ACTIVATION)
+        dz = gradient(dz, load(saved + (4 + rows) * N, offsets, mask, False), slope, ACTIVATION)
     scale = scaled(load(saved + N, channel, live, False), weight, channel, live, False)
     s, dgamma = tl.sum(dz, 0, keep_dims=True), tl.sum(dz * normalized, 0, keep_dims=True)
     if TRAINING:

@@ -34,8 +34,8 @@ class WholePlan(PointwisePlan):
         )  # fmt: skip
 
     def allocate(self) -> tuple[Any, Saved]:
-        """After the mean and invstd come the normalized product and the activation's input."""
-        size = (2 + self.rows * (1 if self.activation is None else 2)) * self.n
+        """After the table's four rows come the normalized product and the activation's input."""
+        size = (4 + self.rows * (1 if self.activation is None else 2)) * self.n
         return self.new_output(), (self.scratch(size) if self.differentiable else None,)
 
     def forward(self, t: Operands) -> tuple[Any, Saved]:
@@ -68,4 +68,4 @@ class WholePlan(PointwisePlan):
 
     def mask(self, saved: Saved) -> Tensor | None:
         mask = activations.ACTIVATIONS[self.activation].mask if self.activation else None
-        return mask(saved[0][(2 + self.rows) * self.n :].as_strided(self.shape, self.strides)) if mask else None
+        return mask(saved[0][(4 + self.rows) * self.n :].as_strided(self.shape, self.strides)) if mask else None

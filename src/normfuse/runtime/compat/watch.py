@@ -1,0 +1,269 @@
+"""Follows Dynamo through a frame, and breaks the graph wherever `runtime/imitation` does not vouch for it."""
+
+import collections
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch._dynamo import exc, utils
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import GlobalSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+
+from normfuse.runtime.compat.tensors import tree_leaves
+from normfuse.runtime.imitation import rules
+from normfuse.runtime.imitation.assumptions import Assumptions, Check
+from normfuse.runtime.imitation.handlers import Handling, handling
+
+_WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
+_ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
+_CONTEXTS = {"GradModeVariable", "AutocastModeVariable", "NullContextVariable", "ProfilerRecordFunctionContextVariable"}
+"""Dynamo's stand-ins for `rules.CONTEXTS`."""
+_MODULE_SLOTS = ("_modules", "_parameters", "_buffers", "_hooks")
+
+
+def _refuse(what: str) -> NoReturn:
+    exc.unimplemented(gb_type=what, context="", explanation="normfuse traces only what behaves as in eager.", hints=[])
+    raise AssertionError
+
+
+def _is_users(frame: Any) -> bool:
+    return rules.package(frame.f_globals.get("__name__")) not in ("torch", "normfuse", "inspect")
+
+
+def _value(variable: Any) -> Any:
+    """The function or object that it stands for, if it has one."""
+    fields = vars(variable.realize())
+    return next((fields[name] for name in ("wrapper_obj", "original_fn", "fn", "value") if name in fields), None)
+
+
+def _type(variable: Any) -> Any:
+    try:
+        return variable.python_type()
+    except NotImplementedError:
+        return None
+
+
+def _handling(frame: Any) -> Handling:
+    """What this frame would do with an exception from its current instruction."""
+    starts, entry = [block.target for block in frame.block_stack], frame.current_instruction.exn_tab_entry
+    while entry is not None and entry.target not in starts[len(frame.block_stack) :]:
+        starts.append(entry.target)
+        entry = entry.target.exn_tab_entry
+    return max((handling(start, frame.instructions, frame.indexof) for start in starts), default=Handling.NONE)
+
+
+class Watch:
+    """Each hook takes the method that it wraps, and then that method's arguments."""
+
+    def __init__(self, admits_compiler: bool) -> None:
+        """With `admits_compiler`, a model that asks is told that it is being compiled."""
+        self.was_asked = False
+        self._admits_compiler = admits_compiler
+        self._output: Any = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        hooks = (
+            (InstructionTranslatorBase, "step", self._step),
+            (InstructionTranslatorBase, "call_function", self._call),
+            (InstructionTranslatorBase, "exception_handler", self._exception),
+            (WrapperUserFunctionVariable, "call_function", self._call_wrapped),
+            (VariableBuilder, "_wrap", self._read),
+            (SideEffects, "check_allowed_side_effect", self._write),
+        )
+        with contextlib.ExitStack() as stack:
+            for owner, name, hook in hooks:
+                stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
+            stack.enter_context(mock.patch.object(utils, "run_node", _around(utils.run_node, self._operator)))
+            yield
+
+    def _follow(self, output: Any) -> None:
+        """Dynamo may start a frame again, with a new graph."""
+        if output is self._output:
+            return
+        self._output, self._assumed, self._effects, self._operators, self._proving = output, Assumptions(), 0, 0, 0
+        self._sources: dict[type, dict[int, str]] = collections.defaultdict(dict)
+        """The expressions by which mutable objects were read, by their types and ids."""
+        self._written: set[type] = set()
+        self._checks: list[str] = []
+        """Expressions that must be true at each call."""
+        self._cached: dict[int, Any] = {}
+        install_guard(GlobalStateSource().make_guard(_guard(self._assumed, self._sources, self._written, self._checks)))
+
+    def _step(self, step: Callable[..., Any], frame: Any) -> Any:
+        self._follow(frame.output)
+        if frame.instruction_pointer is not None:
+            self._before(frame, frame.instructions[frame.instruction_pointer])
+        return step(frame)
+
+    def _before(self, frame: Any, instruction: Any) -> None:
+        operation, name, is_users = instruction.opname, instruction.argval, _is_users(frame)
+        if frame.instruction_pointer == 0:
+            self._assumed.names.update(frame.f_code.co_names)
+            function = _value(frame.funcvar) if frame.parent else None
+            self._assumed.functions.update([function] if is_users and type(function) is types.FunctionType else [])
+        if operation in _WITH:
+            context = frame.stack[-1].realize()
+            if type(context).__name__ not in _CONTEXTS and _type(context) not in rules.CONTEXTS:
+                _refuse("a context manager other than autocast and the gradient modes")
+        elif not is_users:
+            return
+        elif operation == "LOAD_GLOBAL" and name not in frame.f_globals:
+            self._assumed.builtins[id(frame.f_globals), name] = frame.f_globals
+        elif operation in _ITERATING:
+            self._iterate(frame.stack[-1])
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and name in rules.TENSOR_STATE and frame.stack[-1].is_tensor():
+            _refuse(f"a tensor's {name}")
+
+    def _iterate(self, variable: Any) -> None:
+        if not self._proving and _type(variable) in (set, frozenset) and len(variable.items) > 1:
+            _refuse("the order of a set")
+
+    def _read(self, wrap: Callable[..., Any], builder: Any, value: Any) -> Any:
+        self._follow(builder.tx.output)
+        kind, source = type(value), builder.source.name
+        if not rules.is_imitated(value):
+            _refuse(f"an object of type {kind.__qualname__}")
+        owner = value.__self__ if kind is types.MethodType else value
+        self._assumed.classes.add(owner if issubclass(type(owner), type) else type(owner))
+        if not source.endswith(_MODULE_SLOTS):
+            self._sources[kind].setdefault(id(value), source)
+            if issubclass(kind, collections.OrderedDict) and len(value) > 1:  # Dynamo's guard misses `move_to_end`.
+                if not all(type(key) in (str, int) for key in value):
+                    _refuse("an OrderedDict whose keys are neither strings nor integers")
+                self._checks.append(f"list({source}) == {list(value)!r}")
+        return wrap(builder, value)
+
+    def _write(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
+        if isinstance(item.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            self._effects += 1
+            self._written.add(_type(item))
+            if not rules.is_imitated_write(_type(item) or object):
+                _refuse("a write to a class, or to a container with methods of its own")
+        return check(effects, item)
+
+    def _call(self, call: Callable[..., Any], frame: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        function, given = _value(callee), [*args, *kwargs.values()]
+        name, is_torchs = getattr(function, "__name__", ""), isinstance(callee.realize(), TorchInGraphFunctionVariable)
+        if (function is getattr or function is hasattr) and args[1:] and args[1].is_python_constant():
+            self._assumed.names.add(attribute := args[1].as_python_constant())
+            if attribute in rules.TENSOR_STATE and args[0].is_tensor() and _is_users(frame):
+                _refuse(f"a tensor's {attribute}")
+        if not _is_users(frame):
+            return call(frame, callee, args, kwargs)
+        if not rules.is_imitated_call(function, _type(args[0]) if function is id and args else None):
+            _refuse(f"a call of {name}")
+        if function is id:  # Dynamo 2.11 checks only a function's code.
+            if args[0].source is None:
+                _refuse("the id of a new object")
+            self._checks.append(f"id({args[0].source.name}) == {id(_value(args[0]))}")
+        if function is torch._assert and args[0].is_tensor():
+            _refuse("an assertion on a tensor")
+        if function is torch.set_grad_enabled and not _starts_with(frame):
+            _refuse("a gradient mode that is set outside a `with`")
+        if is_torchs and name in rules.COMPILER_QUERIES and not self._admits_compiler:
+            self.was_asked = True
+            return frame.push(ConstantVariable.create(False))
+        owner = vars(callee.realize()).get("obj")
+        if owner is not None and _type(owner) in (set, frozenset):
+            given = [owner] * (vars(callee.realize()).get("name") == "pop")
+        if not (is_torchs or hasattr(function, "__code__") or any(function is one for one in rules.BLIND_TO_ORDER)):
+            for argument in given:
+                self._iterate(argument)
+        operators = self._operators
+        call(frame, callee, args, kwargs)
+        uses_tensors = self._operators > operators or any(value.is_tensor() for value in given if is_torchs)
+        if is_torchs and not uses_tensors and not rules.is_imitated_query(function):
+            _refuse(f"a call of torch's {name}")
+
+    def _call_wrapped(self, call: Callable[..., Any], wrapper: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo would skip a cache. So its trace only shows that there are no effects, and the result is real."""
+        function = wrapper.wrapper_obj
+        if not hasattr(function, "cache_info") or rules.package(function.__module__) == "torch":
+            return call(wrapper, frame, args, kwargs)
+        before, given = (self._effects, self._operators), [*wrapper.self_args(), *args, *kwargs.values()]
+        self._proving += 1
+        try:
+            traced = call(wrapper, frame, args, kwargs)
+        finally:
+            self._proving -= 1
+        if (self._effects, self._operators) != before:
+            _refuse("a cached function that has effects, or makes tensors")
+        values = list(map(self._as_key, given))
+        if ... in values:  # A size that varies.
+            return traced
+        positional = len(values) - len(kwargs)
+        arguments = tuple(values[:positional]), dict(zip(kwargs, values[positional:], strict=True))
+        result = function(*arguments[0], **arguments[1])
+        self._assumed.calls.append((function, *arguments, result))
+        self._cached[id(result)] = result
+        return VariableTracker.build(frame, result, GlobalSource(frame.output.install_global_by_id("__cached", result)))
+
+    def _as_key(self, variable: Any) -> Any:
+        """An argument of a cached function, or an ellipsis for symbolic numbers."""
+        if id(value := _value(variable)) in self._cached and value is not None:
+            return value
+        if variable.is_python_constant() and not isinstance(value, torch.nn.Module):
+            return variable.as_python_constant()
+        if _type(variable) not in (int, float, tuple, torch.Size):
+            _refuse("a cached function of an object")
+        return ...
+
+    def _exception(self, handle: Callable[..., Any], frame: Any, error: Exception) -> Any:
+        """Dynamo may not check that its cause, such as a missing key, still holds."""
+        if _is_users(frame) and _handling(frame) and not isinstance(error, exc.ObservedUserStopIteration):
+            _refuse("an exception that is caught")
+        return handle(frame, error)
+
+    def _operator(self, run: Callable[..., Any], output: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        """A graph has no handlers, and Python's effects follow it. So if it raises, neither takes place."""
+        around = max(map(_handling, filter(_is_users, _frames(output.current_tx))), default=Handling.NONE)
+        arguments = tree_leaves((args, kwargs))
+        may_raise = rules.raises_for_values(node.target, arguments)
+        if may_raise and (around or self._effects) and not self._admits_compiler:
+            _refuse("an operator that can raise, after Python's effects or inside `try`")
+        if may_raise or not rules.works_on_sizes(node.target, arguments):
+            self._operators += 1
+            if around is Handling.CATCHES:
+                _refuse("an operator inside `try` with an `except`")
+        return run(output, node, args, kwargs, module)
+
+
+def _frames(frame: Any) -> Iterator[Any]:
+    while frame is not None:
+        yield frame
+        frame = frame.parent
+
+
+def _starts_with(frame: Any) -> bool:
+    return any(one.opname in _WITH for one in frame.instructions[frame.instruction_pointer :][:2])
+
+
+def _around(method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(method)(lambda *args, **kwargs: hook(method, *args, **kwargs))
+
+
+def _guard(
+    assumed: Assumptions, sources: dict[type, dict[int, str]], written: set[type], extra: list[str]
+) -> Callable[..., None]:
+    """What Dynamo calls once the frame is traced, to add these checks to its own."""
+
+    def eagers_python(builder: Any, guard: Any) -> None:
+        # A write would reach another name too, if that had become a name of the same object.
+        groups = [list(sources[kind].values()) for kind in written if len(sources.get(kind, ())) > 1]
+        distinct = [f"len(set(map(id, [{', '.join(names)}]))) == {len(names)}" for names in groups]
+        checks, names = ["classes_and_code_are_as_traced()", *extra, *distinct], dict(_get_closure_vars())
+        names["classes_and_code_are_as_traced"] = Check(assumed)
+        builder.add_python_lambda_leaf_guard_to_root(checks, ["a class, a function or a container has changed"], names)
+
+    return eagers_python
