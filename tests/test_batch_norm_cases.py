@@ -218,7 +218,7 @@ def test_backward_keeps_the_input_and_one_bit_an_element_and_no_grad_keeps_nothi
         with torch.no_grad():
             assert not module(x, residual).requires_grad and not saved
         module(x, residual)
-    assert sum(saved) == x.nbytes + x.numel() // 8 + 4 * 8 * 4
+    assert sum(saved) == x.nbytes + x.numel() // 8 + (1 + 4) * 8 * 4  # The weight, and the table's rows.
 
 
 def test_inference_mode_works():

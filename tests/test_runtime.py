@@ -150,7 +150,10 @@ def assert_within_limits(launches, name):
             size for name, size in fixed.items() if name.startswith(("BLOCK_", "TILE", "OUT_")) and "DEPTH" not in name
         ]
         tile = max(fixed.get("BLOCK") or math.prod(sides), launch.tile)
-        assert launch.options.keys() == {"num_warps"} and launch.options["num_warps"] in profile.warps
+        assert (
+            launch.options.keys() == {"num_warps", *["enable_fp_fusion"] * (name == "amd")}
+            and launch.options["num_warps"] in profile.warps
+        )
         assert not fixed.get("DEPENDENT") and fixed.get("ROUTE") != "shared"
         assert profile.float64 or not fixed.get("DOUBLE")
         if name == "mlu":

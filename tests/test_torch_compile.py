@@ -230,6 +230,7 @@ def test_the_backend_passes_mode_and_options_on(monkeypatch):
     for arguments in ({"mode": "reduce-overhead"}, {"options": {"max-autotune": True}}):
         torch.compiler.reset()
         torch.compile(pair(Model(two_blocks))[1], backend="normfuse", **arguments)(batch())
+    assert seen[1].pop("aot_inductor.metadata")  # It keeps their entries in Inductor's cache apart.
     assert seen == [{"triton.cudagraphs": True}, {"max_autotune": True}]
 
 

@@ -70,7 +70,7 @@ class Launch:
         self.programs = programs
         self.tile = tile
         self.options: dict[str, Any] = {"num_warps": profile.fit_warps(warps)}
-        if profile.name != "mlu":  # From Triton 3.10 on, a kernel must ask for fused multiply-add.
+        if profile.name in ("nvidia", "amd"):  # From Triton 3.10 on, a kernel must ask for fused multiply-add.
             self.options["enable_fp_fusion"] = True
         if profile.inline_ptx:  # These checks run only in debug mode, but would take a sixth of Triton's Python time.
             self.options["sanitize_overflow"] = False

@@ -10,6 +10,7 @@ from normfuse.graph.hazards import Hazards
 from normfuse.graph.passes.pieces.loosen import loosen
 from normfuse.graph.passes.pieces.partition import Part, partition
 from normfuse.graph.passes.pieces.worth import worth_compiling
+from normfuse.ops.layout import weights
 from normfuse.ops.pieces import Piece
 from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.compat.symbols import as_integer
@@ -34,6 +35,9 @@ def hand_over(graph: Graph, always: bool) -> None:
 
 def _piece(part: Part, hazards: Hazards, visible: set[Node]) -> Piece:
     def is_exposed(value: Node) -> bool:
+        is_copy = value.target is operator.getitem and value.all_input_nodes[0].target is weights.attach
+        if is_copy and example_value(value).dim() == 1:  # A bias is prepared only to cast it.
+            return False
         return hazards.may_write(part.nodes[-1], None, [value]) or not visible.isdisjoint(effects.owners([value]))
 
     exposed = frozenset(place for place, value in enumerate((*part.inputs, *part.outputs)) if is_exposed(value))
