@@ -139,7 +139,7 @@ OTHERS = {
     "a context that swallows": Idiom(f"with C():\n y = {SINGULAR}\nreturn y", "class C:\n def __enter__(s): pass\n def __exit__(s, kind, *_): return kind is not None"),
     "a generator's context": Idiom(f"with c():\n y = {SINGULAR}\nreturn y", "@contextlib.contextmanager\ndef c():\n try: yield\n except RuntimeError: log.append('caught')"),
     "an effect before an error": Idiom(f"log.append('before')\nreturn {SINGULAR}"),
-    "an attribute before an error": Idiom("self.n += 1\nreturn y[self.i.cpu()] if y.is_cuda else y[self.i]", "m.n = 0; m.i = torch.tensor([9])", "log.append(m.n)"),
+    "an attribute before an error": Idiom("self.n += 1\nreturn y.cpu()[self.i]", "m.n = 0; m.i = torch.tensor([9])", "log.append(m.n)"),
     "raise": Idiom("if self.bad:\n raise KeyError('bad')\nreturn y", "m.bad = False", "m.bad = True"),
     "an assert on values": Idiom("assert y.isfinite().all(), 'not finite'\nreturn y", edit="x[0, 0] = math.nan"),
     "an assert on a comparison": Idiom("assert y.max() < self.k\nreturn y", "m.k = 99", "m.k = 0"),

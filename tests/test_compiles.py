@@ -15,7 +15,7 @@ from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
 from normfuse.ops.layout import weights
 from normfuse.ops.layout.convert import convert
-from normfuse.ops.neighbours import broadcast, stem
+from normfuse.ops.neighbours import broadcast, grouped, stem
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):
@@ -116,12 +116,14 @@ VECTORIZED = [
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
+    lambda: linear(2**18, 64, 256, dtype=torch.float16),
     lambda: linear(16, 1024, 2048, dtype=torch.float32),
     lambda: linear(2**19, 256, 64),
     lambda: depthwise(3, 2),
 ]
 OTHERS = [
     lambda: prepared(5),
+    lambda: grouped.convolve(empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None, (2, 1, 1), 2),
     lambda: stem.gather(torch.empty(2, 3, 224, 224), stem.Windows(3, 1, 112, 112, 32), torch.bfloat16),
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),

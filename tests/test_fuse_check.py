@@ -139,16 +139,22 @@ def test_ties_kinks_and_nans_are_no_fault(failures, dtype):
 
 
 @pytest.mark.large
-def test_the_check_needs_no_more_memory_than_a_step_in_eager(failures):
-    model, peaks = nn.Sequential(nn.Tanh(), nn.SiLU(), nn.Softplus()), []
-    x = torch.randn(1 << 15, 1 << 15, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-    for prepare in (lambda: None, lambda: normfuse.fuse(model, inductor=True)):
-        prepare()
+def test_the_check_fits_into_the_memory_that_compiling_takes(monkeypatch, failures):
+    def capped(*arguments):
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1])
+        try:
+            check.check(*arguments)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    monkeypatch.setattr(pieces.plan, "check", capped)
+    monkeypatch.setitem(check.ROUNDING_UNITS, 2, 0.25)  # So that higher precision has to decide.
+    for layers in ([nn.Tanh(), nn.SiLU(), nn.Softplus()], [nn.ReLU(), nn.Upsample(scale_factor=2)]):
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        torch.autograd.grad(model(x), x, x)
-        peaks.append(torch.cuda.max_memory_allocated())
-    # Compiling takes blank arguments and a gradient, as it would with no check.
-    assert not failures and peaks[1] <= peaks[0] + 3 * x.nbytes, peaks
+        model = normfuse.fuse(nn.Sequential(*layers), inductor=True)
+        model(torch.randn(32, 64, 256, 256, dtype=torch.bfloat16, device=DEVICE, requires_grad=True))
+        assert not failures and "1 compiled by Inductor" in normfuse.status(model)
 
 
 MISTAKES = {

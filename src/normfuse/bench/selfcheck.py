@@ -18,7 +18,7 @@ from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
 from normfuse.ops.layout import convert, weights
 from normfuse.ops.layout.weights.plan import Form
-from normfuse.ops.neighbours import broadcast, stem
+from normfuse.ops.neighbours import broadcast, grouped, stem
 from normfuse.ops.routes.pointwise import tuning
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
@@ -101,6 +101,10 @@ def _stock_pooled_globally(x: Tensor) -> Tensor:
     return F.adaptive_max_pool2d(F.batch_norm(x, None, None, training=True), 1)
 
 
+def _in_two_groups(x: Tensor, weight: Tensor) -> Tensor:
+    return grouped.convolve(x, weight, None, (1, 0, 1), 2)
+
+
 def _prepared(weight: Tensor) -> Tensor:
     return weights.attach(weights.prepare(((Form(weight.dtype, True),),), weight), 0, weight)[0]
 
@@ -112,6 +116,9 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     yield "bn+global max-pool", _pooled_globally, _stock_pooled_globally, [images]
     yield "layout of activations", lambda x: convert.convert(x, False), Tensor.contiguous, [images]
     yield "layout of weights", _prepared, Tensor.clone, [images.detach().contiguous().requires_grad_()]
+    operands = [images, torch.randn(24, 12, 1, 1, device=device)]
+    operands = [tensor.detach().half().requires_grad_() for tensor in operands]
+    yield "two groups as one", _in_two_groups, lambda *both: F.conv2d(*both, groups=2), operands
     windows = stem.Windows(3, 1, 5, 5, 32)
     both = (lambda x, gather=gather: gather(x, windows, x.dtype) for gather in (stem.gather, stem.reference))
     yield "patches of a stem", *both, [images.detach()[:, :3]]  # type: ignore[misc]

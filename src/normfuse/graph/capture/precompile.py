@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 from normfuse.graph.fusion import fusion_at
 from normfuse.graph.passes.joins import joins_channels
 from normfuse.ops.layout import convert, weights
-from normfuse.ops.neighbours import broadcast, depthwise, join, stem
+from normfuse.ops.neighbours import broadcast, depthwise, grouped, join, stem
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
@@ -25,6 +25,7 @@ _OTHERS_WITH_KERNELS = (
     broadcast.scale,
     convert.convert,
     depthwise.convolve,
+    grouped.convolve,
     stem.convolve,
     weights.prepare,
 )

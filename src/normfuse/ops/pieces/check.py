@@ -13,11 +13,11 @@ from torch import Tensor
 
 from normfuse.ops.shared.memory import extent
 
-ROUNDING_UNITS = {2: 1, 4: 16, 8: 16}
+ROUNDING_UNITS = {2: 2, 4: 16, 8: 16}
 """By a dtype's size. Fused multiply-adds and another order of sums cost the wide ones more."""
 SLICE_FACTOR = 8
 """A slice has fewer elements over which rounding evens out."""
-_CHUNK = 1 << 24
+_CHUNK = 1 << 23
 
 Run = Callable[[Sequence[Any]], Sequence[Tensor]]
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,7 +53,10 @@ def has_say_on_cuda_graphs(settings: dict[str, Any]) -> bool:
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
     from torch import _inductor
 
-    return _inductor.compile(graph, inputs, settings)
+    with warnings.catch_warnings():
+        # Triton 3.9 warns as Inductor computes a cache key. The kernels themselves do ask for fused multiply-add.
+        warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+        return _inductor.compile(graph, inputs, settings)
 
 
 @contextlib.contextmanager
@@ -106,6 +110,8 @@ def compile_without_gradients(
         torch._guards.tracing(torch._guards.TracingContext(mode)),
         # It would spend a second or more on patterns of attention and matrix products.
         mock.patch("torch._inductor.fx_passes.joint_graph.lazy_init", lambda *_: None),
+        # With `rounds` it would switch the process to another libdevice, and so miss all that is cached on disk.
+        mock.patch("torch._inductor.async_compile._set_triton_libdevice_path", lambda: None, create=True),
         _kernels_in_threads() as futures,
     ):
         return compile_with_inductor(graph, fakes, settings), futures

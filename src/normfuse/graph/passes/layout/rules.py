@@ -17,7 +17,7 @@ from normfuse.runtime.compat.fx import example_value
 
 MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
-MOST_EXACT_CHANNELS = 8
+MOST_EXACT_CHANNELS = 15
 """Up to here cuDNN has exact float32 kernels for contiguous input, and they are about as fast as its TF32 ones."""
 _FORWARD = (F.conv1d, F.conv2d, F.conv3d, library.conv1d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, library.conv_transpose1d)
@@ -74,7 +74,8 @@ def prefers_channels_last(conv: Convolution) -> bool:
     if backend.backend() == "auto" and not (on_tensor_cores and torch.backends.cudnn.enabled):
         return False
     width, outputs = (count // conv.groups for count in conv.channels)
-    if conv.dtype == torch.float32 and convolves_in_tf32() and conv.groups == 1 and width <= MOST_EXACT_CHANNELS:
+    is_narrow = conv.groups == 1 and (outputs if conv.transposed else width) <= MOST_EXACT_CHANNELS
+    if is_narrow and conv.dtype == torch.float32 and convolves_in_tf32():
         return False
     if conv.groups == 1 or width != outputs or conv.transposed:
         return conv.groups == 1

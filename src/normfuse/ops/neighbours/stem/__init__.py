@@ -16,8 +16,8 @@ from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
-WINDOW_CHANNELS = {2: 16, 3: 32}
-"""By the window's size."""
+WINDOW_CHANNELS = 32
+"""For 16, cuDNN's kernels are slower, and in float16 one of them loses negative infinities."""
 FEWEST_PIXELS = 1 << 20
 """Below this the rearranging launches cost what the convolution saves."""
 
@@ -29,7 +29,7 @@ def suits(x: Tensor, weight: Tensor, padding: int) -> bool:
         return False
     window = 2 + size % 2
     fits = all(length + 2 * padding >= size for length in x.shape[-2:]) and weight.shape[1] == channels
-    is_narrow = 2 <= channels <= WINDOW_CHANNELS[window] // window**2
+    is_narrow = 2 <= channels <= min(WINDOW_CHANNELS // window**2, 4)
     return is_narrow and fits and size_hint(x.numel()) >= FEWEST_PIXELS * channels
 
 
@@ -48,8 +48,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *dept
     size = weight.shape[-1]
     height, width = ((length + 2 * padding - size) // 2 + 1 for length in x.shape[-2:])
     window, side = 2 + size % 2, size // 2
-    pixels = Windows(window, padding, height + side - 1, width + side - 1, WINDOW_CHANNELS[window])
-    taps = Windows(window, 0, side, side, WINDOW_CHANNELS[window])
+    pixels = Windows(window, padding, height + side - 1, width + side - 1, WINDOW_CHANNELS)
+    taps = Windows(window, 0, side, side, WINDOW_CHANNELS)
     if window == 3 and side > 1:
         weight = weight * _shares(size, weight)
     return library(gather(x, pixels, dtype), reference(weight, taps, dtype), 1, 0)

@@ -165,13 +165,15 @@ def table_kernel(
         CHUNK: tl.constexpr = 32 if BLOCK_K > 16 else 16
         products, sums, share = scratch, scratch + K * K, tl.div_rn(1.0, rows.to(tl.float32))
         centre = load(sums, column, column < K, False) * share
+        # Where the input's channels share a large part, `dW` in float16 needs the digits that tensor cores truncate.
+        PRECISION: tl.constexpr = "ieee" if DTYPE.is_fp16() else "tf32x3"
         covariance = zeros(BLOCK_N, BLOCK_K, False)
         for first in range(0, K, CHUNK):
             line = down(first, CHUNK)
             s = load(products, line * K + column, (line < K) & (column < K), False) * share
             s -= load(sums, line, line < K, False) * share * centre
             chunk = _weights(conv_weight, channel, across(first, CHUNK), shape, DTYPE).to(tl.float32)
-            covariance = tl.dot(chunk, s, covariance, input_precision="tf32x3")
+            covariance = tl.dot(chunk, s, covariance, input_precision=PRECISION)
         w = _weights(conv_weight, channel, column, shape, DTYPE)
         wide = w.to(tl.float32)
         mean = tl.sum(wide * centre, 1, keep_dims=True)

@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops.layout.convert import convert
+from normfuse.ops.neighbours.grouped import dense
 from normfuse.ops.shared.checks import autocast_dtype
-from normfuse.ops.shared.memory import ceil_power_of_2
+from normfuse.ops.shared.memory import ceil_power_of_2, conform
+from normfuse.runtime import backend
+from normfuse.runtime.compat.modes import is_traced
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
 
@@ -24,7 +27,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any
     """`geometry` is the stride, padding and dilation."""
     if not (x.is_contiguous(memory_format=torch.channels_last) and suggests_channels_last(x) and x.numel()):
         return F.conv2d(x, weight, bias, *geometry, groups)
-    width = weight.shape[1]
+    width, dtype = weight.shape[1], autocast_dtype(x) or x.dtype
+    pairs: Any = [(one * 2)[:2] if isinstance(one, tuple) else (one, one) for one in geometry]
+    if len(weight) <= dense.MOST_CHANNELS and dtype.itemsize == 2 and not isinstance(geometry[1], str):
+        profile = backend.plan_or_reason(lambda profile: profile, x, weight, bias, optional=True)
+        if not (isinstance(profile, str) or is_traced()):
+            x, weight = x.to(dtype).resolve_neg(), weight.to(dtype).resolve_neg()
+            bias = None if bias is None else conform(bias.to(dtype), (1,))
+            return dense.convolve(x, weight, bias, (dense.Geometry._make((*pairs, groups)), profile))
     filters = weight.movedim(1, -1).unflatten(0, (groups, width))
     added = ceil_power_of_2(width) - width
     filters = F.pad(filters, (0, added, 0, 0, 0, 0, 0, added)).flatten(0, 1).movedim(-1, 1)
