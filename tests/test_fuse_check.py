@@ -149,7 +149,7 @@ def test_the_check_fits_into_the_memory_that_compiling_takes(monkeypatch, failur
 
     monkeypatch.setattr(pieces.plan, "check", capped)
     monkeypatch.setitem(check.ROUNDING_UNITS, 2, 0.25)  # So that higher precision has to decide.
-    for layers in ([nn.Tanh(), nn.SiLU(), nn.Softplus()], [nn.ReLU(), nn.Upsample(scale_factor=2)]):
+    for layers in ([nn.Softplus(), nn.SiLU(), nn.Softplus()], [nn.ReLU(), nn.Upsample(scale_factor=2)]):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         model = normfuse.fuse(nn.Sequential(*layers), inductor=True)

@@ -200,6 +200,7 @@ def test_values_that_are_not_finite_land_where_eagers_do(monkeypatch, name):
     layer = SPREADERS[name]()
     stock = nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.LeakyReLU()).to(DEVICE).eval()
     fused, clean = normfuse.fuse(copy.deepcopy(stock)), randn(1, layer.in_channels, 12, 13)
+    exact = copy.deepcopy(stock).double().cpu()
 
     @given(
         st.tuples(*(st.integers(0, size - 1) for size in clean.shape)), st.sampled_from([torch.nan, 1e5, -torch.inf])
@@ -210,8 +211,9 @@ def test_values_that_are_not_finite_land_where_eagers_do(monkeypatch, name):
         with half():
             ours, eager = fused(x), stock(x)
         # cuDNN itself spreads them over narrow groups, and the CPU's half-precision convolutions are no yardstick.
-        others = (stock(x.half().float()), *[eager] * eager.is_cuda)
-        assert any(torch.equal(ours.isnan(), one.isnan()) and torch.equal(ours.isinf(), one.isinf()) for one in others)
+        others = (exact(x.half().double().cpu()).to(DEVICE), *[eager] * eager.is_cuda)
+        ours, *others = (torch.stack((one.isnan(), one.isinf())).nonzero().tolist() for one in (ours, *others))
+        assert ours in others
 
     compare()
 

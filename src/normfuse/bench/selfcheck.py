@@ -102,7 +102,9 @@ def _stock_pooled_globally(x: Tensor) -> Tensor:
 
 
 def _in_two_groups(x: Tensor, weight: Tensor) -> Tensor:
-    return grouped.convolve(x, weight, None, (1, 0, 1), 2)
+    """The second of two groups, of which the first is NaN."""
+    both = torch.cat((torch.full_like(x, torch.nan), x), 1)
+    return grouped.convolve(both, torch.cat((weight.detach(), weight)), None, (1, 0, 1), 2)[:, len(weight) :]
 
 
 def _prepared(weight: Tensor) -> Tensor:
@@ -116,9 +118,9 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     yield "bn+global max-pool", _pooled_globally, _stock_pooled_globally, [images]
     yield "layout of activations", lambda x: convert.convert(x, False), Tensor.contiguous, [images]
     yield "layout of weights", _prepared, Tensor.clone, [images.detach().contiguous().requires_grad_()]
-    operands = [images, torch.randn(24, 12, 1, 1, device=device)]
+    operands = [images, torch.randn(24, 24, 1, 1, device=device)]
     operands = [tensor.detach().half().requires_grad_() for tensor in operands]
-    yield "two groups as one", _in_two_groups, lambda *both: F.conv2d(*both, groups=2), operands
+    yield "two groups as one", _in_two_groups, F.conv2d, operands
     windows = stem.Windows(3, 1, 5, 5, 32)
     both = (lambda x, gather=gather: gather(x, windows, x.dtype) for gather in (stem.gather, stem.reference))
     yield "patches of a stem", *both, [images.detach()[:, :3]]  # type: ignore[misc]

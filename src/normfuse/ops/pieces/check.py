@@ -136,7 +136,8 @@ def _compare(name: str, ours: Tensor, eager: Tensor, precise: Callable[[], Tenso
     if misplaced and misplaced_too:
         raise Differs(f"{name} has NaN or infinity in other places")
     for error, theirs, part, size in zip(errors, _distance(eager.detach(), exact)[0], shares, sizes, strict=True):
-        if not error <= 2 * theirs + part * size:
+        # Where eager's own result is only rounding noise, as for a true value of zero, other noise is no worse.
+        if not error <= (2 if theirs < size else SLICE_FACTOR) * theirs + part * size:
             raise Differs(
                 f"{name} is off by {error / (size or 1):.2g} of its size, and eager by {theirs / (size or 1):.2g}"
             )

@@ -1,8 +1,9 @@
 """Follows Dynamo through a frame, and breaks the graph wherever `runtime/imitation` does not vouch for it."""
 
-import collections
+import abc
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import GlobalSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TorchInGraphFunctionVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
@@ -23,12 +24,13 @@ from normfuse.runtime.compat.tensors import tree_leaves
 from normfuse.runtime.imitation import rules
 from normfuse.runtime.imitation.assumptions import Assumptions, Check
 from normfuse.runtime.imitation.handlers import Handling, handling
+from normfuse.runtime.imitation.objects import Objects, spelled_types
 
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
 _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
+_IDENTIFYING = {"IS_OP", "CONTAINS_OP", "COMPARE_OP", "BINARY_SUBSCR", "SET_ADD", "MAP_ADD", "BUILD_SET", "SET_UPDATE"}
 _CONTEXTS = {"GradModeVariable", "AutocastModeVariable", "NullContextVariable", "ProfilerRecordFunctionContextVariable"}
 """Dynamo's stand-ins for `rules.CONTEXTS`."""
-_MODULE_SLOTS = ("_modules", "_parameters", "_buffers", "_hooks")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -42,8 +44,8 @@ def _is_users(frame: Any) -> bool:
 
 def _value(variable: Any) -> Any:
     """The function or object that it stands for, if it has one."""
-    fields = vars(variable.realize())
-    return next((fields[name] for name in ("wrapper_obj", "original_fn", "fn", "value") if name in fields), None)
+    fields = {"_fn": getattr(type(variable.realize()), "_fn", None), **vars(variable.realize())}
+    return next(fields[name] for name in ("wrapper_obj", "original_fn", "fn", "value", "_fn") if name in fields)
 
 
 def _type(variable: Any) -> Any:
@@ -51,6 +53,11 @@ def _type(variable: Any) -> Any:
         return variable.python_type()
     except NotImplementedError:
         return None
+
+
+def _method_name(method: Any) -> str | None:
+    fields = vars(method.realize())
+    return fields.get("name") or fields.get("method_name") or getattr(fields.get("descriptor"), "__name__", None)
 
 
 def _handling(frame: Any) -> Handling:
@@ -92,13 +99,9 @@ class Watch:
         if output is self._output:
             return
         self._output, self._assumed, self._effects, self._operators, self._proving = output, Assumptions(), 0, 0, 0
-        self._sources: dict[type, dict[int, str]] = collections.defaultdict(dict)
-        """The expressions by which mutable objects were read, by their types and ids."""
-        self._written: set[type] = set()
-        self._checks: list[str] = []
-        """Expressions that must be true at each call."""
+        self._objects, self._numbers_vary = Objects(), False
         self._cached: dict[int, Any] = {}
-        install_guard(GlobalStateSource().make_guard(_guard(self._assumed, self._sources, self._written, self._checks)))
+        install_guard(GlobalStateSource().make_guard(_guard(self._assumed, self._objects)))
 
     def _step(self, step: Callable[..., Any], frame: Any) -> Any:
         self._follow(frame.output)
@@ -116,14 +119,36 @@ class Watch:
             context = frame.stack[-1].realize()
             if type(context).__name__ not in _CONTEXTS and _type(context) not in rules.CONTEXTS:
                 _refuse("a context manager other than autocast and the gradient modes")
+        elif operation in _IDENTIFYING:
+            self._identify(frame.stack[-(instruction.arg if operation == "BUILD_SET" else 2) :], operation == "IS_OP")
         elif not is_users:
             return
+        elif operation == "IMPORT_NAME":
+            self._assumed.calls += [(sys.modules.get, (name,), {}, sys.modules[name])] if name in sys.modules else []
+        elif operation == "YIELD_VALUE" and _handling(frame):
+            _refuse("a generator that yields inside `try`")
         elif operation == "LOAD_GLOBAL" and name not in frame.f_globals:
             self._assumed.builtins[id(frame.f_globals), name] = frame.f_globals
         elif operation in _ITERATING:
             self._iterate(frame.stack[-1])
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and name in rules.TENSOR_STATE and frame.stack[-1].is_tensor():
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            self._attribute(frame.stack[-1], name)
+
+    def _attribute(self, owner: Any, name: str) -> None:
+        if name in rules.TENSOR_STATE and owner.is_tensor():
             _refuse(f"a tensor's {name}")
+        if name in rules.REFLECTION and owner.source is not None:
+            self._objects.reflect(owner.source.name, _value(owner), name)
+
+    def _identify(self, variables: list[Any], is_only_identity: bool = False) -> None:
+        """They, or what they hold, may be told apart by their identity."""
+        for variable in variables:
+            if variable.is_realized() and isinstance(variable.realize(), ConstantVariable):
+                return
+        for variable in variables:
+            held = () if is_only_identity else vars(variable.realize()).get("items", ())
+            parts = [variable, *(vars(item).get("vt", item) for item in held)]
+            self._objects.identified.update(part.source.name for part in parts if part.source is not None)
 
     def _iterate(self, variable: Any) -> None:
         if not self._proving and _type(variable) in (set, frozenset) and len(variable.items) > 1:
@@ -135,19 +160,18 @@ class Watch:
         if not rules.is_imitated(value):
             _refuse(f"an object of type {kind.__qualname__}")
         owner = value.__self__ if kind is types.MethodType else value
-        self._assumed.classes.add(owner if issubclass(type(owner), type) else type(owner))
-        if not source.endswith(_MODULE_SLOTS):
-            self._sources[kind].setdefault(id(value), source)
-            if issubclass(kind, collections.OrderedDict) and len(value) > 1:  # Dynamo's guard misses `move_to_end`.
-                if not all(type(key) in (str, int) for key in value):
-                    _refuse("an OrderedDict whose keys are neither strings nor integers")
-                self._checks.append(f"list({source}) == {list(value)!r}")
-        return wrap(builder, value)
+        self._assumed.classes.update([owner, type(owner)] if issubclass(type(owner), type) else [type(owner)])
+        if reason := self._objects.read(source, value, _is_users(builder.tx.output.current_tx)):
+            _refuse(reason)
+        variable = wrap(builder, value)
+        self._numbers_vary |= kind in (int, float) and issubclass(type(variable), SymNodeVariable)
+        return variable
 
     def _write(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
         if isinstance(item.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             self._effects += 1
-            self._written.add(_type(item))
+            if reason := self._objects.write(_type(item), _value(item)):
+                _refuse(reason)
             if not rules.is_imitated_write(_type(item) or object):
                 _refuse("a write to a class, or to a container with methods of its own")
         return check(effects, item)
@@ -157,8 +181,15 @@ class Watch:
         name, is_torchs = getattr(function, "__name__", ""), isinstance(callee.realize(), TorchInGraphFunctionVariable)
         if (function is getattr or function is hasattr) and args[1:] and args[1].is_python_constant():
             self._assumed.names.add(attribute := args[1].as_python_constant())
-            if attribute in rules.TENSOR_STATE and args[0].is_tensor() and _is_users(frame):
-                _refuse(f"a tensor's {attribute}")
+            if _is_users(frame):
+                self._attribute(args[0], attribute)
+                if type(module := _value(args[0])) is types.ModuleType:
+                    self._assumed.calls.append((hasattr, (module, attribute), {}, hasattr(module, attribute)))
+        owner = vars(callee.realize()).get("obj")
+        if any(function is kind for kind in (set, frozenset, dict)) or (
+            owner is not None and _method_name(callee) in rules.SEARCHES
+        ):
+            self._identify([*args[:1], *[owner] * (owner is not None)])
         if not _is_users(frame):
             return call(frame, callee, args, kwargs)
         if not rules.is_imitated_call(function, _type(args[0]) if function is id and args else None):
@@ -166,7 +197,13 @@ class Watch:
         if function is id:  # Dynamo 2.11 checks only a function's code.
             if args[0].source is None:
                 _refuse("the id of a new object")
-            self._checks.append(f"id({args[0].source.name}) == {id(_value(args[0]))}")
+            self._objects.checks.append(f"id({args[0].source.name}) == {id(_value(args[0]))}")
+        if function is vars and args:
+            self._attribute(args[0], "__dict__")
+        if (function is isinstance or function is issubclass) and len(args) == 2:
+            self._ask_classes(_type(args[0]) if function is isinstance else _value(args[0]), args[1])
+        if (function is min or function is max) and {int, float} <= set(map(_type, args)) and self._numbers_vary:
+            _refuse(f"the {name} of an integer and a float that vary")
         if function is torch._assert and args[0].is_tensor():
             _refuse("an assertion on a tensor")
         if function is torch.set_grad_enabled and not _starts_with(frame):
@@ -174,9 +211,8 @@ class Watch:
         if is_torchs and name in rules.COMPILER_QUERIES and not self._admits_compiler:
             self.was_asked = True
             return frame.push(ConstantVariable.create(False))
-        owner = vars(callee.realize()).get("obj")
         if owner is not None and _type(owner) in (set, frozenset):
-            given = [owner] * (vars(callee.realize()).get("name") == "pop")
+            given = [owner] * (_method_name(callee) == "pop")
         if not (is_torchs or hasattr(function, "__code__") or any(function is one for one in rules.BLIND_TO_ORDER)):
             for argument in given:
                 self._iterate(argument)
@@ -185,6 +221,14 @@ class Watch:
         uses_tensors = self._operators > operators or any(value.is_tensor() for value in given if is_torchs)
         if is_torchs and not uses_tensors and not rules.is_imitated_query(function):
             _refuse(f"a call of torch's {name}")
+
+    def _ask_classes(self, kind: Any, classes: Any) -> None:
+        """An abstract class may change its answer."""
+        for asked in map(_value, vars(classes.realize()).get("items", [classes])):
+            if isinstance(asked, abc.ABCMeta) and isinstance(kind, type):
+                if getattr(asked, "_is_protocol", False):
+                    _refuse("a test against a protocol")
+                self._assumed.calls.append((issubclass, (kind, asked), {}, issubclass(kind, asked)))
 
     def _call_wrapped(self, call: Callable[..., Any], wrapper: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         """Dynamo would skip a cache. So its trace only shows that there are no effects, and the result is real."""
@@ -229,7 +273,7 @@ class Watch:
         """A graph has no handlers, and Python's effects follow it. So if it raises, neither takes place."""
         around = max(map(_handling, filter(_is_users, _frames(output.current_tx))), default=Handling.NONE)
         arguments = tree_leaves((args, kwargs))
-        may_raise = rules.raises_for_values(node.target, arguments)
+        may_raise = rules.raises_for_values(node.target, arguments, self._numbers_vary)
         if may_raise and (around or self._effects) and not self._admits_compiler:
             _refuse("an operator that can raise, after Python's effects or inside `try`")
         if may_raise or not rules.works_on_sizes(node.target, arguments):
@@ -253,17 +297,12 @@ def _around(method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..
     return functools.wraps(method)(lambda *args, **kwargs: hook(method, *args, **kwargs))
 
 
-def _guard(
-    assumed: Assumptions, sources: dict[type, dict[int, str]], written: set[type], extra: list[str]
-) -> Callable[..., None]:
+def _guard(assumed: Assumptions, objects: Objects) -> Callable[..., None]:
     """What Dynamo calls once the frame is traced, to add these checks to its own."""
 
     def eagers_python(builder: Any, guard: Any) -> None:
-        # A write would reach another name too, if that had become a name of the same object.
-        groups = [list(sources[kind].values()) for kind in written if len(sources.get(kind, ())) > 1]
-        distinct = [f"len(set(map(id, [{', '.join(names)}]))) == {len(names)}" for names in groups]
-        checks, names = ["classes_and_code_are_as_traced()", *extra, *distinct], dict(_get_closure_vars())
-        names["classes_and_code_are_as_traced"] = Check(assumed)
+        checks, names = ["classes_and_code_are_as_traced()", *objects.expressions()], dict(_get_closure_vars())
+        names.update(classes_and_code_are_as_traced=Check(assumed), spelled_types=spelled_types)
         builder.add_python_lambda_leaf_guard_to_root(checks, ["a class, a function or a container has changed"], names)
 
     return eagers_python

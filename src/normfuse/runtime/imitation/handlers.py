@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _ALWAYS_JUMP = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_IMPLICIT = (["COPY", "POP_EXCEPT"], ["CALL_INTRINSIC_1", "RERAISE"])
+"""How the handlers begin that Python puts around another handler, and around a generator."""
 
 
 class Handling(enum.IntEnum):
@@ -18,7 +20,7 @@ def handling(first: Any, instructions: Sequence[Any], places: Mapping[Any, int])
     """Of the one handler that begins with the instruction `first`. That of a `with` is judged by its context."""
     start = places[first]
     opening = [one.opname for one in instructions[start : start + 2]]
-    if "WITH_EXCEPT_START" in opening or opening == ["COPY", "POP_EXCEPT"]:  # The second guards another handler.
+    if "WITH_EXCEPT_START" in opening or opening in _IMPLICIT:
         return Handling.NONE
     seen, waiting = set(), [start]
     while waiting:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-_IMMUTABLE = (
+IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.GenericAlias, types.UnionType, typing.TypeVar),
 )
@@ -33,7 +33,7 @@ _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, set, frozenset, types.MappingProxyType)
 _LOOPS = (zip, enumerate, reversed, map, filter)
 _HOLDERS = (types.SimpleNamespace, types.CellType, weakref.ref, contextvars.ContextVar, contextvars.Token)
-_PLAIN = {*_IMMUTABLE, *_CODE, *_C_METHODS, *_CONTAINERS, *_HOLDERS, types.ClassMethodDescriptorType, object, super}
+_PLAIN = {*IMMUTABLE, *_CODE, *_C_METHODS, *_CONTAINERS, *_HOLDERS, types.ClassMethodDescriptorType, object, super}
 _READERS = {"__getitem__", "__missing__", "__contains__", "__iter__", "__len__", "keys", "values", "items"}
 _TORCH_STATE = (torch.Generator, torch.Stream, torch.Event)
 
@@ -68,11 +68,16 @@ TENSOR_STATE = {
     *("backward", "data_ptr", "numpy", "register_hook", "retain_grad", "storage", "storage_offset", "untyped_storage"),
 }
 """What Dynamo reads from its example of a tensor, or does to that example alone."""
+REFLECTION = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__name__", "__qualname__"}
+SEARCHES = {"add", "count", "discard", "fromkeys", "get", "index", "pop", "remove", "setdefault"}
+"""Containers' methods that compare their argument with what they hold."""
 BLIND_TO_ORDER = {len, sorted, set, frozenset, isinstance, type, min, max, any, all, bool}
 
 _CHECKS_VALUES = re.compile(
     r"linalg_(?!.*norm|cross|vecdot)|cholesky|inverse|svd|assert|check|multinomial|bincount|one_hot|repeat_interleave"
 )
+_CHECKS_VALUES_ON_CPU = re.compile(r"binary_cross_entropy$|bernoulli|normal_?$|poisson")
+_NEVER_RAISE = (operator.add, operator.iadd, operator.sub, operator.isub, operator.mul, operator.imul, operator.neg)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
@@ -82,6 +87,8 @@ def package(name: str | None) -> str:
 
 def is_imitated(value: Any) -> bool:
     """For an object that exists before the call."""
+    if issubclass(type(value), torch.nn.Module) and vars(value).get("_forward_hooks_always_called"):
+        return False  # It has a hook that runs when `forward` raises.
     if type(value) in _BOUND:
         return package(getattr(value, "__module__", None)) == "torch" or is_imitated(value.__self__)
     return issubclass(type(value), (type, types.ModuleType, enum.Enum)) or _has_imitated_instances(type(value))
@@ -137,11 +144,25 @@ def works_on_sizes(target: Any, arguments: list[Any]) -> bool:
     return target in ("size", "numel") or (is_arithmetic and not any(isinstance(v, Tensor) for v in arguments))
 
 
-def raises_for_values(target: Any, arguments: list[Any]) -> bool:
-    """Whether an operator that works on its examples may raise on real data. A GPU reports a bad index only later."""
+def raises_for_values(target: Any, arguments: list[Any], numbers_vary: bool) -> bool:
+    """Whether an operator that works on its examples may raise on real data. A GPU reports a bad index only later.
+
+    With `numbers_vary`, a symbolic number may be the model's own, such as a counter, and not a tensor's size.
+    """
     if target in _DIVISIONS and isinstance(arguments[-1], torch.SymInt | torch.SymFloat):
         return not isinstance(arguments[0], Tensor) and not statically_known_true(arguments[-1] > 0)
-    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    if (
+        numbers_vary
+        and target not in _NEVER_RAISE
+        and any(isinstance(v, torch.SymInt | torch.SymFloat) for v in arguments)
+    ):
+        return True
+    tensors, name = [v for v in arguments if isinstance(v, Tensor)], getattr(target, "__name__", str(target))
+    divides_integers = (
+        target in _DIVISIONS and isinstance(arguments[-1], Tensor) and not tensors[-1].is_floating_point()
+    )
+    if tensors and tensors[-1].is_cpu and (divides_integers or _CHECKS_VALUES_ON_CPU.search(name)):
+        return True
     has_indices = any(t.is_cpu and t.dim() and t.dtype in (torch.int32, torch.int64) for t in tensors)
     is_custom = bool(re.match(r"torch\._ops\.(?!aten)", str(getattr(target, "__module__", ""))))
-    return has_indices or is_custom or bool(_CHECKS_VALUES.search(getattr(target, "__name__", str(target))))
+    return has_indices or is_custom or bool(_CHECKS_VALUES.search(name))

@@ -96,6 +96,7 @@ def _direct_variance(
 @triton.jit
 def _spoils_gradient(
     w: tl.tensor,
+    covariance: tl.tensor,
     centre: tl.tensor,
     squares: tl.tensor,
     mean: tl.tensor,
@@ -109,6 +110,9 @@ def _spoils_gradient(
     Where the gradient follows the output, `dW` is √rows times smaller than its terms. Their error is float32's
     rounding, and a bias along `E[y] μ`, which is larger in float16 because tensor cores truncate its longer products.
     The error allowed grows too, as rounding `y` costs PyTorch more when its mean is large.
+
+    Where `y` explains most of `x`, as when the channels share a large part, `dW` is only what it leaves unexplained.
+    The rounding of `W S` then counts twice: in that product, and in the variance that backward takes from it.
     """
     BIAS: tl.constexpr = 4e-7 if DTYPE.is_fp16() else 1e-7
     UNIT: tl.constexpr = 2**-10 if DTYPE.is_fp16() else 2**-7
@@ -118,7 +122,11 @@ def _spoils_gradient(
     # The means of x and y, in deviations.
     x_mean, y_mean = tl.sqrt(tl.maximum(of_means / (of_spreads + eps), plain)), tl.abs(mean) * tl.rsqrt(variance + eps)
     rounding = 1e-7 * tl.sqrt((of_means + of_spreads) / (variance + eps) * (1 + x_mean * x_mean))
-    return tl.sqrt(rows.to(tl.float32)) * (BIAS * y_mean * x_mean + rounding) > UNIT * (1.2 + 0.4 * y_mean)
+    root, along = tl.sqrt(rows.to(tl.float32)), covariance * tl.rsqrt(variance + eps)
+    explained = tl.minimum(tl.sum(along * along, 1, keep_dims=True) / (tl.sum(spreads, 1, keep_dims=True) + 1e-37), 1)
+    twice = 1e-7 * tl.sqrt(explained) * of_spreads / (variance + eps)
+    is_unexplained = root * twice > UNIT * (0.1 + 1.2 * tl.sqrt(1 - explained))
+    return is_unexplained | (root * (BIAS * y_mean * x_mean + rounding) > UNIT * (1.2 + 0.4 * y_mean))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -165,15 +173,13 @@ def table_kernel(
         CHUNK: tl.constexpr = 32 if BLOCK_K > 16 else 16
         products, sums, share = scratch, scratch + K * K, tl.div_rn(1.0, rows.to(tl.float32))
         centre = load(sums, column, column < K, False) * share
-        # Where the input's channels share a large part, `dW` in float16 needs the digits that tensor cores truncate.
-        PRECISION: tl.constexpr = "ieee" if DTYPE.is_fp16() else "tf32x3"
         covariance = zeros(BLOCK_N, BLOCK_K, False)
         for first in range(0, K, CHUNK):
             line = down(first, CHUNK)
             s = load(products, line * K + column, (line < K) & (column < K), False) * share
             s -= load(sums, line, line < K, False) * share * centre
             chunk = _weights(conv_weight, channel, across(first, CHUNK), shape, DTYPE).to(tl.float32)
-            covariance = tl.dot(chunk, s, covariance, input_precision=PRECISION)
+            covariance = tl.dot(chunk, s, covariance, input_precision="tf32x3")
         w = _weights(conv_weight, channel, column, shape, DTYPE)
         wide = w.to(tl.float32)
         mean = tl.sum(wide * centre, 1, keep_dims=True)
@@ -182,7 +188,7 @@ def table_kernel(
         squares = load(products, column * (K + 1), column < K, False) * share
         terms = tl.sum(wide * wide * squares, 1, keep_dims=True)
         cancels = terms + mean * mean > KAPPA * (variance + eps)
-        flags = cancels | _spoils_gradient(wide, centre, squares, mean, variance, eps, rows, DTYPE)
+        flags = cancels | _spoils_gradient(wide, covariance, centre, squares, mean, variance, eps, rows, DTYPE)
         store(recentre_flags(table, K, N), channel, flags.to(tl.float32), live)
         if tl.max(cancels.to(tl.int32)) != 0:
             variance = _direct_variance(x, w, mean, rows, index_map, K)
