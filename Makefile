@@ -15,7 +15,7 @@ test: $(VENV)/.installed
 
 # fuse and replay on the oldest supported torch and Triton.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -q $(PARALLEL) tests/test_fuse_*.py tests/test_replay*.py
+	$(OLDEST)/bin/pytest -q $(PARALLEL) tests/capture tests/passes tests/replay
 
 # The mlu profile on the oldest and the newest of Cambricon's Triton versions.
 test-mlu: $(VENV)/.installed .triton-3.2/.installed .triton-3.4/.installed

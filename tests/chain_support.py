@@ -20,8 +20,8 @@ def before_activation(spec, t):
     norm, x = spec.norm, t.x
     x = F.conv2d(x, t.conv_weight) if spec.conv else x
     x = x + spread(t.conv_bias).to(x.dtype) if spec.input_bias else x
-    x = ACTIVATIONS[spec.before[0]](x) if spec.before else x
-    x = x.float() if norm.widens and x.element_size() == 2 else x
+    x = ACTIVATIONS[spec.pre_activation[0]](x) if spec.pre_activation else x
+    x = x.float() if norm.float32_out and x.element_size() == 2 else x
     weight, bias = (None, None) if spec.modulated else (t.weight, t.bias)
     if norm.kind == "group":
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -30,7 +30,7 @@ def before_activation(spec, t):
         function = F.instance_norm if norm.kind == "instance" else F.batch_norm
         y = function(x, t.running_mean, t.running_var, weight, bias, norm.training, MOMENTUM, EPS)
     y = (y * spread(t.weight) + spread(t.bias) if spec.modulated else y).to(x.dtype)
-    y = y * spread(t.keep[:, None]).to(y.dtype) if spec.drops else y
+    y = y * spread(t.drop_scale[:, None]).to(y.dtype) if spec.drop_path else y
     return y + t.residual if spec.residual else y
 
 
@@ -41,7 +41,7 @@ def formula(spec, t):
         y = y.flatten(2).max(2)[0].view(*y.shape[:2], *[1] * (y.dim() - 2))
     casts = [spec.dtype, spec.fork_dtype or spec.dtype][: 1 + spec.fork]
     outputs = [y.to(getattr(torch, name)) if name and y.dtype != torch.float64 else y for name in casts]
-    return outputs + [t.x] * spec.relays
+    return outputs + [t.x] * spec.passes_input
 
 
 def compare(spec, x, launches, *, affine=True, tracks=False, frozen=(), arrange_grad=arranged, seconds=False, **given):
@@ -55,12 +55,12 @@ def compare(spec, x, launches, *, affine=True, tracks=False, frozen=(), arrange_
         made["residual"] = torch.empty_like(x).normal_()
     if spec.activation == "prelu":
         made["slopes"] = randn(channels, dtype=x.dtype).to(dtype)
-    if spec.drops:
-        made["keep"] = (torch.arange(samples, device=x.device) % 3 != 1).to(x.dtype) * 1.25
+    if spec.drop_path:
+        made["drop_scale"] = (torch.arange(samples, device=x.device) % 3 != 1).to(x.dtype) * 1.25
     if tracks or not spec.norm.training:
         made.update(running_mean=randn(channels, dtype=dtype), running_var=randn(channels, dtype=dtype).abs() + 0.5)
     tensors = made | given | {"x": x}
-    wanted = [name for name in tensors if name not in (*frozen, "keep", "running_mean", "running_var")]
+    wanted = [name for name in tensors if name not in (*frozen, "drop_scale", "running_mean", "running_var")]
 
     def operands(convert):
         copies = {k: convert(v).detach().requires_grad_(k in wanted) for k, v in tensors.items()}

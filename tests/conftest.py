@@ -17,7 +17,7 @@ import quick
 import replay_support
 from hypothesis import HealthCheck, settings
 
-from normfuse.ops.routes.pointwise import tuning as product_tuning
+from normfuse.ops.routes.conv1x1 import tuning as product_tuning
 from normfuse.runtime import launch
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
@@ -73,10 +73,10 @@ def either_backend(request, monkeypatch, launches):
 @pytest.fixture
 def traces(monkeypatch):
     """One entry for each graph captured."""
-    from normfuse.graph import passes
+    from normfuse.graph.passes import pipeline
 
-    seen, original = [], passes.rewrite
-    monkeypatch.setattr(passes, "rewrite", lambda graph, **rest: seen.append(graph) or original(graph, **rest))
+    seen, original = [], pipeline.rewrite
+    monkeypatch.setattr(pipeline, "rewrite", lambda graph, **rest: seen.append(graph) or original(graph, **rest))
     return seen
 
 

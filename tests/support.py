@@ -102,4 +102,5 @@ def run_python(*args, **environment):
     inherited = {
         k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "NORMFUSE_BACKEND", "NORMFUSE_REPLAY")
     }
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getenv("PYTHONPATH"), os.path.dirname(__file__))))
     return subprocess.run([sys.executable, *args], env=inherited | environment, capture_output=True, text=True)

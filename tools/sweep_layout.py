@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from sweeping import sweep
 
-from normfuse.ops.layout import library
-from normfuse.ops.layout.convert import reference
+from normfuse.ops.layout import wrappers
+from normfuse.ops.layout.convert.convert import reference
 from normfuse.ops.shared.memory import cdiv
 
 HALF, FULL = torch.bfloat16, torch.float32
@@ -38,7 +38,7 @@ CASES = [
 def step(sizes, inputs, outputs, groups, size, stride, transposed, dtype, channels_last, needs_input):
     dims = len(sizes) - 1
     name = f"conv{'_transpose' * transposed}{dims}d"
-    convolve = getattr(library if channels_last and dims == 1 else F, name)
+    convolve = getattr(wrappers if channels_last and dims == 1 else F, name)
 
     def random(*shape):
         return reference(torch.randn(shape, device="cuda"), channels_last, dtype, shape[1])

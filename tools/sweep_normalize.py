@@ -1,4 +1,4 @@
-"""Times the tiles of normalize and blend on a GPU, one line of JSON each. `ops/normalize/tuning.py` comes from this."""
+"""Times the tiles of normalize and blend on a GPU, one line of JSON each. Their `tuning.py` comes from this."""
 
 import itertools
 from unittest import mock
@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 from sweeping import sweep
 
-from normfuse.ops.normalize import tuning
-from normfuse.ops.normalize.plan import Plan
-from normfuse.ops.normalize.tuning import Tiles
 from normfuse.ops.shared.memory import ceil_power_of_2
+from normfuse.ops.small.normalize import tuning
+from normfuse.ops.small.normalize.plan import Plan
+from normfuse.ops.small.normalize.tuning import Tiles
 from normfuse.runtime.backend import kernel_profile
 
 ELEMENTS = 2**26

@@ -1,4 +1,4 @@
-"""Times the fused products on a GPU, one line of JSON each. `ops/routes/pointwise/tuning.py` comes from this.
+"""Times the fused products on a GPU, one line of JSON each. `ops/routes/conv1x1/tuning.py` comes from this.
 
 `sweep_product.py tiles` times each kernel alone with many tiles, and `sweep_product.py routes` whole routes.
 Tiles that do not fit are timed with fewer stages, or left out.
@@ -14,8 +14,8 @@ from sweeping import sweep
 
 from normfuse.ops.chain.dispatch import chain_op
 from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
-from normfuse.ops.routes.pointwise import tuning
-from normfuse.ops.routes.pointwise.tuning import Thin, Tiles, covering
+from normfuse.ops.routes.conv1x1 import tuning
+from normfuse.ops.routes.conv1x1.tuning import Thin, Tiles, covering
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
 from normfuse.runtime.profiles import Unsupported

@@ -1,4 +1,4 @@
-"""Writes the pickles that tests/test_compatibility.py loads. Never write them anew with later code.
+"""Writes the pickles that tests/integration/test_compatibility.py loads. Never write them anew with later code.
 
 Run it with the oldest supported torch, and with the source of a release on PYTHONPATH:
 

@@ -1,6 +1,6 @@
 """Fused GPU operators for PyTorch. `normfuse.fuse(model)` makes a stock model train faster."""
 
-from normfuse import nn
+from normfuse import nn, stored
 from normfuse.functional import (
     Branch,
     batch_norm,
@@ -16,9 +16,11 @@ from normfuse.graph.explain import explain
 from normfuse.graph.report import Report
 from normfuse.graph.status import status
 from normfuse.ops.finalize import batch_norm_finalize
-from normfuse.ops.leaky_relu import leaky_relu
-from normfuse.ops.normalize import gate_blend_normalize, normalize
-from normfuse.ops.soft_margin import soft_margin_loss
+from normfuse.ops.small.leaky_relu.leaky_relu import leaky_relu
+from normfuse.ops.small.normalize.normalize import gate_blend_normalize, normalize
+from normfuse.ops.small.soft_margin.soft_margin import soft_margin_loss
+
+stored.register_moved_types()
 
 __version__ = "0.1.0"
 

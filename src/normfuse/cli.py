@@ -12,8 +12,9 @@ import torch
 from rich.console import Console
 
 import normfuse
-from normfuse.bench import BenchError, chart, loading, models, operators, report, selfcheck, users_code
+from normfuse.bench import chart, loading, models, operators, report, selfcheck
 from normfuse.bench.cases import CASES
+from normfuse.bench.errors import BenchError, users_code
 from normfuse.bench.variants import AS_WRITTEN, CHANNELS_LAST
 from normfuse.runtime import backend, profiles
 

@@ -130,8 +130,8 @@ def group_norm(
 
     The keyword arguments are those of `batch_norm`. Half-precision input may have float32 parameters.
     """
-    widens = autocasts(input) and input.device.type != "cpu" and input.dtype != torch.float64
-    norm = Norm("group", True, groups=checks.as_groups(num_groups), widens=widens)
+    float32_out = autocasts(input) and input.device.type != "cpu" and input.dtype != torch.float64
+    norm = Norm("group", True, groups=checks.as_groups(num_groups), float32_out=float32_out)
     t = Operands(input, weight=weight, bias=bias, residual=residual, eps=eps, slope=negative_slope)
     return dispatch.run(ChainSpec(norm, None, residual is not None, activation, keeps_order=True), t)
 

@@ -9,9 +9,9 @@ from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.modules import STOCK_FORWARDS, is_special, read_norm
 from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
-from normfuse.ops.leaky_relu import leaky_relu
-from normfuse.ops.normalize import check_eps_mode, gate_blend_normalize, normalize
-from normfuse.ops.soft_margin import check_reduction, soft_margin_loss
+from normfuse.ops.small.leaky_relu.leaky_relu import leaky_relu
+from normfuse.ops.small.normalize.normalize import check_eps_mode, gate_blend_normalize, normalize
+from normfuse.ops.small.soft_margin.soft_margin import check_reduction, soft_margin_loss
 from normfuse.runtime.compat.modules import has_hooks, is_batch_norm, is_instance_norm
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.bench import BenchError
+from normfuse.bench.errors import BenchError
 
 
 class Errors(NamedTuple):

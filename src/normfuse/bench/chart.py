@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from normfuse.bench import BenchError, variants
+from normfuse.bench import variants
+from normfuse.bench.errors import BenchError
 from normfuse.bench.report import FORMAT
 
 _PEERS = {

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from normfuse.bench import BenchError, users_code
+from normfuse.bench.errors import BenchError, users_code
 from normfuse.graph.capture.install import check_model
 
 _IMAGE_SIZE, _SEGMENTATION_SIZE = 224, 520

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 import normfuse
-from normfuse.bench import BenchError, accuracy, timing, users_code
+from normfuse.bench import accuracy, timing
+from normfuse.bench.errors import BenchError, users_code
 from normfuse.bench.loading import Workload
 from normfuse.bench.variants import AS_WRITTEN, BEST_MODES, CHANNELS_LAST, Variant
 from normfuse.runtime import cuda_graphs

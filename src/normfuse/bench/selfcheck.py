@@ -16,10 +16,13 @@ from normfuse.bench.cases import OPERATORS, Case
 from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
-from normfuse.ops.layout import convert, weights
+from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.conv.stem import stem
+from normfuse.ops.layout.convert import convert
+from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
-from normfuse.ops.neighbours import broadcast, grouped, stem
-from normfuse.ops.routes.pointwise import tuning
+from normfuse.ops.routes.conv1x1 import tuning
+from normfuse.ops.small.broadcast import broadcast
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans

@@ -6,8 +6,8 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.graph.capture.precompile import precompiler
-from normfuse.graph.passes import rewrite
 from normfuse.graph.passes.pieces import mistakes
+from normfuse.graph.passes.pipeline import rewrite
 from normfuse.graph.replay import eligibility
 from normfuse.graph.replay.policy import Replays
 from normfuse.runtime import tracing

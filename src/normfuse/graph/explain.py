@@ -15,12 +15,13 @@ from torch.fx import Graph, GraphModule
 from normfuse.graph.capture import install
 from normfuse.graph.capture.norms import kind_of_norm
 from normfuse.graph.capture.region import Region
-from normfuse.graph.fusion import Fusion, fusion_at
+from normfuse.graph.ir.fusion import Fusion, fusion_at
 from normfuse.graph.report import Entry, Report
-from normfuse.ops import normalize, soft_margin
 from normfuse.ops.chain import dispatch, reference, stages
 from normfuse.ops.chain.plan import Declined
 from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.ops.small.normalize import normalize
+from normfuse.ops.small.soft_margin import soft_margin
 from normfuse.runtime import backend, cuda_graphs, profiles
 from normfuse.runtime.compat.fx import forward_of, module_path
 from normfuse.runtime.compat.modules import buffer_slots
@@ -42,7 +43,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     The model need not be fused. It runs once; its buffers and the random number generators are then put back.
     """
-    from normfuse.graph.passes import rewrite
+    from normfuse.graph.passes.pipeline import rewrite
     from normfuse.graph.replay.eligibility import traits
     from normfuse.graph.replay.policy import why_not_now
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from normfuse.graph import effects
+from normfuse.graph.ir import effects
 from normfuse.graph.replay import eligibility
 from normfuse.runtime.compat import dynamo
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks

@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from normfuse.graph.fusion import fusion_at
-from normfuse.graph.passes.joins import joins_channels
-from normfuse.ops.layout import convert, weights
-from normfuse.ops.neighbours import broadcast, depthwise, grouped, join, stem
+from normfuse.graph.ir.fusion import fusion_at
+from normfuse.graph.passes.layout.concat import joins_channels
+from normfuse.ops.conv import depthwise
+from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.conv.stem import stem
+from normfuse.ops.layout import concat
+from normfuse.ops.layout.convert import convert
+from normfuse.ops.layout.weights import weights
+from normfuse.ops.small.broadcast import broadcast
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
@@ -96,7 +101,7 @@ def _gradient_width(result: Node) -> int | None:
 def _blank_gradient(like: Tensor, width: int) -> Tensor:
     if not width:
         return torch.zeros_like(like)
-    return join.allocate(like, width, like.dtype).zero_()[:, : like.shape[1]]
+    return concat.allocate(like, width, like.dtype).zero_()[:, : like.shape[1]]
 
 
 def _run_blank(

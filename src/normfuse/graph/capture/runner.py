@@ -14,12 +14,12 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from normfuse.graph import passes
 from normfuse.graph.capture.losses import Losses, is_only_arithmetic, must_run_as_written
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.capture.precompile import precompiler
-from normfuse.graph.fusion import fusions, is_fused
-from normfuse.graph.passes.checkpoints import LeaveAlone
+from normfuse.graph.ir.fusion import fusions, is_fused
+from normfuse.graph.passes import pipeline
+from normfuse.graph.passes.canonical.checkpoints import LeaveAlone
 from normfuse.graph.replay import eligibility
 from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
 from normfuse.ops.chain.modules import capturable_forward
@@ -62,7 +62,7 @@ class _Graph:
     """What Dynamo calls. Its caches outlive the model, so this refers to the runner only weakly."""
 
     def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
-        graphs = passes.rewrite(module, inductor=inductor)
+        graphs = pipeline.rewrite(module, inductor=inductor)
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
         self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
@@ -86,7 +86,7 @@ class _Loss:
 
     def __init__(self, runner: "weakref.ref[Runner]", module: GraphModule, inductor: bool | None) -> None:
         self._runner, self._original = runner, forward_of(GraphModule(module, copy.deepcopy(module.graph)))
-        graphs = passes.rewrite(module, inductor=inductor) if is_only_arithmetic(module.graph) else []
+        graphs = pipeline.rewrite(module, inductor=inductor) if is_only_arithmetic(module.graph) else []
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators, self._run = len(self.pieces), forward_of(module)
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from normfuse.graph import effects
-from normfuse.graph.effects import argument
-from normfuse.graph.fusion import fusion_at, is_fused
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.effects import argument
+from normfuse.graph.ir.fusion import fusion_at, is_fused
 from normfuse.runtime.compat.fx import MODE_SWITCHES, example_value, is_buffer, is_plain, is_wrapped_number
 from normfuse.runtime.compat.modes import depends_on_data
 

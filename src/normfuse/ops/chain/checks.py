@@ -104,7 +104,7 @@ def _check_group_norm(spec: ChainSpec, t: Operands) -> None:
     if input.shape[0] * math.prod(input.shape[2:]) * input.shape[1] == groups:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
     if not spec.modulated:
-        _check_per_channel(input, any_dtype=spec.norm.widens, weight=t.weight, bias=t.bias)
+        _check_per_channel(input, any_dtype=spec.norm.float32_out, weight=t.weight, bias=t.bias)
 
 
 def _check_instance_norm(spec: ChainSpec, t: Operands) -> None:

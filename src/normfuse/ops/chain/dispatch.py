@@ -12,7 +12,7 @@ from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
 from normfuse.ops.chain.residual_unit import UnitOp, unit_reference
 from normfuse.ops.chain.spec import ChainSpec, Operands, from_literal, literal
-from normfuse.ops.routes import ROUTES
+from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.checks import autocast_dtype
 from normfuse.runtime import backend, tracing
 from normfuse.runtime.compat.distributed import named_group
@@ -67,11 +67,11 @@ class ChainOp:
         return _decisions.remember(t.tensors, key, self._decide(t, traced=False))
 
     def _decide(self, t: Operands, traced: bool) -> Decision:
-        if not self.spec.torch_errors:
+        if not self.spec.replaces_eager:
             checks.check(self.spec, t)
         if traced and (self.spec.norm.synchronized or not tracing.records((t.x, t.residual), *t.scalars)):
             return Declined(backend.TRACED)
-        if self.spec.torch_errors and (fault := checks.fault(self.spec, t)):
+        if self.spec.replaces_eager and (fault := checks.fault(self.spec, t)):
             return Declined(fault)
         counter = t.counter
         if counter is not None and (counter.device, counter.dtype, counter.numel()) != (t.x.device, torch.int64, 1):

@@ -12,7 +12,7 @@ from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
-_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "keep")
+_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "drop_scale")
 _NO_BUFFERS = (None,) * 3
 
 
@@ -29,9 +29,9 @@ def is_ready(plan: Plan, t: Operands) -> bool:
 def to_copy(plan: Plan, t: Operands) -> tuple[str, ...]:
     """For `Plan.copied`."""
     spec, cast = plan.spec, checks.autocasts(t.x)
-    unsaved = {"weight": spec.norm.kind == "instance", "conv_bias": spec.before, "slopes": cast}
+    unsaved = {"weight": spec.norm.kind == "instance", "conv_bias": spec.pre_activation, "slopes": cast}
     unsaved["conv_weight"] = t.conv_weight is not None and t.conv_weight.dtype != plan.dtype
-    stands_for_eager = spec.torch_errors and plan.differentiable
+    stands_for_eager = spec.replaces_eager and plan.differentiable
     return tuple(name for name, holds in unsaved.items() if holds and stands_for_eager and getattr(t, name) is not None)
 
 
@@ -62,7 +62,7 @@ def run(plan: Plan, given: Operands) -> Any:
         saved = plan.forward(t)[1]
         out, deferred = plan.defer(t, saved)
         out = _apply((plan, t, (out, saved)), *t.inputs) if plan.differentiable else out, deferred
-    elif spec.relays:
+    elif spec.passes_input:
         out, (*kept, moments) = plan.forward(t)
         out, alias = _apply((plan, t, (out, kept)), *t.inputs) if plan.differentiable else (out, None)
         out = out, alias if plan.differentiable and t.x.requires_grad and t.x is given.x else given.x, moments
@@ -87,14 +87,14 @@ class FusedChain(torch.autograd.Function):
         out, saved = done or plan.forward(t)
         x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
         weights = (t.conv_weight, t.weight) if plan.saves_parameters else (None, None)
-        tensors = (x, *weights, residual, t.slopes, t.keep, *saved)
+        tensors = (x, *weights, residual, t.slopes, t.drop_scale, *saved)
         # Not saved: eager lets a script overwrite a bias, and backward takes the norm's from its table.
         ctx.biases = t.conv_bias, t.bias if plan.saves_parameters else None
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
         movable = tensors if has_saved_tensor_hooks() else (x, t.conv_weight)
         ctx.call = plan, (_NO_BUFFERS, t.scalars, t.group), [v is not None and v.stride() for v in movable]
-        if not (plan.spec.fork or plan.spec.relays):
+        if not (plan.spec.fork or plan.spec.passes_input):
             return out
         # Two names for one memory: their gradients arrive apart, and the kernel adds them in registers.
         ctx.set_materialize_grads(False)
@@ -112,19 +112,19 @@ class FusedChain(torch.autograd.Function):
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
-        (x, conv_weight, weight, residual, slopes, keep, *saved), (conv_bias, bias) = tensors, ctx.biases
-        t = Operands.of((x, conv_weight, conv_bias, weight, bias, residual, slopes, keep), *others)
+        (x, conv_weight, weight, residual, slopes, drop_scale, *saved), (conv_bias, bias) = tensors, ctx.biases
+        t = Operands.of((x, conv_weight, conv_bias, weight, bias, residual, slopes, drop_scale), *others)
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()
-            if fork_grad is not None and plan.spec.relays:
+            if fork_grad is not None and plan.spec.passes_input:
                 found = reference.backward(plan, grad, t, saved, needs)
                 return None, *found._replace(x=found.x + fork_grad)
             return None, *reference.backward(plan, grad if fork_grad is None else grad + fork_grad, t, saved, needs)
         grad = plan.readable(grad)
         if fork_grad is not None:
             fork_grad = plan.readable(fork_grad)
-        if (fork_grad is None or plan.spec.relays) and needs.residual and plan.activation is None:
+        if (fork_grad is None or plan.spec.passes_input) and needs.residual and plan.activation is None:
             found = plan.backward(grad, fork_grad, t, saved, needs._replace(residual=False))
             return None, *found._replace(residual=grad)
         return None, *plan.backward(grad, fork_grad, t, saved, needs)

@@ -75,7 +75,7 @@ class Plan:
         self.spec, self.profile, self.differentiable = spec, request.profile, request.differentiable
         self.training, self.activation = spec.norm.training, spec.activation
         self.device, self.dtype = x.device, request.autocast or x.dtype
-        self.norm_dtype = torch.float32 if spec.norm.widens else self.dtype
+        self.norm_dtype = torch.float32 if spec.norm.float32_out else self.dtype
         self.out_dtype: torch.dtype = getattr(torch, spec.dtype) if spec.dtype else self.norm_dtype
         residual = request.operands.residual
         self.residual_dtype = self.out_dtype if residual is None else residual.dtype
@@ -149,7 +149,7 @@ class Plan:
         """Backward reads the residual's gradient again, so that may be no coarser than the input's."""
         if self._traced:  # The registered backward does not see the residual.
             return dtype == self.out_dtype and dtype in (self.dtype, torch.float32)
-        widens = bool(self.spec.dtype) or self.spec.norm.widens
+        widens = bool(self.spec.dtype) or self.spec.norm.float32_out
         return dtype == self.dtype or (widens and dtype == torch.float32 and self.dtype.itemsize == 2)
 
     def pitch(self, tensor: Tensor | None) -> int:

@@ -12,7 +12,7 @@ from normfuse.runtime.plans import accumulator
 
 
 def forward(spec: ChainSpec, t: Operands) -> Tensor:
-    if not spec.torch_errors:
+    if not spec.replaces_eager:
         checks.check(spec, t)
     stage = stages.outermost(spec)
     return stage.run(spec, t, lambda rest: forward(stage.without(spec), rest))
@@ -38,7 +38,7 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
             if spec.input_bias
             else x.to(dtype)
         )
-        x = activations.reference(x, *spec.before) if spec.before else x
+        x = activations.reference(x, *spec.pre_activation) if spec.pre_activation else x
         if plan.training:
             y = _standardized(spec.norm, x, t.eps)
         else:
@@ -47,7 +47,7 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
             y = (x - stages.over_positions(mean, x)) * stages.over_positions(scale, x)
         y = y if weight is None else y * stages.over_positions(weight, y)
         y = y if bias is None else y + stages.over_positions(as_in_forward(old_bias, bias), y)
-        return y * stages.over_positions(t.keep[:, None], y) if spec.drops else y
+        return y * stages.over_positions(t.drop_scale[:, None], y) if spec.drop_path else y
 
     def activated(z: Tensor, slopes: Tensor | None) -> Tensor:
         return activations.reference(z, activation, t.slope if slopes is None else slopes)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from normfuse.ops.chain.plan import Deferred, Plan, Request, Saved
 from normfuse.ops.chain.spec import Gradients, Operands, from_literal, literal
-from normfuse.ops.routes import ROUTES
+from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.registered import Call, Operator, like_needed, require_strides
 
 _MOST_SAVED = 3

@@ -55,7 +55,7 @@ class UnitOp:
 
     def __call__(self, main: Operands, side: Operands) -> Any:
         spec = self.spec
-        shared = not spec.torch_errors and main.running_mean is not None and main.running_mean is side.running_mean
+        shared = not spec.replaces_eager and main.running_mean is not None and main.running_mean is side.running_mean
         # A smooth activation's backward needs the sum's terms, and so a stored residual.
         main_op, plan, main = self._main.choose(main, lambda plan: not activations.is_smooth(spec.activation))
         defers = not (shared or isinstance(plan, Declined) or activations.is_smooth(spec.activation))
@@ -66,7 +66,7 @@ class UnitOp:
         if main_op.spec.conv:
             main = convolved(spec.conv, main)
         first, second = self._main.ordinary, self._side.ordinary
-        if not spec.torch_errors:
+        if not spec.replaces_eager:
             checks.check_residual(main.x, side.x)
         if not shared:
             return first(main._replace(residual=second(side)))

@@ -12,7 +12,7 @@ class Norm(NamedTuple):
     synchronized: bool = False
     """Whether the statistics span the ranks of `Operands.group`."""
     groups: Any = 0
-    widens: bool = False
+    float32_out: bool = False
     """Whether its result is float32 for half-precision input, as group norm's is under autocast."""
 
     @property
@@ -61,20 +61,20 @@ class ChainSpec(NamedTuple):
     """Whether `conv_bias` has yet to be added to `x`. Before a norm that is `by_sample`, it may be (N, C)."""
     fork: bool = False
     """Whether the output is returned twice. Neither may be written to, and each gets only its own users' gradient."""
-    torch_errors: bool = False
+    replaces_eager: bool = False
     """Whether bad arguments are left to PyTorch, so that the caller gets PyTorch's own exception."""
     role: Literal["deferred", "adds deferred"] | None = None
     """A deferred chain takes its statistics and stops. The chain that adds it normalizes it in registers."""
     keeps_order: bool = False
     """Whether the output may order its dimensions as the norm's input does, where PyTorch's would not."""
-    relays: bool = False
+    passes_input: bool = False
     """Whether an alias of `x` and its `moments` follow the output. Backward adds the alias's gradient to `x`'s."""
-    before: tuple[str, float] | None = None
+    pre_activation: tuple[str, float] | None = None
     """An activation and its slope, between the input bias and the norm."""
     modulated: bool = False
     """Whether the weight and the bias are (N, C)."""
-    drops: bool = False
-    """Whether the norm's result is multiplied by `keep`, as in drop-path."""
+    drop_path: bool = False
+    """Whether the norm's result is multiplied by `drop_scale`, as in drop-path."""
     dtype: str | None = None
     """The name of the dtype to which the output is cast."""
     fork_dtype: str | None = None
@@ -84,9 +84,9 @@ class ChainSpec(NamedTuple):
     def extras(self) -> frozenset[str]:
         """What only some routes have."""
         used = {
-            "before": self.before,
-            "drops": self.drops,
-            "dtype": self.dtype or self.norm.widens,
+            "before": self.pre_activation,
+            "drops": self.drop_path,
+            "dtype": self.dtype or self.norm.float32_out,
             "fork_dtype": self.fork_dtype,
             "prelu": self.activation == "prelu",
         }
@@ -95,15 +95,24 @@ class ChainSpec(NamedTuple):
     @property
     def stage_names(self) -> tuple[str, ...]:
         """In the order in which they run."""
-        before = [self.conv and self.conv.kind, self.input_bias and "bias", self.before and self.before[0]]
-        after = [self.modulated and "scale_shift", self.drops and "drop_path", self.residual and "add", self.activation]
+        before = [
+            self.conv and self.conv.kind,
+            self.input_bias and "bias",
+            self.pre_activation and self.pre_activation[0],
+        ]
+        after = [
+            self.modulated and "scale_shift",
+            self.drop_path and "drop_path",
+            self.residual and "add",
+            self.activation,
+        ]
         names: list[Any] = [*before, f"{self.norm.kind}_norm", *after, self.pool and "max_pool"]
         return tuple(filter(None, names))
 
     @property
     def cancels_bias(self) -> bool:
         """Whether the norm takes an input bias away again, so that it need not be added."""
-        return self.norm.kind == "batch" and self.norm.training and self.before is None
+        return self.norm.kind == "batch" and self.norm.training and self.pre_activation is None
 
 
 class Operands(NamedTuple):
@@ -132,7 +141,7 @@ class Operands(NamedTuple):
     """Of as many of `x`'s first channels as it has columns, from a chain that relayed them."""
     slopes: Any = None
     """PReLU's, one for each channel."""
-    keep: Any = None
+    drop_scale: Any = None
     """A factor for each sample. It has no gradient."""
 
     @classmethod
@@ -171,7 +180,7 @@ class Gradients(NamedTuple):
     bias: Any = None
     residual: Any = None
     slopes: Any = None
-    keep: Any = None
+    drop_scale: Any = None
 
 
 def literal(value: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from normfuse.ops import activations
 from normfuse.ops.chain import ranks
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Operands
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.form import has_channels_last
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, may_be_interrupted
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if conv.kind == "linear":
         return F.linear(x, weight, bias)
-    function: Any = (library.conv1d if conv.channels_last else F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    function: Any = (wrappers.conv1d if conv.channels_last else F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
     return function(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
@@ -89,7 +89,7 @@ _with_zero_gradient = direct_apply(_ZeroGradient)
 
 
 def _added_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    bias = t.conv_bias if spec.norm.widens else t.conv_bias.to(t.x.dtype)
+    bias = t.conv_bias if spec.norm.float32_out else t.conv_bias.to(t.x.dtype)
     return rest(t._replace(x=t.x + over_positions(bias, t.x), conv_bias=None))
 
 
@@ -112,17 +112,17 @@ def _relay(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
 
 def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
     y = rest(t._replace(destination=None))
-    return _finished(spec, library.global_max(y) if spec.pool == GLOBAL_POOL else F.max_pool2d(y, *spec.pool or ()))
+    return _finished(spec, wrappers.global_max(y) if spec.pool == GLOBAL_POOL else F.max_pool2d(y, *spec.pool or ()))
 
 
 def _before(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    assert spec.before is not None
-    return rest(t._replace(x=activations.reference(t.x, *spec.before)))
+    assert spec.pre_activation is not None
+    return rest(t._replace(x=activations.reference(t.x, *spec.pre_activation)))
 
 
 def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    y = rest(t._replace(residual=None, destination=None, slopes=None, keep=None))
-    y = y * over_positions(t.keep[:, None], y).to(y.dtype) if spec.drops else y
+    y = rest(t._replace(residual=None, destination=None, slopes=None, drop_scale=None))
+    y = y * over_positions(t.drop_scale[:, None], y).to(y.dtype) if spec.drop_path else y
     return _finished(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.any_slope))
 
 
@@ -136,7 +136,7 @@ def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
 
 def normalized(spec: ChainSpec, t: Operands) -> Tensor:
     """The norm alone, with its weight and bias."""
-    norm, x = spec.norm, t.x.float() if spec.norm.widens else t.x
+    norm, x = spec.norm, t.x.float() if spec.norm.float32_out else t.x
     if spec.modulated:
         y = normalized(spec._replace(modulated=False), t._replace(weight=None, bias=None))
         return (y * over_positions(t.weight, x) + over_positions(t.bias, x)).to(y.dtype)
@@ -148,7 +148,7 @@ def normalized(spec: ChainSpec, t: Operands) -> Tensor:
         return F.batch_norm(*arguments)
     if norm.kind == "group":
         # On a GPU, PyTorch takes no float32 parameters with half-precision input.
-        mixed = norm.widens or any(v is not None and v.dtype != x.dtype for v in (t.weight, t.bias))
+        mixed = norm.float32_out or any(v is not None and v.dtype != x.dtype for v in (t.weight, t.bias))
         wide = [v.float() if mixed and v is not None else v for v in (x, t.weight, t.bias)]
         y = F.group_norm(wide[0], norm.groups, wide[1], wide[2], t.eps)
         y = y.to(x.dtype) if mixed else y
@@ -158,7 +158,7 @@ def normalized(spec: ChainSpec, t: Operands) -> Tensor:
 
 
 STAGES = (
-    Stage("relay", lambda s: s.relays, lambda s: s._replace(relays=False), _relay),
+    Stage("relay", lambda s: s.passes_input, lambda s: s._replace(passes_input=False), _relay),
     Stage(
         "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)), _average
     ),
@@ -175,12 +175,12 @@ STAGES = (
         lambda s: s._replace(conv=None),
         lambda s, t, rest: rest(convolved(s.conv, t)),
     ),
-    Stage("before", lambda s: s.before is not None, lambda s: s._replace(before=None), _before),
+    Stage("before", lambda s: s.pre_activation is not None, lambda s: s._replace(pre_activation=None), _before),
     Stage("pool", lambda s: s.pool is not None, lambda s: _unfinished(s, pool=None), _pool),
     Stage(
         "ending",
-        lambda s: s.residual or s.drops or s.activation is not None,
-        lambda s: _unfinished(s, residual=False, drops=False, activation=None),
+        lambda s: s.residual or s.drop_path or s.activation is not None,
+        lambda s: _unfinished(s, residual=False, drop_path=False, activation=None),
         _ending,
     ),
     Stage("norm", lambda s: True, lambda s: s, _norm),

@@ -151,8 +151,10 @@ def raises_for_values(target: Any, arguments: list[Any], numbers_vary: bool) -> 
     """
     if target in _DIVISIONS and isinstance(arguments[-1], torch.SymInt | torch.SymFloat):
         return not isinstance(arguments[0], Tensor) and not statically_known_true(arguments[-1] > 0)
+    scales = target is operator.truediv and isinstance(arguments[0], Tensor)
     if (
         numbers_vary
+        and not scales
         and target not in _NEVER_RAISE
         and any(isinstance(v, torch.SymInt | torch.SymFloat) for v in arguments)
     ):

@@ -10,9 +10,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from normfuse.graph import effects
-from normfuse.graph.fusion import fusion_at
-from normfuse.graph.hazards import Hazards
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.fusion import fusion_at
+from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.precision import may_share_cast
 from normfuse.graph.passes.layout.roles import (
@@ -25,11 +25,11 @@ from normfuse.graph.passes.layout.roles import (
     settled_role,
 )
 from normfuse.graph.passes.layout.rules import MOVED
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value
 
 _ALIASING = (Kind.WRITES, Kind.VIEWS)
-_AS_IMAGES: dict[Any, Any] = {F.conv1d: library.conv1d, F.conv_transpose1d: library.conv_transpose1d}
+_AS_IMAGES: dict[Any, Any] = {F.conv1d: wrappers.conv1d, F.conv_transpose1d: wrappers.conv_transpose1d}
 _MAX_POOLS = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
 _ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
 
@@ -180,7 +180,7 @@ def _move(node: Node, kind: Kind) -> Node:
     if kind is Kind.CONVOLVES:
         node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
     if node.target in _MAX_POOLS:
-        node.target = library.global_max_pool
+        node.target = wrappers.global_max_pool
     if (fusion := fusion_at(node)) and (len(examples.shape(node)) == 3 or fusion.spec.norm.kind != "batch"):
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

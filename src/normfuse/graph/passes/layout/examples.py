@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from normfuse.graph import effects
-from normfuse.ops.layout.convert import convert
+from normfuse.graph.ir import effects
+from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.layout.form import strides_of
 from normfuse.runtime.backend import FLOATS
 from normfuse.runtime.compat.fx import example_value, is_plain, set_example_value

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.passes.layout import examples, rules
-from normfuse.ops.layout.convert import convert
+from normfuse.ops.layout.convert.convert import convert
 from normfuse.runtime.compat.fx import example_value
 
 

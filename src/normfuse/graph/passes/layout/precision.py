@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from normfuse.graph import effects
-from normfuse.graph.effects import argument
-from normfuse.graph.fusion import fusion_at
-from normfuse.graph.hazards import Hazards
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.effects import argument
+from normfuse.graph.ir.fusion import fusion_at
+from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.roles import CATS
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 
@@ -28,7 +28,7 @@ def store_in_half(graph: Graph) -> None:
                 if example_value(value).dtype != dtype:
                     node.replace_input_with(value, cast(value, dtype, node))
         elif _repeats_pixels(node, dtype):
-            node.target = library.repeat_pixels
+            node.target = wrappers.repeat_pixels
         else:
             if len(users) > 1 or users[0].target in CATS:
                 narrow = cast(node, dtype, node.next)

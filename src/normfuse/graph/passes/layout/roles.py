@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.graph import effects
-from normfuse.graph.effects import argument
-from normfuse.graph.fusion import fusion_at
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.effects import argument
+from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops.activations import SPELLINGS
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value
 
@@ -44,7 +44,7 @@ _CHANNEL_DROPOUTS = effects.targets("dropout1d dropout2d dropout3d")
 _CASTS = effects.targets("to float half bfloat16 detach")
 _PARTS = effects.targets("chunk split narrow")
 _COPYING_VIEWS = ("contiguous", "reshape", "flatten")
-_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin") | {library.global_max}
+_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin") | {wrappers.global_max}
 
 
 def role(node: Node, roles: dict[Node, Role]) -> Role:
@@ -202,7 +202,7 @@ def _keeps_layout(node: Node, rank: int) -> bool:
         return rank == 4 and argument(node, 3, "padding", 0) in (0, (0, 0), [0, 0])
     if target in (getattr(F, f"adaptive_{kind}_pool{rank - 2}d") for kind in ("avg", "max")):
         return math.prod(examples.shape(node)[2:]) == 1
-    if target in (F.interpolate, library.repeat_pixels):
+    if target in (F.interpolate, wrappers.repeat_pixels):
         simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
         return rank == 4 and simple and not argument(node, 6, "antialias")
     if target in (F.pad, tensors.pad):

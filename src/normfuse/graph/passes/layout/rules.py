@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from normfuse.graph.passes.layout import examples
-from normfuse.ops.layout import library
-from normfuse.ops.neighbours import grouped
+from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.layout import wrappers
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.cuda import convolves_in_tf32
@@ -19,8 +19,8 @@ MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
 MOST_EXACT_CHANNELS = 15
 """Up to here cuDNN has exact float32 kernels for contiguous input, and they are about as fast as its TF32 ones."""
-_FORWARD = (F.conv1d, F.conv2d, F.conv3d, library.conv1d)
-_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, library.conv_transpose1d)
+_FORWARD = (F.conv1d, F.conv2d, F.conv3d, wrappers.conv1d)
+_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, wrappers.conv_transpose1d)
 
 
 class Convolution(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from normfuse.graph.fusion import fusion_at
-from normfuse.graph.hazards import Hazards
+from normfuse.graph.ir.fusion import fusion_at
+from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.reach import Reach, outputs_reached
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.graph.passes.layout.rules import MOVED
-from normfuse.graph.passes.reach import Reach, outputs_reached
-from normfuse.ops.layout import weights
+from normfuse.ops.conv.stem import stem
+from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
-from normfuse.ops.neighbours import stem
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 GROUPS = 6
@@ -59,7 +59,7 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
     found: list[tuple[Any, bool]] = []
     if fusion := fusion_at(node):
         for (spec, t), own in zip(fusion.branches(), (fusion, fusion.shortcut or fusion), strict=False):
-            if spec.conv and spec.conv.kind == "conv" and spec.torch_errors:
+            if spec.conv and spec.conv.kind == "conv" and spec.replaces_eager:
                 found.append((t.conv_weight, MOVED in own.node.meta))
     elif node.target is stem.convolve:
         found = [(node.args[1], MOVED in node.meta), (node.args[2], False)]

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
-from normfuse.graph import effects
-from normfuse.graph.effects import argument
-from normfuse.graph.hazards import Hazards
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.effects import argument
+from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.passes.layout import examples, precision, rules
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 Undo = dict[Node, Callable[[], None]]
@@ -29,7 +29,7 @@ def loosen(graph: Graph) -> Undo:
         if _may_be_out_of_place(node, hazards):
             undo[node] = _respell(node, *effects.out_of_place(node))
         elif window := _sliding_window(node):
-            undo[node] = _respell(node, library.max_pool_by_axis, (node.args[0], *window), {})
+            undo[node] = _respell(node, wrappers.max_pool_by_axis, (node.args[0], *window), {})
     hazards = Hazards(graph)
     for node in list(graph.nodes):
         if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
@@ -90,7 +90,7 @@ def _spell_casts(value: Node, hazards: Hazards) -> Undo:
 def _spell_bias(conv: Node, bias: Node) -> Undo:
     users = list(conv.users)
     with conv.graph.inserting_after(conv):
-        added = conv.graph.call_function(library.add_bias, (conv, bias))
+        added = conv.graph.call_function(wrappers.add_bias, (conv, bias))
     set_example_value(added, example_value(conv))
     conv.update_arg(2, None)
     for user in users:

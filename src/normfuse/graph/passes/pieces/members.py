@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.graph import effects
-from normfuse.graph.effects import argument
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.effects import argument
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.pieces import mistakes
 from normfuse.ops.activations import SPELLINGS
-from normfuse.ops.layout import library
+from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, is_plain
 
 POOLS = effects.targets("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_max_pool1d adaptive_max_pool2d")
-POOLS |= {library.global_max_pool, library.max_pool_by_axis}
-UPSAMPLING = {F.interpolate, library.repeat_pixels}
-_COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, library.add_bias} | effects.targets(
+POOLS |= {wrappers.global_max_pool, wrappers.max_pool_by_axis}
+UPSAMPLING = {F.interpolate, wrappers.repeat_pixels}
+_COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, wrappers.add_bias} | effects.targets(
     "add sub mul div truediv neg abs exp log log1p pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish "
     "softplus clamp clip prelu lerp stack clone sum mean softmax layer_norm pad pixel_shuffle flip roll logsigmoid "
     "binary_cross_entropy_with_logits"
@@ -43,7 +43,7 @@ def computes(node: Node) -> bool:
             return False
     if node.target in (F.adaptive_max_pool1d, F.adaptive_max_pool2d) and math.prod(examples.shape(node)[2:]) > 1:
         return False
-    if node.target is library.global_max_pool:
+    if node.target is wrappers.global_max_pool:
         return len(examples.shape(node)) < 5
     if effects.name(node) == "pad":
         return argument(node, 2, "mode", "constant") == "constant"

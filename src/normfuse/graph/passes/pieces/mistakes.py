@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from normfuse.graph import effects
+from normfuse.graph.ir import effects
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _POOL = ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")

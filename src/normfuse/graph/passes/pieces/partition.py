@@ -5,11 +5,11 @@ import functools
 
 from torch.fx import Graph, Node, map_arg
 
-from normfuse.graph import effects
-from normfuse.graph.hazards import Hazards
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.reach import outputs_reached
 from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.pieces import members
-from normfuse.graph.passes.reach import outputs_reached
 
 MOST_NODES = 64
 """Inductor's time grows faster than a graph."""

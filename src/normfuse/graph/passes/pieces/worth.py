@@ -6,7 +6,7 @@ import math
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from normfuse.graph import effects
+from normfuse.graph.ir import effects
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.pieces import members

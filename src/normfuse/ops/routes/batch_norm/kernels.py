@@ -12,7 +12,6 @@ In full it computes `activate(keep * norm(BEFORE(x + offset)) + residual)`. BEFO
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import activate, passes_gradient
 from normfuse.ops.routes.batch_norm.kernels_layout import (
     is_own,
     locate,
@@ -42,6 +41,7 @@ from normfuse.ops.shared.kernels import (
     store,
     zeros,
 )
+from normfuse.ops.shared.kernels_activations import activate, passes_gradient
 
 SIZES = [
     "rows",
@@ -78,10 +78,10 @@ def load_input(
 
 
 @triton.jit
-def kept(value: tl.tensor, keep: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+def kept(value: tl.tensor, drop_scale: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
     """Each row of a tile lies in one sample, which has this many `vectors`."""
-    if keep is not None:
-        value *= load(keep, start // vectors, exists, value.dtype == tl.float64)
+    if drop_scale is not None:
+        value *= load(drop_scale, start // vectors, exists, value.dtype == tl.float64)
     return value
 
 
@@ -103,7 +103,7 @@ def forward_kernel(
     saved: tl.tensor,
     offset: tl.tensor,
     slopes: tl.tensor,
-    keep: tl.tensor,
+    drop_scale: tl.tensor,
     second: tl.tensor,
     momentum: tl.tensor,
     eps: tl.tensor,
@@ -268,7 +268,7 @@ def forward_kernel(
             offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
             pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             z = load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
-            z = kept(tl.fma(z - mean, scale, beta), keep, start, exists, vectors_per_sample)
+            z = kept(tl.fma(z - mean, scale, beta), drop_scale, start, exists, vectors_per_sample)
             if shortcut is not None:
                 z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:

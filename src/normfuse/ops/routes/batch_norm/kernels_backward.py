@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import gradient, masked_gradient
 from normfuse.ops.routes.batch_norm.kernels import SIZES, kept, load_input
 from normfuse.ops.routes.batch_norm.kernels_layout import (
     is_own,
@@ -29,6 +28,7 @@ from normfuse.ops.shared.kernels import (
     unpack_bits,
     zeros,
 )
+from normfuse.ops.shared.kernels_activations import gradient, masked_gradient
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _load_gradient(
     x: tl.tensor,
     residual: tl.tensor,
     packed: tl.tensor,
-    keep: tl.tensor,
+    drop_scale: tl.tensor,
     place: tl.tuple,
     numbers: tl.tuple,
     x_gap: tl.tensor,
@@ -82,7 +82,7 @@ def _load_gradient(
         dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
     else:
         # The same bits as in forward, so that both see a kink alike.
-        z = kept(tl.fma(centred, scale, beta), keep, start, exists, vectors_per_sample)
+        z = kept(tl.fma(centred, scale, beta), drop_scale, start, exists, vectors_per_sample)
         if residual is not None:
             z += load(residual, offsets, mask, DOUBLE)
         dz, sloped = gradient(dz, z, leak, ACTIVATION), tl.where(z > 0, 0, dz * z)
@@ -122,7 +122,7 @@ def backward_kernel(
     dbias: tl.tensor,
     offset: tl.tensor,
     slopes: tl.tensor,
-    keep: tl.tensor,
+    drop_scale: tl.tensor,
     offset_sums: tl.tensor,
     slope_sums: tl.tensor,
     slope: tl.tensor,
@@ -203,7 +203,7 @@ def backward_kernel(
                 )
             pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             dz, centred, sloped, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, drop_scale,
                 (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
                 BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
@@ -211,7 +211,7 @@ def backward_kernel(
                 store_own(dresidual, offsets, dz, mask, own, LAYOUT)
             if slope_sums is not None:
                 sum_sloped += _own_total(sloped, own, mask, LAYOUT)
-            dz = kept(dz, keep, start, exists, vectors_per_sample)
+            dz = kept(dz, drop_scale, start, exists, vectors_per_sample)
             if not TRAINING and dx is not None:
                 result = _through_before(
                     dz * scale, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
@@ -249,11 +249,11 @@ def backward_kernel(
                 packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
             pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
             dz, centred, _sloped, offsets, mask = _load_gradient(
-                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, keep,
+                grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, drop_scale,
                 (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
                 BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
             )  # fmt: skip
-            result = (kept(dz, keep, start, exists, vectors_per_sample) - mean_dz - centred * projection) * scale
+            result = (kept(dz, drop_scale, start, exists, vectors_per_sample) - mean_dz - centred * projection) * scale
             result = _through_before(
                 result, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
             )

@@ -93,18 +93,18 @@ class BatchNormPlan(Plan):
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
         spec = request.spec
-        if spec.norm.by_sample or spec.modulated or spec.pool or (spec.input_bias and not spec.before):
+        if spec.norm.by_sample or spec.modulated or spec.pool or (spec.input_bias and not spec.pre_activation):
             return Declined(None)
         plan = cls(request)
         reason = plan.why_not_added(request.operands.residual)
-        if spec.drops and plan.strides[0] * plan.shape[0] != plan.count * plan.channels and plan.shape[0] > 1:
+        if spec.drop_path and plan.strides[0] * plan.shape[0] != plan.count * plan.channels and plan.shape[0] > 1:
             reason = "the samples do not lie one after another"
         return Declined(reason) if reason else plan
 
     def build(self, given_moments: int = 0) -> None:
         """`given_moments` counts the partial results that a convolution's kernel brings."""
         channels, activation = self.channels, self.activation
-        outer, samples = self.count // self.positions, self.shape[0] if self.spec.drops else 1
+        outer, samples = self.count // self.positions, self.shape[0] if self.spec.drop_path else 1
         self.layout = tuning.choose_layout(outer, channels, self.positions, self.dtype.itemsize, samples)
         if given_moments:
             self.layout = as_columns(self.count, channels, 1)
@@ -150,13 +150,13 @@ class BatchNormPlan(Plan):
             earlier, unmerged, partials = t.moments if known else None, partials, self.scratch(4)
             merge((None, earlier, unmerged, partials, *_NOTHING[:4], weight, *_NOTHING[5:]), scalars)
         out, (table, mask) = result = self.allocate(x, out)
-        if self.spec.relays:
+        if self.spec.passes_input:
             result = out, (table, mask, partials if merge and self.world == 1 else self.scratch(4, 0))
         if self.world > 1 and partials is not None:
             partials = ranks.gather(partials.view(-1)[: 2 * self.channels + 1], t.group)
         added = (t.residual, None) if t.deferred is None else (t.deferred.source, t.deferred.table)
         second = self.new_copy()
-        extras = (offset, t.slopes, t.keep, second)
+        extras = (offset, t.slopes, t.drop_scale, second)
         apply((x, None, partials, None, *added, out, mask, weight, t.bias, *t.buffers, table, *extras), scalars)
         return result if second is None else ((out, second), result[1])
 
@@ -176,7 +176,7 @@ class BatchNormPlan(Plan):
             reduces=self.training,
             applies=not self.deferred,
             given=self._given_moments,
-            merges=self.spec.relays or known > 0,
+            merges=self.spec.passes_input or known > 0,
             pitches=Pitches(self._x_pitch, out_pitch),
             known=known,
         )
@@ -195,7 +195,7 @@ class BatchNormPlan(Plan):
         dz = self._like(x, self.residual_dtype) if needs.residual else None
         dweight = torch.empty_like(weight) if needs.weight else None
         dbias = torch.empty_like(bias) if needs.bias else None
-        extras = (offset, t.slopes, t.keep)
+        extras = (offset, t.slopes, t.drop_scale)
         offset_sums = self._sums_of(apply if self.training else reduce or apply) if sums_dx else None
         slope_sums = self._sums_of(reduce or apply) if needs.slopes else None
         sources, scalars = (grad, fork_grad, x, t.residual, mask, weight, table), (t.slope, 1 / self.count)
@@ -229,7 +229,7 @@ class BatchNormPlan(Plan):
             applies=self.training and needs_dx,
             reactivates=not needs.residual,
             pitches=Pitches(self._x_pitch, pitch, fork_pitch),
-            relays=forked and self.spec.relays,
+            passes_input=forked and self.spec.passes_input,
         )
         return steps
 
@@ -258,9 +258,9 @@ class BatchNormPlan(Plan):
         merges: bool = False,
         pitches: Pitches = _DENSE,
         known: int = 0,
-        relays: bool = False,
+        passes_input: bool = False,
     ) -> Steps:
-        layout, launch = self.layout, functools.partial(self._launch, backward, relays=relays)
+        layout, launch = self.layout, functools.partial(self._launch, backward, passes_input=passes_input)
         schedule = tuning.choose_schedule(layout, self.dtype.itemsize, backward, self.profile, self._widest)
         # Ranks exchange merged results, and a product brings too many to merge twice.
         if merges or self.world > 1 or given:
@@ -296,7 +296,7 @@ class BatchNormPlan(Plan):
 
     def _launch(
         self, backward: bool, layout: Layout, block_columns: int, tiles: Pass, activation: str | None, depth: int = 0,
-        *, pitches: Pitches = _DENSE, known: int = 0, relays: bool = False,
+        *, pitches: Pitches = _DENSE, known: int = 0, passes_input: bool = False,
     ) -> Launch:  # fmt: skip
         from normfuse.ops.routes.batch_norm import kernels, kernels_backward
 
@@ -315,7 +315,12 @@ class BatchNormPlan(Plan):
         x_gap, out_gap, fork_gap = map(layout.gap, pitches)
         own: dict[str, Any] = {"out_gap": out_gap, "known": known}
         if backward:
-            own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": relays, "FROZEN": not self.saves_parameters}
+            own = {
+                "grad_gap": out_gap,
+                "fork_gap": fork_gap,
+                "RELAYS": passes_input,
+                "FROZEN": not self.saves_parameters,
+            }
         return Launch(
             kernels_backward.backward_kernel if backward else kernels.forward_kernel,
             profile,
@@ -336,12 +341,14 @@ class BatchNormPlan(Plan):
             **walk,
             sample=layout.sample(pitches.x),
             x_gap=x_gap,
-            vectors_per_sample=self.layout.numel // self.layout.vector // self.shape[0] if self.spec.drops else None,
+            vectors_per_sample=self.layout.numel // self.layout.vector // self.shape[0]
+            if self.spec.drop_path
+            else None,
             **own,
             TRAINING=self.training,
             RANKS=self.world > 1,
-            BEFORE=self.spec.before and self.spec.before[0],
-            BEFORE_SLOPE=self.spec.before and self.spec.before[1],
+            BEFORE=self.spec.pre_activation and self.spec.pre_activation[0],
+            BEFORE_SLOPE=self.spec.pre_activation and self.spec.pre_activation[1],
             ACTIVATION=activation,
             LAYOUT=layout.kind,
             VECTOR=layout.vector,

@@ -6,7 +6,6 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import gradient
 from normfuse.ops.routes.batch_norm.kernels_statistics import scaled, total
 from normfuse.ops.routes.depthwise.kernels import (
     FAR,
@@ -22,6 +21,7 @@ from normfuse.ops.routes.depthwise.kernels import (
     widened,
 )
 from normfuse.ops.shared.kernels import await_predecessor, load, scalar, store, zeros
+from normfuse.ops.shared.kernels_activations import gradient
 
 
 @triton.jit

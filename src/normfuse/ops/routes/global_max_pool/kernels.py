@@ -6,8 +6,8 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import activate
 from normfuse.ops.shared.kernels import await_predecessor, load, scalar, store, zeros
+from normfuse.ops.shared.kernels_activations import activate
 from normfuse.ops.shared.kernels_samples import SIZES, locate, offsets_of, position_count, tile_positions
 
 

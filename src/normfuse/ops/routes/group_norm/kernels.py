@@ -11,10 +11,10 @@ whether the weight and bias, have a row for each sample.
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import activate, gradient, masked_gradient, passes_gradient
 from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, scaled, total
 from normfuse.ops.routes.group_norm.kernels_groups import own_index, store_gradients, store_table
 from normfuse.ops.shared.kernels import at_least, await_predecessor, inverse_sqrt, load, scalar, store, zeros
+from normfuse.ops.shared.kernels_activations import activate, gradient, masked_gradient, passes_gradient
 from normfuse.ops.shared.kernels_samples import SIZES, as_bytes, locate, offsets_of, position_count, tile_positions
 
 

@@ -92,7 +92,7 @@ class GroupNormPlan(Plan):
         apply((t.x, None, table, t.conv_bias, t.weight, t.bias, t.slopes, t.residual, out, second, mask), scalars)
         if t.running_mean is not None:
             self._move_averages(t, table)
-        return out if second is None else (out, second), (table, mask, self.scratch(0)) if self.spec.relays else (
+        return out if second is None else (out, second), (table, mask, self.scratch(0)) if self.spec.passes_input else (
             table,
             mask,
         )
@@ -117,7 +117,7 @@ class GroupNormPlan(Plan):
             steps.reduce((*sources, *numbers, partials, None, dz, None), (t.slope,))
             steps.merge((partials, t.weight, table, merged))
             if dz is not None:
-                sources = (dz, fork_grad if self.spec.relays else None, t.x, None, None)
+                sources = (dz, fork_grad if self.spec.passes_input else None, t.x, None, None)
             if needs.x:
                 steps.apply((*sources, *numbers, None, merged, None, dx), (t.slope,))
         else:
@@ -130,7 +130,9 @@ class GroupNormPlan(Plan):
     def _plan_backward(self, needs: Gradients, forked: bool, pitch: int, fork_pitch: int) -> Steps:
         from normfuse.ops.routes.group_norm.kernels_groups import parameters_kernel
 
-        steps = self._plan(True, needs.residual, forked and self.spec.relays, grad_pitch=pitch, fork_pitch=fork_pitch)
+        steps = self._plan(
+            True, needs.residual, forked and self.spec.passes_input, grad_pitch=pitch, fork_pitch=fork_pitch
+        )
         if not any((*needs[2:5], needs.slopes)):
             return steps
         rows = 16 if self.samples.count <= 64 else 128

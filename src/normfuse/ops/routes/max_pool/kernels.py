@@ -7,9 +7,9 @@ has the input there. Batch norm's own kernels take the statistics, and sum the g
 import triton
 import triton.language as tl
 
-from normfuse.ops.activations.kernels import activate
 from normfuse.ops.routes.batch_norm.kernels_layout import locate, spread
 from normfuse.ops.shared.kernels import await_predecessor, load, scalar, store, zeros
+from normfuse.ops.shared.kernels_activations import activate
 
 _SIZES = ["pixels", "width", "blocks", "height_in", "width_in", "height_out", "width_out"]
 _DIVISIONS = ["column_magic", "column_shift", "line_magic", "line_shift"]

@@ -1,0 +1,1 @@
+"""What the passes know about a graph and its nodes."""

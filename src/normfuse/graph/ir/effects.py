@@ -1,0 +1,194 @@
+"""What graph nodes may do to memory. An operator that is not listed is assumed to alias and to write all it gets."""
+
+import inspect
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from normfuse.graph.ir.fusion import is_fused
+from normfuse.ops.activations import SPELLINGS
+from normfuse.ops.conv import depthwise
+from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.conv.stem import stem
+from normfuse.ops.layout import concat, wrappers
+from normfuse.ops.layout.convert import convert
+from normfuse.ops.layout.weights import weights
+from normfuse.ops.small import affine
+from normfuse.ops.small.broadcast import broadcast
+from normfuse.runtime.compat import tensors
+from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
+
+
+def name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def targets(names: str) -> set[Any]:
+    """Each name as a method, and as a function of `torch`, `torch.nn.functional` and `operator`."""
+    found = {getattr(space, name, name) for name in names.split() for space in (torch, F, operator)}
+    return found | set(names.split())
+
+
+PRODUCTS = targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
+PRODUCTS |= {wrappers.conv1d, wrappers.conv_transpose1d, depthwise.convolve, grouped.convolve}
+ARITHMETIC = targets("add sub mul")
+_IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
+_IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
+_FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
+_FRESH |= {
+    convert.convert,
+    wrappers.repeat_pixels,
+    wrappers.add_bias,
+    wrappers.global_max_pool,
+    wrappers.max_pool_by_axis,
+}
+_FRESH |= {concat.allocate, concat.join, wrappers.global_max, affine.fold, affine.offset, tensors.pad}
+_FRESH |= targets(
+    "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
+    "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "
+    "sqrt rsqrt lerp normalize empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like "
+    "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d abs amax amin celu "
+    "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate log log1p pixel_shuffle "
+    "flip roll bmm scaled_dot_product_attention logsigmoid binary_cross_entropy_with_logits"
+)
+_READ_ONLY = {getattr, weights.prepare, weights.attach, concat.place} | targets(
+    "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "
+    "dropout1d dropout2d dropout3d chunk split narrow detach expand expand_as type_as movedim squeeze "
+    "unsqueeze unflatten"
+)
+_INPLACE_POSITIONS: dict[Any, int] = {
+    target: list(inspect.signature(target).parameters).index("inplace")
+    for target in _FRESH | _READ_ONLY
+    if inspect.isfunction(target) and "inplace" in inspect.signature(target).parameters
+}
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+
+
+def is_call(node: Node) -> bool:
+    return node.op in ("call_function", "call_method")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(example_value(value), torch.Tensor)
+
+
+def is_channels_last(node: Node) -> bool:
+    value = example_value(node)
+    return isinstance(value, torch.Tensor) and value.dim() == 4 and statically_known_true(value.stride(1) == 1)
+
+
+def may_be_equal(these: Any, those: Any) -> bool:
+    """Compares sizes without adding a guard. The operators cope with symbolic ones that turn out to differ."""
+    return len(these) == len(those) and all(
+        statically_known_true(a == b) or (isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt))
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def same_shape(one: Node, other: Node) -> bool:
+    return may_be_equal(example_value(one).shape, example_value(other).shape)
+
+
+def lie_alike(one: Node, other: Node) -> bool:
+    """Whether two tensors of one shape may have the same strides, those of dimensions of size 1 aside."""
+
+    def strides(tensor: torch.Tensor) -> list[Any]:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        return [step for size, step in pairs if not statically_known_true(size == 1)]
+
+    return may_be_equal(strides(example_value(one)), strides(example_value(other)))
+
+
+def overwritten(node: Node) -> Node | None:
+    """The tensor that a known in-place operator writes and returns."""
+    if not is_call(node) or not node.args or not is_tensor(node.args[0]):
+        return None
+    position = _INPLACE_POSITIONS.get(node.target, len(node.args))
+    in_place = node.target in _IN_PLACE or node.kwargs.get("inplace") or any(node.args[position : position + 1])
+    return node.args[0] if in_place else None  # type: ignore[return-value]
+
+
+def out_of_place(node: Node) -> tuple[Any, tuple, dict[str, Any]]:
+    """For a node that has `overwritten`: the target and arguments that give its result in new memory."""
+    target, called = node.target, name(node)
+    if target in _IN_PLACE and isinstance(target, str):
+        target = called[:-1]
+    elif target in _IN_PLACE and called[-1] != "_":
+        target = getattr(operator, called[1:])
+    elif target in _IN_PLACE:
+        target = getattr(F, called[:-1], None) or getattr(torch, called[:-1])
+    position = _INPLACE_POSITIONS.get(node.target)
+    args = tuple(False if index == position else value for index, value in enumerate(node.args))
+    return target, args, {key: value for key, value in node.kwargs.items() if key != "inplace"}
+
+
+def _is_among(node: Node, among: set[Any]) -> bool:
+    writes = overwritten(node) or node.kwargs.get("inplace") or "out" in node.kwargs
+    return is_call(node) and node.target in among and not writes
+
+
+def is_fresh(node: Node) -> bool:
+    """Whether a node returns new memory and writes to nothing else, running statistics aside."""
+    return is_fused(node) or (_is_among(node, _FRESH) and is_tensor(node))
+
+
+def is_known(node: Node) -> bool:
+    """Whether the lists above have this operator."""
+    listed = node.target in _FRESH or node.target in _READ_ONLY or node.target in _IN_PLACE
+    return listed or is_fused(node) or _reads_number(node)
+
+
+def _reads_number(node: Node) -> bool:
+    return node.target == "item" and all(map(is_wrapped_number, node.all_input_nodes))
+
+
+def _has_memory(node: Node) -> bool:
+    return not isinstance(example_value(node), torch.SymInt | torch.SymFloat | torch.Size | int | float)
+
+
+def bases(node: Node) -> list[Node]:
+    """The nodes in whose memory a node's value may lie."""
+    if base := overwritten(node):
+        return [base]
+    if node.op == "output" or is_fresh(node) or not _has_memory(node):
+        return []
+    return list(filter(_has_memory, node.all_input_nodes))
+
+
+def written(node: Node) -> list[Node]:
+    """The nodes whose values a node may change, running statistics aside."""
+    if base := overwritten(node):
+        return [base]
+    harmless = node.op == "output" or is_fused(node) or _is_among(node, _FRESH) or _is_among(node, _READ_ONLY)
+    return [] if harmless else list(filter(_has_memory, node.all_input_nodes))
+
+
+def owners(values: Iterable[Any]) -> set[Node]:
+    """These values, their bases, and so on."""
+    found: set[Node] = set()
+    waiting = [value for value in values if isinstance(value, Node)]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += bases(node)
+    return found
+
+
+def input_storage(node: Node) -> int | None:
+    """The same for two of the graph's inputs that were views of each other when it was traced."""
+    dense = node.op == "placeholder" and is_tensor(node) and example_value(node).layout == torch.strided
+    return id(example_value(node).untyped_storage()) if dense else None
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether a node may change how others run, as a switch of autocast, grad mode or stream does."""
+    values = (torch.Tensor, torch.SymInt, torch.SymFloat, tuple, list, int, float)
+    return is_call(node) and (is_higher_order(node.target) or not isinstance(example_value(node), values))

@@ -1,0 +1,1 @@
+"""Brings every spelling of an operator to one form."""

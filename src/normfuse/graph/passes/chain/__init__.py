@@ -1,0 +1,1 @@
+"""Takes a norm's neighbours into its chain."""

@@ -1,1 +1,0 @@
-"""Pickles of earlier releases name `finalize.BatchNormStatistics` in this package."""

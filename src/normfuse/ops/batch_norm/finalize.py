@@ -1,1 +1,0 @@
-from normfuse.ops.finalize import BatchNormStatistics as BatchNormStatistics

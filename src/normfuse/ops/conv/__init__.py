@@ -1,0 +1,1 @@
+"""Convolutions in forms that run faster than the model's own."""

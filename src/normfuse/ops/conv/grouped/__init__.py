@@ -1,0 +1,1 @@
+"""Groups of a width that is no power of two."""

@@ -1,1 +1,0 @@
-"""Pickles of earlier releases name `unit.Branch` in this package."""

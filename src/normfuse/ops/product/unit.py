@@ -1,1 +1,0 @@
-from normfuse.functional import Branch as Branch

@@ -1,0 +1,136 @@
+"""A linear layer or a 1x1 convolution seen as (rows, K) times (K, N), and what the plans for it have in common."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain import checks
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
+from normfuse.ops.chain.spec import ChainSpec, Conv
+from normfuse.ops.layout.form import strides_of
+from normfuse.ops.routes.conv1x1 import tuning
+from normfuse.ops.shared.memory import index_map, is_dense
+from normfuse.runtime import backend
+from normfuse.runtime.compat.tensors import suggests_channels_last
+from normfuse.runtime.launch import Launch
+
+LIBRARY_IS_FASTER = "cuBLAS or cuDNN is faster at this shape"
+
+
+def _why_not_pointwise(spec: ChainSpec, conv: Any, weight: Tensor) -> str | None:
+    if spec.norm.synchronized or spec.pool:
+        return "a convolution is not fused before a max-pool or a synchronized norm"
+    if conv.kind == "linear":
+        return None if weight.dim() == 2 else "the weight is not a matrix"
+    unpadded = conv.padding in ("valid", 0) or (isinstance(conv.padding, tuple) and not any(conv.padding))
+    if not (all(size == 1 for size in weight.shape[2:]) and unpadded and conv.groups == 1):
+        return OTHER_CONVOLUTION
+    return None if weight.dim() in (4, 5) or conv.channels_last else "the 1-D convolution's result must be contiguous"
+
+
+def _per_dimension(value: Any, count: int, least: int = 1) -> tuple[int, ...] | None:
+    values = value if isinstance(value, tuple) else (value,)
+    valid = len(values) in (1, count) and all(type(one) is int and one >= least for one in values)
+    return values * (count // len(values)) if valid else None
+
+
+def _obstacle(request: Request, conv: Conv) -> str | None:
+    t, dtype, spatial = request.operands, request.autocast or request.operands.x.dtype, request.operands.x.dim() - 2
+    allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
+    factors = [tensor for tensor in (t.x, t.conv_weight, t.conv_bias) if tensor is not None]
+    if reason := _why_not_pointwise(request.spec, conv, t.conv_weight):
+        return reason
+    if not request.profile.fused_products or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
+        return "convolutions are fused on Hopper GPUs only, and not in float64"
+    if conv.kind == "linear" and request.differentiable and not t.conv_weight.requires_grad:
+        return "a frozen linear layer does not keep its input, so the caller may overwrite it"
+    if t.conv_bias is not None and t.conv_bias.shape != t.conv_weight.shape[:1]:
+        return "the linear layer's bias broadcasts"
+    # With one channel, the strides do not tell the format.
+    if not (t.x.movedim(1, -1).is_contiguous() and is_dense(t.conv_weight)) or (spatial and t.x.shape[1] == 1):
+        return "the convolution's input is not dense and channels-last"
+    geometry = ((conv.stride, 1), (0 if conv.padding == "valid" else conv.padding, 0), (conv.dilation, 1))
+    if spatial and not all(_per_dimension(value, spatial, least) for value, least in geometry):
+        return "the stride, padding or dilation is not an integer for each dimension"
+    return None
+
+
+class PointwisePlan(Plan):
+    stages = ("conv",)
+    name: ClassVar[str]
+    """As `tuning.choose_route` gives it."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        x, weight, conv = request.operands.x, request.operands.conv_weight, self.spec.conv
+        assert conv is not None
+        (self.n, self.k), spatial = weight.shape[:2], x.dim() - 2
+        steps = _per_dimension(conv.stride, spatial) or ()
+        read = x.detach()[(slice(None), slice(None), *(slice(None, None, step) for step in steps))]
+        places = index_map(read, [*range(x.dim() - 1, 1, -1), 0])
+        self.index_map = tuple(value if index % 2 else value // self.k for index, value in enumerate(places))
+        """Finds the input's row for each row of the output."""
+        self.shape = (x.shape[0], self.n, *read.shape[2:])
+        self.rows, self.input_rows = math.prod(self.shape) // self.n, x.numel() // self.k
+        self.input_strides, self.weight_strides, self.weight_dtype = x.stride(), weight.stride(), weight.dtype
+        self.channels_last = not spatial or conv.channels_last or any(map(suggests_channels_last, (x, weight)))
+        self.strides = strides_of(self.shape, self.channels_last)
+
+    @classmethod
+    def choose(cls, request: Request) -> Plan | Declined:
+        spec, t = request.spec, request.operands
+        if reason := _obstacle(request, spec.conv):  # type: ignore[arg-type]
+            return Declined(reason)
+        plan = cls(request)
+        if not plan.channels_last and math.prod(plan.shape[2:]) > 1:
+            return Declined("the convolution's output would not be channels-last")
+        if plan.profile.needs_int64(max(t.x.numel(), math.prod(plan.shape))):
+            return Declined("the convolution's kernels use 32-bit offsets")
+        after = spec._replace(conv=None), t._replace(x=plan.placeholder())
+        if reason := checks.fault(*after) or plan.why_not_added(t.residual):
+            return Declined(reason)
+        rule = tuning.choose_symbolic_route if request.traced else tuning.choose_route
+        shape = tuning.Shape(plan.rows, plan.k, plan.n, plan.dtype.itemsize)
+        chosen = rule(shape, plan.training, plan.differentiable, spec.residual or spec.role is not None)
+        return plan if chosen == cls.name and plan.serves(request) else Declined(LIBRARY_IS_FASTER)
+
+    @classmethod
+    def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
+        reason, sizes = _why_not_pointwise(spec, spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
+        if reason or not all(type(size) is int for size in sizes):
+            return reason
+        shape = tuning.Shape(sizes[0] // max(sizes[2], 1), *sizes[1:], y.dtype.itemsize)
+        return (
+            None
+            if tuning.choose_route(shape, spec.norm.training, differentiable, True) == cls.name
+            else LIBRARY_IS_FASTER
+        )
+
+    def serves(self, request: Request) -> bool:
+        """Whether the route has what this call needs beyond an ordinary forward and backward pass."""
+        return request.spec.role is None
+
+    def new_input_gradient(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x) if self.input_rows == self.rows else torch.zeros_like(x)
+
+    def scratch(self, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty_strided((size,), (1,), dtype=dtype, device=self.device)
+
+    def launch(self, kernel: Any, programs: int, warps: int, **fixed: Any) -> Launch:
+        """`fixed` need not repeat what the plan itself says."""
+        known = {
+            "rows": self.rows,
+            "pixels": self.rows // self.shape[0] if self.spec.drop_path else None,
+            "index_map": self.index_map,
+            "K": self.k,
+            "N": self.n,
+            "STEP_N": self.weight_strides[0],
+            "STEP_K": self.weight_strides[1],
+            "TRAINING": self.training,
+            "ACTIVATION": self.activation,
+            "DEPENDENT": self.profile.dependent_launch,
+        }
+        fixed = {name: value for name, value in known.items() if name in kernel.arg_names} | fixed
+        return Launch(kernel, self.profile, self.device, programs=programs, warps=warps, tile=1, double=False, **fixed)

@@ -1,0 +1,23 @@
+"""The ways in which kernels run a chain. Each folder has a plan, its tuning rules and its device code."""
+
+from normfuse.ops.chain.plan import Plan
+from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.routes.conv1x1.epilogue.plan import EpiloguePlan
+from normfuse.ops.routes.conv1x1.gram.plan import GramPlan
+from normfuse.ops.routes.conv1x1.small_batch.plan import SmallBatchPlan
+from normfuse.ops.routes.depthwise.plan import DepthwisePlan
+from normfuse.ops.routes.global_max_pool.plan import GlobalMaxPoolPlan
+from normfuse.ops.routes.group_norm.plan import GroupNormPlan
+from normfuse.ops.routes.max_pool.plan import MaxPoolPlan
+
+ROUTES: tuple[type[Plan], ...] = (
+    SmallBatchPlan,
+    GramPlan,
+    EpiloguePlan,
+    DepthwisePlan,
+    MaxPoolPlan,
+    GlobalMaxPoolPlan,
+    GroupNormPlan,
+    BatchNormPlan,
+)
+"""In the order in which the dispatcher tries them."""

@@ -1,0 +1,1 @@
+"""L2 normalization, with or without a gated blend."""

@@ -1,0 +1,326 @@
+"""The kernels of `gate_blend_normalize`, and with no `b` and `gate` those of `normalize`.
+
+Each direction needs one sum a row. ROUTE says where it comes from when a row is split into chunks:
+
+- "whole": there is one chunk.
+- "shared": the programs of a row keep their chunks in registers, and exchange partial sums through memory. A
+  stream may have too few cores to hold them all, so the wait can time out. Every program still publishes its own sum.
+- "repair" follows "shared". It ends at once unless a wait timed out, and otherwise writes all results again from the
+  same sums. Recovering within the first launch would take up to half as many registers again.
+- "reduce", then "apply": two launches, which read the inputs twice.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse.ops.shared.kernels import at_least, await_predecessor, inverse_sqrt, load, program, scalar, store, zeros
+from normfuse.ops.small.normalize.kernels_layout import edges, fetch_ahead, later_range, middle, operand
+
+
+@triton.jit
+def _blend(
+    a: tl.tensor,
+    b: tl.tensor,
+    gate: tl.tensor,
+    places: tl.tuple,
+    piece: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    GATE: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    AGAIN: tl.constexpr = False,
+) -> tl.tuple:
+    """`v`, which is 0 outside the piece's mask, and for backward the gate and `a - b`."""
+    v = operand(a, places[0], piece, A, DOUBLE, AGAIN)
+    if gate is None:
+        weight, difference = 1, 0
+    else:
+        other, weight = (
+            operand(b, places[1], piece, B, DOUBLE, AGAIN),
+            operand(gate, places[2], piece, GATE, DOUBLE, AGAIN),
+        )
+        v, difference = weight * v + (1 - weight) * other, v - other
+    if A != "full" or (gate is not None and (B != "full" or GATE != "full")):
+        v = tl.where(piece[5], v, 0)
+    return v, weight, difference
+
+
+@triton.jit
+def _row_sum(
+    partial: tl.tensor,
+    partials: tl.tensor,
+    piece: tl.tuple,
+    chunk: tl.tensor,
+    chunks: tl.tensor,
+    ROUTE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tensor:
+    """The sum over the whole row, from this chunk's."""
+    row, exists = piece[0], piece[2]
+    if ROUTE == "reduce":
+        store(partials, row * chunks + chunk, partial, exists)
+    elif ROUTE == "apply":
+        partial = load(partials, row, exists, DOUBLE)
+    elif ROUTE != "whole":
+        # With at least a slot for each thread, all threads take the wait's decisions from one reduction.
+        slot = tl.arange(0, SLOTS)[None, :]
+        slots, mask = partials + 1 + row * chunks + slot, exists & (slot < chunks)
+        if ROUTE == "shared":
+            # A slot holds -1, a NaN that we never store, until its sum arrives. The value is its own flag: no fence.
+            word = tl.where(partial != partial, 0x7FC00000, partial.to(tl.int32, bitcast=True))
+            tl.atomic_xchg(partials + 1 + row * chunks + chunk, word, exists, sem="relaxed")
+            words = _await_slots(slots, mask, partials, POLLS)
+        else:
+            words = tl.load(slots, mask, other=0)
+        partial = _sum(words.to(tl.float32, bitcast=True))
+    return partial
+
+
+@triton.jit
+def _await_slots(slots: tl.tensor, mask: tl.tensor, timed_out: tl.tensor, POLLS: tl.constexpr) -> tl.tensor:
+    """Polls until all slots are filled, or POLLS times. Then it changes `timed_out` from -1 to 0, and goes on."""
+    words, polls = tl.load(slots, mask, other=0, volatile=True), 0
+    while tl.max(((words == -1) & (polls < POLLS)).to(tl.int32)) != 0:
+        words = tl.load(slots, mask, other=0, volatile=True)
+        # Once one program has timed out, all rows will be repaired, so the others need not wait as long.
+        polls = tl.where(tl.load(timed_out, polls >= 32, other=-1, volatile=True) == -1, polls + 1, POLLS)
+    if polls == POLLS:  # A masked store would take more registers.
+        tl.store(timed_out, 0)
+    return words
+
+
+@triton.jit
+def _inverse_norm(squares: tl.tensor, eps: tl.tensor, CLAMP: tl.constexpr) -> tl.tensor:
+    if CLAMP:
+        return 1 / tl.where(eps != eps, eps, at_least(_sqrt(squares), eps))  # `at_least` ignores a NaN floor.
+    else:
+        return inverse_sqrt(squares + eps)
+
+
+@triton.jit
+def _sqrt(value: tl.tensor) -> tl.tensor:
+    if value.dtype == tl.float64:
+        return tl.sqrt(value)
+    else:
+        return tl.sqrt_rn(value)
+
+
+@triton.jit
+def _sum(tile: tl.tensor) -> tl.tensor:
+    if tile.shape[0] == 1:  # A scalar has no layout, which the compiler would otherwise force on the narrow piece.
+        return tl.sum(tile)
+    else:
+        return tl.sum(tile, 1, keep_dims=True)
+
+
+_SIZES = ["rows", "length", "inner", "chunks", "tiles", "ahead"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    gate: tl.tensor,
+    partials: tl.tensor,
+    saved: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    chunks: tl.tensor,
+    tiles: tl.tensor,
+    ahead: tl.tensor,
+    places: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    GATE: tl.constexpr,
+    CLAMP: tl.constexpr,
+    ROUTE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
+    LOOPS: tl.constexpr,
+    REREAD: tl.constexpr,
+    AHEAD: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """`saved` gets each row's sum of squares."""
+    await_predecessor(DEPENDENT)
+    if ROUTE == "repair":
+        if tl.load(partials) == -1:
+            return
+    if ROUTE == "whole":
+        chunks = 1
+    sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
+    column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    splits = tl.num_programs(0) // chunks
+    elements = length * VECTOR if LAYOUT == "rows" else length
+    if AHEAD:
+        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+        fetch_ahead(a, later, A)
+        fetch_ahead(b, later, B)
+        fetch_ahead(gate, later, GATE)
+    # A loop that is known to run once vanishes, and with it a third of the registers.
+    for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
+        row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+        piece = middle(row, column, sizes, LAYOUT, VECTOR)
+        v = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE)[0]
+        if LAYOUT == "ragged":
+            rim = edges(row, chunk, sizes, VECTOR)
+            rim_v = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)[0]
+            squares = _sum(v * v) + _sum(rim_v * rim_v)
+        else:
+            squares = _sum(v * v)
+        squares = _row_sum(squares, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        if saved is not None:
+            store(saved, row, squares, piece[2] & (chunk == 0))
+        if out is not None:
+            inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
+            if REREAD:
+                v = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE, True)[0]
+            store(out, piece[4], v * inverse, piece[5])
+            if LAYOUT == "ragged":
+                store(out, rim[4], rim_v * inverse, rim[5])
+
+
+@triton.jit
+def _emit(
+    pointer: tl.tensor, gradient: tl.tensor, carried: tl.tensor, piece: tl.tuple, KIND: tl.constexpr
+) -> tl.tensor:
+    """Stores a piece of an operand's gradient, or adds it to the sum that is `carried` for a broadcast operand."""
+    if pointer is not None:
+        if KIND == "row":
+            carried += _sum(tl.where(piece[5], gradient, 0))
+        elif KIND == "column":
+            carried += tl.where(piece[5], gradient, 0)
+        else:
+            store(pointer, piece[4], gradient, piece[5])
+    return carried
+
+
+@triton.jit
+def _end_of_rows(
+    pointer: tl.tensor, carried: tl.tensor, piece: tl.tuple, chunk: tl.tensor, chunks: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    if pointer is not None and KIND == "row":
+        store(pointer, piece[0] * chunks + chunk, carried, piece[2])
+        carried = tl.zeros_like(carried)
+    return carried
+
+
+@triton.jit
+def _end_of_program(
+    pointer: tl.tensor, carried: tl.tensor, split: tl.tensor, column: tl.tensor, length: tl.tensor, KIND: tl.constexpr
+) -> None:
+    if pointer is not None and KIND == "column":
+        store(pointer, split * length + column, tl.sum(carried, 0, keep_dims=True), column < length)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    gate: tl.tensor,
+    grad: tl.tensor,
+    partials: tl.tensor,
+    saved: tl.tensor,
+    da: tl.tensor,
+    db: tl.tensor,
+    dgate: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    chunks: tl.tensor,
+    tiles: tl.tensor,
+    ahead: tl.tensor,
+    places: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    GATE: tl.constexpr,
+    CLAMP: tl.constexpr,
+    ROUTE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    POLLS: tl.constexpr,
+    LOOPS: tl.constexpr,
+    REREAD: tl.constexpr,
+    AHEAD: tl.constexpr,
+    INT64: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A "row" operand's gradient is (rows, chunks), and a "column" operand's is (splits of the rows, length)."""
+    await_predecessor(DEPENDENT)
+    if ROUTE == "repair":
+        if tl.load(partials) == -1:
+            return
+    if ROUTE == "whole":
+        chunks = 1
+    sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
+    column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    sum_a = zeros(BLOCK_ROWS, BLOCK_COLUMNS if A == "column" else 1, DOUBLE)
+    sum_b = zeros(BLOCK_ROWS, BLOCK_COLUMNS if B == "column" else 1, DOUBLE)
+    sum_gate = zeros(BLOCK_ROWS, BLOCK_COLUMNS if GATE == "column" else 1, DOUBLE)
+    splits = tl.num_programs(0) // chunks
+    elements = length * VECTOR if LAYOUT == "rows" else length
+    if AHEAD:
+        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+        fetch_ahead(a, later, A)
+        fetch_ahead(b, later, B)
+        fetch_ahead(gate, later, GATE)
+        fetch_ahead(grad, later, "full")
+    for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
+        row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+        piece = middle(row, column, sizes, LAYOUT, VECTOR)
+        dy = load(grad, piece[4], piece[5], DOUBLE)
+        v, weight, difference = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE)
+        if LAYOUT == "ragged":
+            rim = edges(row, chunk, sizes, VECTOR)
+            rim_dy = load(grad, rim[4], rim[5], DOUBLE)
+            rim_v, rim_weight, rim_difference = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)
+        if saved is not None:
+            squares = load(saved, row, piece[2], DOUBLE)
+        elif LAYOUT == "ragged":
+            squares = _sum(v * v) + _sum(rim_v * rim_v)
+        else:
+            squares = _sum(v * v)
+        dot = _sum(dy * v)
+        if LAYOUT == "ragged":
+            dot += _sum(rim_dy * rim_v)
+        dot = _row_sum(dot, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
+        projection = dot * inverse * inverse
+        if CLAMP:  # A clamped norm is a constant.
+            projection = tl.where(_sqrt(squares) < scalar(eps, DOUBLE), 0, projection)
+
+        if REREAD:
+            dy = load(grad, piece[4], piece[5], DOUBLE, True)
+            v, weight, difference = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE, True)
+        dv = (dy - v * projection) * inverse
+        sum_a = _emit(da, dv * weight, sum_a, piece, A)
+        sum_b = _emit(db, dv * (1 - weight), sum_b, piece, B)
+        sum_gate = _emit(dgate, dv * difference, sum_gate, piece, GATE)
+        if LAYOUT == "ragged":
+            rim_dv = (rim_dy - rim_v * projection) * inverse
+            sum_a = _emit(da, rim_dv * rim_weight, sum_a, rim, A)
+            sum_b = _emit(db, rim_dv * (1 - rim_weight), sum_b, rim, B)
+            sum_gate = _emit(dgate, rim_dv * rim_difference, sum_gate, rim, GATE)
+        sum_a = _end_of_rows(da, sum_a, piece, chunk, chunks, A)
+        sum_b = _end_of_rows(db, sum_b, piece, chunk, chunks, B)
+        sum_gate = _end_of_rows(dgate, sum_gate, piece, chunk, chunks, GATE)
+
+    _end_of_program(da, sum_a, split, column, elements, A)
+    _end_of_program(db, sum_b, split, column, elements, B)
+    _end_of_program(dgate, sum_gate, split, column, elements, GATE)
