@@ -77,7 +77,10 @@ _CHECKS_VALUES = re.compile(
     r"linalg_(?!.*norm|cross|vecdot)|cholesky|inverse|svd|assert|check|multinomial|bincount|one_hot|repeat_interleave"
 )
 _CHECKS_VALUES_ON_CPU = re.compile(r"binary_cross_entropy$|bernoulli|normal_?$|poisson")
-_NEVER_RAISE = (operator.add, operator.iadd, operator.sub, operator.isub, operator.mul, operator.imul, operator.neg)
+_NEVER_RAISE = (
+    *(getattr(operator, name) for name in ("add", "iadd", "sub", "isub", "mul", "imul")),
+    torch.scalar_tensor,
+)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
@@ -151,10 +154,8 @@ def raises_for_values(target: Any, arguments: list[Any], numbers_vary: bool) -> 
     """
     if target in _DIVISIONS and isinstance(arguments[-1], torch.SymInt | torch.SymFloat):
         return not isinstance(arguments[0], Tensor) and not statically_known_true(arguments[-1] > 0)
-    scales = target is operator.truediv and isinstance(arguments[0], Tensor)
     if (
         numbers_vary
-        and not scales
         and target not in _NEVER_RAISE
         and any(isinstance(v, torch.SymInt | torch.SymFloat) for v in arguments)
     ):
