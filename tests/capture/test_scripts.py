@@ -186,7 +186,10 @@ def test_parameters_may_be_swapped(request, launches, replayed):
 
 
 SPREADERS = {
-    **{f"a stem of {n}": lambda n=n: nn.Conv2d(3, 8, n, 2, (n - 1) // 2) for n in range(3, 9)},
+    **{
+        f"a stem of {n}": lambda n=n: nn.Conv2d(3, 8 if DEVICE == "cpu" else 32, n, 2, (n - 1) // 2)
+        for n in range(3, 9)
+    },
     "groups of 12": lambda: nn.Conv2d(24, 24, 3, padding=1, groups=2),
     "groups of 4": lambda: nn.Conv2d(24, 24, 3, padding=1, groups=6),
     "depthwise": lambda: nn.Conv2d(8, 8, 5, 2, 2, groups=8),
@@ -196,11 +199,14 @@ SPREADERS = {
 
 @pytest.mark.parametrize("name", SPREADERS)
 def test_values_that_are_not_finite_land_where_eagers_do(monkeypatch, name):
-    monkeypatch.setattr(stem, "FEWEST_PIXELS", 0)
-    layer = SPREADERS[name]()
+    layer, shape = SPREADERS[name](), (1, 12, 13)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(stem, "FEWEST_PIXELS", 0)
+    elif "stem" in name:  # cuDNN's choice of a kernel matters, so the stem is as large as one that is rewritten.
+        shape = (16, 256, 256)
     stock = nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.LeakyReLU()).to(DEVICE).eval()
-    fused, clean = normfuse.fuse(copy.deepcopy(stock)), randn(1, layer.in_channels, 12, 13)
-    exact = copy.deepcopy(stock).double().cpu()
+    fused, clean = normfuse.fuse(copy.deepcopy(stock)), randn(shape[0], layer.in_channels, *shape[1:])
+    exact = copy.deepcopy(stock).double()
 
     @given(
         st.tuples(*(st.integers(0, size - 1) for size in clean.shape)), st.sampled_from([torch.nan, 1e5, -torch.inf])
@@ -211,7 +217,8 @@ def test_values_that_are_not_finite_land_where_eagers_do(monkeypatch, name):
         with half():
             ours, eager = fused(x), stock(x)
         # cuDNN itself spreads them over narrow groups, and the CPU's half-precision convolutions are no yardstick.
-        others = (exact(x.half().double().cpu()).to(DEVICE), *[eager] * eager.is_cuda)
+        with torch.backends.cudnn.flags(enabled=False):
+            others = (exact(x.half().double()), *[eager] * eager.is_cuda)
         ours, *others = (torch.stack((one.isnan(), one.isinf())).nonzero().tolist() for one in (ours, *others))
         assert ours in others
 

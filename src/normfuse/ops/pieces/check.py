@@ -36,10 +36,11 @@ def check(compiled: Run, body: Callable[..., Sequence[Tensor]], arguments: Seque
     roots = [index for index, out in enumerate(eager) if out.requires_grad]
     if not roots:
         return
-    grads = [_gradient(eager[index].detach(), index) for index in roots]
     edges = [[torch.autograd.graph.get_gradient_edge(side[index]) for index in roots] for side in (eager, ours)]
     keep_alive = [side[index].grad_fn for side in (eager, ours) for index in roots]
-    del eager, ours
+    del ours
+    grads = [_gradient(eager[index].detach(), index) for index in roots]
+    del eager
     expected, found = (_gradients(ends, given, grads) for ends in edges)
     del edges, keep_alive
     for index, (got, wanted) in enumerate(zip(found, expected, strict=True)):

@@ -31,7 +31,9 @@ USED_LATER = {
     ),
     "torch._dynamo.types": "ConvertFrameReturn FrameAction FrameExecStrategy",
     "torch._dynamo.utils": "_error_on_graph_break run_node",
-    "torch._dynamo.variables": "ConstantVariable SymNodeVariable TorchInGraphFunctionVariable UserFunctionVariable VariableTracker",
+    "torch._dynamo.variables": (
+        "ConstantVariable SymNodeVariable TorchInGraphFunctionVariable UserFunctionVariable VariableTracker"
+    ),
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
     "torch._dynamo.variables.builder": "VariableBuilder._wrap",
     "torch._dynamo.variables.functions": "WrapperUserFunctionVariable",
