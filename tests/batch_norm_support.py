@@ -7,7 +7,9 @@ from support import arranged, assert_accurate, placed_alike, randn
 import normfuse
 from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec
 
 SLOPE = 0.2
 

@@ -6,7 +6,8 @@ from batch_norm_support import ACTIVATIONS, KINKS, SLOPE
 from support import arranged, assert_accurate, randn
 
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import GLOBAL_POOL, Operands
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL
 
 EPS, MOMENTUM = 1e-4, 0.3
 
@@ -19,7 +20,7 @@ def before_activation(spec, t):
 
     norm, x = spec.norm, t.x
     x = F.conv2d(x, t.conv_weight) if spec.conv else x
-    x = x + spread(t.conv_bias).to(x.dtype) if spec.input_bias else x
+    x = x + spread(t.input_bias).to(x.dtype) if spec.input_bias else x
     x = ACTIVATIONS[spec.pre_activation[0]](x) if spec.pre_activation else x
     x = x.float() if norm.float32_out and x.element_size() == 2 else x
     weight, bias = (None, None) if spec.modulated else (t.weight, t.bias)
@@ -50,7 +51,7 @@ def compare(spec, x, launches, *, affine=True, tracks=False, frozen=(), arrange_
     dtype, rows = torch.promote_types(x.dtype, torch.float32), (samples, channels) if spec.modulated else (channels,)
     made = {"weight": 2 * randn(*rows, dtype=dtype), "bias": randn(*rows, dtype=dtype)} if affine else {}
     if spec.input_bias:
-        made["conv_bias"] = randn(channels, dtype=x.dtype).to(dtype)
+        made["input_bias"] = randn(channels, dtype=x.dtype).to(dtype)
     if spec.residual and not spec.conv:
         made["residual"] = torch.empty_like(x).normal_()
     if spec.activation == "prelu":
@@ -102,7 +103,7 @@ def compare(spec, x, launches, *, affine=True, tracks=False, frozen=(), arrange_
     spread = x.double().reshape(samples, spec.norm.groups or x.shape[1], -1).var(2, unbiased=False)
     invstd, terms = (spread + EPS).rsqrt().max().item() if spec.norm.by_sample else 1, (z.numel() / channels) ** 0.5
     for name, value in ours.items():
-        scale = {"dx": invstd, "dconv_bias": invstd * terms}.get(
+        scale = {"dx": invstd, "dinput_bias": invstd * terms}.get(
             name, terms if name[0] == "d" and value.dim() < 3 else 1
         )
         assert_accurate(name, value, pytorch[name], exact[name], 1e3 * scale if name.startswith("dd") else scale)

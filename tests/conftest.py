@@ -1,5 +1,6 @@
 """Without a GPU the kernels run in Triton's interpreter. Either way, falling back to PyTorch is an error."""
 
+import contextlib
 import os
 
 import poison
@@ -53,10 +54,10 @@ def launches(monkeypatch):
     seen = []
     call = Launch.__call__
 
-    def recording(self, *args):
+    def recording(self, **named):
         if launch._compiling.get() is None:
             seen.append(self)
-        call(self, *args)
+        call(self, **named)
 
     monkeypatch.setattr(Launch, "__call__", recording)
     return seen
@@ -76,7 +77,7 @@ def traces(monkeypatch):
     from normfuse.graph.passes import pipeline
 
     seen, original = [], pipeline.rewrite
-    monkeypatch.setattr(pipeline, "rewrite", lambda graph, **rest: seen.append(graph) or original(graph, **rest))
+    monkeypatch.setattr(pipeline, "rewrite", lambda graph, options: seen.append(graph) or original(graph, options))
     return seen
 
 
@@ -87,9 +88,10 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
-def force_route(monkeypatch, fresh_plans):
+def force_route():
     """Sends every product that the kernels can take down one route."""
-    return lambda name: monkeypatch.setattr(product_tuning, "choose_route", lambda *_: name)
+    with contextlib.ExitStack() as stack:
+        yield lambda name: stack.enter_context(product_tuning.only_route(name))
 
 
 @pytest.fixture

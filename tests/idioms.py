@@ -158,6 +158,7 @@ OTHERS = {
     "a default for a module's name": Idiom("return y * getattr(cfg, 'k', 1)", "cfg = types.ModuleType('cfg')", "cfg.k = 3"),
     "a function's name": Idiom("return y * len(self.f.__name__)", "m.f = lambda: 0", "m.f.__name__ = 'ab'"),
     "negative zero": Idiom("return torch.copysign(y, torch.full_like(y, self.k))", "m.k = 0.0", "m.k = -0.0"),
+    "a dict that shrinks in its loop": Idiom("for k in self.d:\n del self.d[k]\nreturn y", "m.d = {'a': 1, 'b': 2}"),
     "a generator that is left": Idiom("for k in g():\n break\nlog.append('after')\nreturn y", "def g():\n try: yield 1; yield 2\n finally: log.append('closed')"),
     "a loss that checks its input": Idiom("try:\n return F.binary_cross_entropy(y.cpu() * self.t, y.cpu().abs().detach())\nfinally:\n log.append('done')", "m.t = torch.zeros(4)", "m.t += 9"),
     "a counter that passes zero": Idiom("self.n -= 1\nreturn y * self.n**-1", "m.n = 4"),

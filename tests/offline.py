@@ -44,10 +44,10 @@ def compiling(name):
     compiler = make_backend(target)
     compiled = []
 
-    def compile_only(launch, tensors, scalars=()):
+    def compile_only(launch, **given):
         kernel, options = launch.kernel, dict(launch.options)
         bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
-        bound = bind(*launch.grouped(tensors), *launch.as_arguments(scalars), *launch.fixed, **options)
+        bound = bind(*launch.arguments(given), *launch.fixed, **options)
         options, signature, constants, attributes = kernel._pack_args(compiler, options, *bound)
         source = ASTSource(kernel, signature, constants, attributes)
         compiled.append(triton.compile(source, target=target, options=options.__dict__))

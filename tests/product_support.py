@@ -9,7 +9,7 @@ import normfuse
 from normfuse.ops.chain.spec import Conv
 
 KERNELS = {
-    "whole": "whole_forward_kernel",
+    "small_batch": "small_batch_forward_kernel",
     "gram": "apply_kernel",
     "epilogue": "moments_kernel",
     "library": "forward_kernel",

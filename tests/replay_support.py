@@ -77,8 +77,8 @@ class Taping(TorchDispatchMode):
         self.tape = Tape()
         return self.tape
 
-    def launch(self, run, launch, tensors, scalars=()):
-        self.tape.append(functools.partial(run, launch, pinned(tensors), scalars))
+    def launch(self, run, launch, named):
+        self.tape.append(functools.partial(run, launch, **pinned(named)))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.name()
@@ -116,8 +116,8 @@ class StandIn:
     def capture(self):
         taping, run, thread = Taping(), Launch.__call__, threading.get_ident()
 
-        def launch(*arguments):
-            return taping.launch(run, *arguments) if threading.get_ident() == thread else run(*arguments)
+        def launch(self, **named):
+            return taping.launch(run, self, named) if threading.get_ident() == thread else run(self, **named)
 
         with (
             mock.patch.object(Launch, "__call__", launch),

@@ -83,8 +83,8 @@ def compile_kernels() -> None:
         )
     )
 
-    def compile_only(launch: Launch, tensors: Any, scalars: Any = ()) -> None:
-        launch.kernel.run(*launch.grouped(tensors), *scalars, *launch.fixed, grid=(1,), warmup=True, **launch.options)
+    def compile_only(launch: Launch, **given: Any) -> None:
+        launch.kernel.run(*launch.arguments(given), *launch.fixed, grid=(1,), warmup=True, **launch.options)
         compiled.add(launch.kernel.fn)
 
     with (

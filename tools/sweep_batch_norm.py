@@ -6,8 +6,10 @@ from unittest import mock
 import torch
 from sweeping import sweep
 
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Gradients, Operands
 from normfuse.ops.chain.plan import Request
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Norm, Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.batch_norm import tuning
 from normfuse.ops.routes.batch_norm.layout import as_columns, as_planes
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
@@ -45,7 +47,7 @@ def steps(layout, x, residual, schedule):
         spec = ChainSpec(Norm("batch", True), residual=residual is not None, activation="relu")
         plan = BatchNormPlan(Request(spec, t, kernel_profile(x.device), differentiable=True))
         plan.build()
-        (grad, saved), needs = plan.forward(t), Gradients(x=True, weight=True, bias=True, residual=spec.residual)
+        ((grad, *_), saved), needs = plan.forward(t), Gradients(x=True, weight=True, bias=True, residual=spec.residual)
         yield "forward", lambda: plan.forward(t)
         yield "backward", lambda: plan.backward(grad, None, t._replace(residual=None), saved, needs)
 

@@ -6,8 +6,10 @@ from unittest import mock
 import torch
 from sweeping import sweep
 
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Gradients, Operands
 from normfuse.ops.chain.plan import Request
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Norm, Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.routes.group_norm.plan import GroupNormPlan
 from normfuse.ops.routes.group_norm.tuning import Schedule
@@ -51,7 +53,7 @@ def steps(x, groups, schedule):
         spec = ChainSpec(Norm("group", True, groups=groups), activation=activation, keeps_order=True)
         plan = GroupNormPlan(Request(spec, t, kernel_profile(x.device), differentiable=True))
         plan.build()
-        (grad, saved), needs = plan.forward(t), Gradients(x=True, weight=True, bias=True)
+        ((grad, *_), saved), needs = plan.forward(t), Gradients(x=True, weight=True, bias=True)
         yield "forward", lambda: plan.forward(t)
         yield "backward", lambda: plan.backward(grad, None, t, saved, needs)
 

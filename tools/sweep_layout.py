@@ -4,9 +4,9 @@
 """
 
 import torch
-import torch.nn.functional as F
 from sweeping import sweep
 
+from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert.convert import reference
 from normfuse.ops.shared.memory import cdiv
@@ -37,8 +37,8 @@ CASES = [
 
 def step(sizes, inputs, outputs, groups, size, stride, transposed, dtype, channels_last, needs_input):
     dims = len(sizes) - 1
-    name = f"conv{'_transpose' * transposed}{dims}d"
-    convolve = getattr(wrappers if channels_last and dims == 1 else F, name)
+    kind = "conv_transpose" if transposed else "conv"
+    conv = Conv(kind, stride, (size - 1) // 2, groups=groups, channels_last=channels_last and dims == 1)
 
     def random(*shape):
         return reference(torch.randn(shape, device="cuda"), channels_last, dtype, shape[1])
@@ -48,7 +48,7 @@ def step(sizes, inputs, outputs, groups, size, stride, transposed, dtype, channe
     weight = random(first, second // groups, *[size] * dims).requires_grad_()
 
     def forward():
-        return convolve(x, weight, stride=stride, padding=(size - 1) // 2, groups=groups)
+        return wrappers.convolve(conv, x, weight, None)
 
     grad = random(*forward().shape)
     return lambda: torch.autograd.grad(forward(), [weight, x][: 1 + needs_input], grad)

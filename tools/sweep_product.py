@@ -13,7 +13,9 @@ import torch
 from sweeping import sweep
 
 from normfuse.ops.chain.dispatch import chain_op
-from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.routes.conv1x1.tuning import Thin, Tiles, covering
 from normfuse.runtime.launch import Launch
@@ -84,26 +86,26 @@ def tile_choices():
         choices = [Tiles(*tile, per_core) for per_core in (1, 2, 3, 4, 6)]
         yield ("epilogue", shape, HALF, ""), "moments_tiles", choices, ["moments"]
     for shape, dtype in [(SMALL[0], FULL), *((shape, HALF) for shape in SMALL)]:
-        case, rows = ("whole", shape, dtype, ""), shape[0]
+        case, rows = ("small_batch", shape, dtype, ""), shape[0]
         splits = (
             [(4, 32, 4), (8, 32, 8), (4, 64, 4), (4, 128, 1)] if rows == 16 else [(4, 64, 1), (4, 128, 1), (8, 64, 1)]
         )
         for tile, columns in itertools.product(splits, (8, 16)):
             choices = [Thin(rows, columns, *tile)]
-            yield case, "thin_tiles", choices, ["whole_forward"]
-            yield case, "thin_tiles", choices, ["whole_input_gradient"]
+            yield case, "thin_tiles", choices, ["small_batch_forward"]
+            yield case, "thin_tiles", choices, ["small_batch_input_gradient"]
         for n, k, warps in [(32, 128, 4), (16, 128, 4), (64, 64, 4), (64, 128, 8)]:
             choices = [Tiles(rows, n, k, warps, per_core=per_core) for per_core in (1, 2, 4)]
-            yield case, "whole_backward_tiles", choices, ["whole_backward"]
+            yield case, "small_batch_backward_tiles", choices, ["small_batch_backward"]
 
 
 def only(kernels, step):
     """Records the launches of `step` without running them, and returns a step with those of some kernels."""
     calls = []
-    with mock.patch.object(Launch, "__call__", lambda *call: calls.append(call)):
+    with mock.patch.object(Launch, "__call__", lambda launch, **named: calls.append((launch, named))):
         step()
     calls = [call for call in calls if call[0].kernel.__name__.removesuffix("_kernel") in kernels]
-    return lambda: [launch(*arguments) for launch, *arguments in calls]
+    return lambda: [launch(**named) for launch, named in calls]
 
 
 def tiles(part, parts):
@@ -124,7 +126,7 @@ def routes(part, parts):
     shapes += [(rows, k, n) for rows in (12544, 50176, 200704) for k, n in ((64, 64), (64, 384), (144, 32), (256, 512))]
     for shape, mode in itertools.islice(itertools.product(shapes, ("", "residual", "eval")), part, None, parts):
         step, names = make_step(shape, HALF, mode), ["library"]
-        names += ["whole"] if shape in SMALL else ["epilogue"] * (mode == "" and shape[1] <= tuning.GRAM_K)
+        names += ["small_batch"] if shape in SMALL else ["epilogue"] * (mode == "" and shape[1] <= tuning.GRAM_K)
         names += ["gram"] * (shape[1] <= tuning.GRAM_K)
         rule = tuning.choose_route(tuning.Shape(*shape, 2), mode != "eval", mode != "eval", mode == "residual")
         for name in dict.fromkeys([*names, rule]):

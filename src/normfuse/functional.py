@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain import checks, dispatch, ranks
-from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands, Pool, literal
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec, Conv, Pool, literal
 from normfuse.ops.shared.checks import autocasts
 
 

@@ -8,7 +8,8 @@ from normfuse import functional
 from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.modules import STOCK_FORWARDS, is_special, read_norm
-from normfuse.ops.chain.spec import ChainSpec, Conv, Operands
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.small.leaky_relu.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize.normalize import check_eps_mode, gate_blend_normalize, normalize
 from normfuse.ops.small.soft_margin.soft_margin import check_reduction, soft_margin_loss

@@ -12,6 +12,7 @@ from support import DEVICE, channels_last, randn
 from torch import nn
 
 import normfuse
+from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 
 
@@ -24,7 +25,12 @@ def wide(m, x):
     [
         (lambda m, x: F.max_pool2d(m.bn(x).relu(), 2, dilation=2), channels_last, "batch_norm relu", "dilated"),
         (lambda m, x: F.max_pool2d(m.bn(x).relu(), 2), torch.clone, "batch_norm relu", "not channels-last"),
-        (lambda m, x: F.max_pool2d(m.bn(x) + x, 2), channels_last, "batch_norm add", "only after a plain batch norm"),
+        (
+            lambda m, x: F.max_pool2d(m.bn(x) + x, 2),
+            channels_last,
+            "batch_norm add",
+            "not have batch_norm + add + max_pool",
+        ),
         (lambda m, x: m.bn(m.conv(x)), channels_last, "conv batch_norm", None),
         (lambda m, x: m.bn(m.conv(x)), torch.clone, "conv batch_norm", None),
         (lambda m, x: m.bn(m.conv(x[:, :, :2])), channels_last, "batch_norm", "not dense and channels-last"),
@@ -43,12 +49,12 @@ def wide(m, x):
     ],
 )
 def test_it_names_what_ran_and_says_why_no_more(force_route, launches, wiring, arrange, ops, reason):
-    force_route("whole")
+    force_route("small_batch")
     report = normfuse.explain(Model(wiring).to(DEVICE), arrange(randn(2, 4, 5, 5)))
     [entry] = [entry for entry in report.fused if entry.name == "bn"]
     assert " ".join(entry.ops) == ops and (entry.reason is None if reason is None else reason in entry.reason)
     kernels = {launch.kernel.__name__ for launch in launches}
-    assert "pool_kernel" not in kernels and ("whole_forward_kernel" in kernels) == ("conv" in ops)
+    assert "pool_kernel" not in kernels and ("small_batch_forward_kernel" in kernels) == ("conv" in ops)
 
 
 def test_every_other_kind_of_norm_is_listed():
@@ -96,7 +102,7 @@ def test_the_passes_take_time_in_proportion_to_the_graph(in_place):
         def backend(module, inputs):
             sys.setprofile(lambda *_: calls.__setitem__(0, calls[0] + 1))
             try:
-                pipeline.rewrite(module)
+                pipeline.rewrite(module, Options())
             finally:
                 sys.setprofile(None)
             return lambda *_: [inputs[0]]

@@ -16,11 +16,11 @@ def test_the_first_step_launches_only_kernels_that_were_compiled_ahead(monkeypat
     force_route("gram")
     ahead, later, ordinary = set(), set(), Launch._launch_ordinarily
 
-    def noting(self, tensors, scalars):
+    def noting(self, arguments):
         compiling = launch._compiling.get() is not None
-        dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+        dtypes = tuple(getattr(value, "dtype", None) for value in arguments)
         (ahead if compiling else later).add((self.kernel.__name__, self.fixed, dtypes))
-        return ordinary(self, tensors, scalars) if DEVICE == "cuda" else None  # The interpreter would take minutes.
+        return ordinary(self, arguments) if DEVICE == "cuda" else None  # The interpreter would take minutes.
 
     monkeypatch.setattr(Launch, "_launch_ordinarily", noting)
     if DEVICE == "cpu":

@@ -134,9 +134,7 @@ def test_images_of_changing_height_and_then_width_are_traced_twice(traces):
 def test_a_detector_with_changing_sizes_settles_silently(monkeypatch, traces, caplog):
     from torchvision.models import detection, resnet
 
-    monkeypatch.setattr(
-        Launch, "__call__", lambda self, tensors, *_: [t.zero_() for t in tensors[5:6] if t is not None]
-    )
+    monkeypatch.setattr(Launch, "__call__", lambda self, out=None, **named: out is None or out.zero_())
     trunk = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
     trunk.layer3 = trunk.layer4 = nn.Identity()
     backbone = detection.backbone_utils.BackboneWithFPN(trunk, {"layer1": "0", "layer2": "1"}, [64, 128], 8)
@@ -161,7 +159,7 @@ def test_status_says_what_the_latest_calls_did(monkeypatch, replays, capsys):
         text = normfuse.status(fused)
         _, root, backbone = text.splitlines()
         assert capsys.readouterr().out == text + "\n" and expected in backbone
-        assert "plain Python: it does not trace in one piece" in root and "test_fuse_regions.py" in root
+        assert "plain Python: it does not trace in one piece" in root and "test_regions.py" in root
     monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
     fused(batch())
     assert "eager: NORMFUSE_BACKEND is torch" in normfuse.status(fused)

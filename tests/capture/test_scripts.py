@@ -37,7 +37,7 @@ def test_an_exception_inside_a_mode_leaves_training_as_it_was(monkeypatch, mode,
         with mode():
             return m.bn(x)
 
-    def interrupt(*_):
+    def interrupt(*_, **named):
         raise error
 
     wiring = (lambda m, x: checkpoint(inner, m, x + 1, use_reentrant=False)) if checkpointed else inner

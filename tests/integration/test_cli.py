@@ -55,7 +55,7 @@ def test_bench_model_checks_times_and_writes_json(model_file, tmp_path, capsys, 
 
 
 def test_bench_model_refuses_to_time_a_wrong_result(model_file, monkeypatch, capsys):
-    monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+    monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     assert main(["bench", "model", model_file, "--no-compile"]) == 1
     assert "the error against float64 is nan" in capsys.readouterr().err
 
@@ -289,7 +289,7 @@ def test_a_detector_is_explained_and_timed(tiny_detector, tmp_path, capsys, mode
 
 
 def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
-    monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+    monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     assert main(["bench", "model", *tiny_detector, "--no-compile"]) == 1
     assert "backbone, outputs: the error against float64 is nan" in capsys.readouterr().err
 
@@ -352,7 +352,7 @@ def test_a_forward_that_raises_gets_one_line(tmp_path, capsys, command, statemen
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("kind", [KeyError, RuntimeError])
 def test_a_bug_in_normfuse_is_not_blamed_on_the_model(model_file, monkeypatch, command, kind):
-    def broken(*arguments):
+    def broken(*arguments, **named):
         raise kind("our bug")
 
     monkeypatch.setattr(Launch, "__call__", broken)
@@ -422,7 +422,7 @@ def test_check_says_that_no_kernel_ran(monkeypatch, capsys, backend, reason):
 
 
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+    monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     assert main(["check"]) == 1
     assert "\nok " not in capsys.readouterr().out
 

@@ -53,7 +53,7 @@ def test_a_training_step_is_eagers(launches, name):
 
 @pytest.mark.parametrize("name", models(TRACED_WITHOUT_A_GPU))
 def test_every_batch_norm_is_fused(monkeypatch, name):
-    monkeypatch.setattr(Launch, "__call__", lambda *args: None)  # The interpreter would take minutes.
+    monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)  # The interpreter would take minutes.
     x = randn(2, 3, 32, 32)
     model = build(name).to(x.device)
     monkeypatch.setenv("NORMFUSE_REPLAY", "1")

@@ -45,9 +45,9 @@ def run(title, fused=True, precision=(), **names):
         text = text.replace(*precision)
     kernels, launch = [], Launch.__call__
 
-    def noting(self, *arguments):
+    def noting(self, **named):
         kernels.append(self.kernel.__name__)
-        launch(self, *arguments)
+        launch(self, **named)
 
     torch.manual_seed(0)
     with (

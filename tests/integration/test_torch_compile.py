@@ -152,7 +152,7 @@ def test_a_fixed_small_batch_takes_one_launch(launches):
     eager = normfuse.nn.LinearBatchNorm(nn.Linear(8, 16), nn.BatchNorm1d(16), "gelu").to(DEVICE)
     compiled, inputs = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True), [leaf(5, 8)]
     ours = step(compiled, inputs)
-    assert launches[0].kernel.__name__ == "whole_forward_kernel"
+    assert launches[0].kernel.__name__ == "small_batch_forward_kernel"
     torch.testing.assert_close(ours, step(eager, inputs))
 
 

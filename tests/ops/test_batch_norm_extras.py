@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, arranged, arrangements, channels_last, randn, tensor
 
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.routes.batch_norm import tuning
 
 TRAINING, EVAL, FROZEN = Norm("batch", True), Norm("batch", False), Norm("frozen_batch", False, float32_out=True)

@@ -11,7 +11,7 @@ from support import DEVICE, DTYPES, arranged, arrangements, channels_last, randn
 from normfuse.ops.routes.conv1x1 import tuning
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-SIZES = {"whole": (13, 70, 19), "gram": (700, 24, 72), "epilogue": (700, 136, 72), "library": (40, 9, 5)}
+SIZES = {"small_batch": (13, 70, 19), "gram": (700, 24, 72), "epilogue": (700, 136, 72), "library": (40, 9, 5)}
 ROUTES = list(SIZES)
 
 
@@ -61,11 +61,11 @@ def test_frozen_inputs_leave_the_other_gradients_right(force_route, launches, ro
 @pytest.mark.parametrize(("rows", "k", "n"), [(16, 1024, 48), (3, 1, 3), (32, 300, 17)])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_small_float32_batch_takes_one_launch_forward(launches, rows, k, n, training):
-    compare(branch(randn(rows, k), weights(n, k, dtype=F32)), launches, "whole", training=training)
-    assert launches[1].kernel.__name__ == "whole_backward_kernel"
+    compare(branch(randn(rows, k), weights(n, k, dtype=F32)), launches, "small_batch", training=training)
+    assert launches[1].kernel.__name__ == "small_batch_backward_kernel"
 
 
-@pytest.mark.parametrize(("route", "rows"), [("whole", 60), ("whole", 200), ("gram", 600)])
+@pytest.mark.parametrize(("route", "rows"), [("small_batch", 60), ("small_batch", 200), ("gram", 600)])
 @pytest.mark.parametrize(("k", "n"), [(8, 8), (64, 256), (96, 40), (256, 136)])
 def test_every_size_of_tile(force_route, launches, route, rows, k, n):
     force_route(route)
@@ -109,7 +109,7 @@ def test_a_channels_last_1x1_convolution_is_fused(force_route, launches, route, 
     ids=str,
 )
 def test_other_convolutions_go_to_the_library(force_route, launches, shape, kernel, geometry):
-    force_route("whole")
+    force_route("small_batch")
     compare(branch(channels_last(randn(*shape)), randn(6, *kernel)), launches, "library", **geometry)
 
 

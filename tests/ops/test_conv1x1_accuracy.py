@@ -13,7 +13,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F16, BF16 = torch.float16, torch.bfloat16
 SHAPE, CHANNELS = ((64, 64, 33, 31), 256) if DEVICE == "cuda" else ((1, 16, 33, 31), 24)
 ROUNDING_UNITS = 4
-KERNELS = {"gram": "apply_kernel", "whole": "whole_forward_kernel", "epilogue": "moments_kernel"}
+KERNELS = {"gram": "apply_kernel", "small_batch": "small_batch_forward_kernel", "epilogue": "moments_kernel"}
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
 KINDS = ["after relu", "mean 10", "mean 100, centred rows", "channel scales", "shared part"]
 
@@ -143,8 +143,8 @@ def test_bfloat16_input_may_be_far_from_one(check, size):
     check("gram", x * size, w / size, BF16)
 
 
-@pytest.mark.parametrize("route", ["whole", "epilogue"])
+@pytest.mark.parametrize("route", ["small_batch", "epilogue"])
 @pytest.mark.parametrize("kind", KINDS[1:4])
 def test_the_other_routes_are_accurate(check, route, kind):
-    shape = (2, 64, 9, 7) if route == "whole" else (SHAPE[0], 64, 13, 11)
+    shape = (2, 64, 9, 7) if route == "small_batch" else (SHAPE[0], 64, 13, 11)
     check(route, *make_input(kind, shape, 64), F16)

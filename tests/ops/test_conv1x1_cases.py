@@ -13,8 +13,10 @@ from torchvision.models.resnet import Bottleneck
 import normfuse
 from normfuse.nn import BatchNormAct, ConvBatchNorm, LinearBatchNorm, ResidualUnit
 from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.plan import Plan
-from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
+from normfuse.ops.chain.spec import ChainSpec, Conv
 
 BF16 = torch.bfloat16
 
@@ -67,7 +69,7 @@ def test_a_unit_with_one_bad_branch_changes_neither(force_route, launches, route
     assert not launches
 
 
-@pytest.mark.parametrize("route", ["whole", "gram", "epilogue", "unit"])
+@pytest.mark.parametrize("route", ["small_batch", "gram", "epilogue", "unit"])
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 @pytest.mark.parametrize("training", [True, False])
 def test_second_derivatives(force_route, route, activation, training):
@@ -93,7 +95,7 @@ def test_second_derivatives(force_route, route, activation, training):
         assert_accurate("second derivative", *found)
 
 
-@pytest.mark.parametrize("route", ["whole", "gram", "epilogue"])
+@pytest.mark.parametrize("route", ["small_batch", "gram", "epilogue"])
 def test_saved_tensors_may_come_back_with_other_strides(force_route, route):
     force_route(route)
     module = LinearBatchNorm(nn.Linear(8, 16), nn.BatchNorm1d(16), "silu").to(DEVICE, BF16)

@@ -15,10 +15,11 @@ from support import DEVICE, arranged, assert_accurate, assert_values, channels_l
 from torch import nn
 
 import normfuse
+from normfuse.graph.options import Options
 from normfuse.graph.passes.pieces import pieces
-from normfuse.ops.chain import stages
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.conv import depthwise
+from normfuse.ops.layout import wrappers
 from normfuse.ops.routes.depthwise import tuning
 from normfuse.ops.routes.depthwise.convolution import Convolution
 from normfuse.ops.routes.depthwise.tuning import Pass, Tiles
@@ -64,13 +65,13 @@ def check_alone(launches, shape, size, stride, padding, dtype, needs=(True, True
     conv = Conv("conv", stride, padding, 1, shape[1], len(shape) == 3)
 
     def ours(x, weight, bias=None):
-        return depthwise.convolve(x, weight, bias, tuple(conv))
+        return depthwise.convolve(conv, x, weight, bias)
 
     def reference(x, weight, bias=None):
         if ON_GPU or x.element_size() > 2:
-            return stages.convolve(conv, x, weight, bias)
+            return wrappers.convolve(conv, x, weight, bias)
         # On some CPUs, PyTorch's own half-precision convolutions return NaN.
-        return stages.convolve(conv, x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+        return wrappers.convolve(conv, x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
     terms = (reference(*inputs).numel() / shape[1]) ** 0.5
     compare_function(ours, reference, inputs, launches, scales={1: terms, 2: terms}, **options)
@@ -132,7 +133,7 @@ def test_any_shape_with_any_tiles(launches, case):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 def test_an_image_of_one_pixel_gets_eagers_strides(dtype):
     x, weight = operands((3, 2, 1, 1), 5, dtype)
-    ours = depthwise.convolve(x, weight, None, tuple(Conv("conv", 2, (2, 3), 1, 2)))
+    ours = depthwise.convolve(Conv("conv", 2, (2, 3), 1, 2), x, weight, None)
     assert ours.stride() == F.conv2d(x, weight, None, 2, (2, 3), 1, 2).stride()
 
 
@@ -271,7 +272,7 @@ def test_second_derivatives(launches, normalizes):
     def ours(x, weight, bias):
         if normalizes:
             return normfuse.conv_batch_norm(x, weight, bias, None, None, training=True, padding=1, groups=4)
-        return depthwise.convolve(x, weight, bias, tuple(Conv("conv", padding=1, groups=4)))
+        return depthwise.convolve(Conv("conv", padding=1, groups=4), x, weight, bias)
 
     def stock(x, weight, bias):
         y = F.conv2d(x, weight, bias, padding=1, groups=4)
@@ -345,9 +346,9 @@ def test_a_piece_takes_the_cast_and_leaves_the_bias(monkeypatch, traces):
     monkeypatch.setattr(pieces, "_piece", lambda part, *_: torch.fx.GraphModule({}, part.graph()).forward)
     with torch.autocast(DEVICE, BF16), torch.no_grad():
         normfuse.explain(Block().to(DEVICE), channels_last(randn(2, 8, 2, 2)))
-    [node] = [node for node in traces[0].graph.nodes if node.target is depthwise.convolve]
-    pieces.hand_over(traces[0].graph, always=True)
-    x, _, bias, _ = node.args
+    [node] = [node for node in traces[0].graph.nodes if "depthwise" in node.meta]
+    pieces.hand_over(traces[0].graph, Options(True))
+    x, _, bias, *_ = node.args
     assert "piece" in x.args[0].meta and x.meta["example_value"].dtype == BF16 and bias is not None
 
 
@@ -364,10 +365,10 @@ def test_it_is_replayed(replays, launches):
 def test_its_kernels_are_compiled_ahead(monkeypatch, fresh_plans):
     ahead, later, ordinary = set(), set(), Launch._launch_ordinarily
 
-    def noting(self, tensors, scalars):
-        dtypes = tuple(None if value is None else value.dtype for value in tensors)
+    def noting(self, arguments):
+        dtypes = tuple(getattr(value, "dtype", None) for value in arguments)
         (later if launch._compiling.get() is None else ahead).add((self.kernel.__name__, self.fixed, dtypes))
-        return ordinary(self, tensors, scalars) if ON_GPU else None
+        return ordinary(self, arguments) if ON_GPU else None
 
     monkeypatch.setattr(Launch, "_launch_ordinarily", noting)
     if not ON_GPU:

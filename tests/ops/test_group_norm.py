@@ -15,7 +15,9 @@ from torch import nn
 import normfuse
 from normfuse.ops.activations import ACTIVATIONS
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.shared.samples import Walk
 
@@ -63,7 +65,7 @@ def test_no_lane_reads_or_writes_the_next_group(channels, groups, layout, either
 )
 def test_what_fuse_takes_in(spec, layout, either_schedule, launches):
     x = layout(randn(2, 16, 5, 8, dtype=torch.bfloat16 if spec.norm.float32_out else torch.float32))
-    given = {"conv_bias": randn(2, 16)} if spec.modulated else {}
+    given = {"input_bias": randn(2, 16)} if spec.modulated else {}
     given |= {"residual": layout(randn(2, 16, 5, 8))} if spec.fork_dtype else {}
     compare(spec, x, launches, tracks=spec.norm.kind == "instance", **given)
 

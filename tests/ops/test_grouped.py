@@ -7,9 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_accurate, channels_last, compare_function, randn
 
+from normfuse.ops.chain.spec import Conv
 from normfuse.ops.conv.grouped import grouped
 
 PAIRS = lambda least, most: st.tuples(*[st.integers(least, most)] * 2)  # noqa: E731
+
+
+def dense(x, weight, bias, geometry, groups):
+    return grouped.convolve(Conv("conv", *geometry, groups), x, weight, bias)
 
 
 def eager(x, weight, bias, geometry, groups):
@@ -28,7 +33,7 @@ def operands(width, groups, size, dtype, side=9):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_it_is_accurate(launches, dtype):
-    both = (lambda *tensors, f=f: f(*tensors, (2, 1, 1), 2) for f in (grouped.convolve, eager))
+    both = (lambda *tensors, f=f: f(*tensors, (2, 1, 1), 2) for f in (dense, eager))
     compare_function(*both, operands(24, 2, (3, 3), dtype), launches, scales={2: 8})
     assert {one.kernel.__name__ for one in launches} == {"repair_kernel"}
 
@@ -47,7 +52,7 @@ def test_what_is_not_finite_stays_in_its_group_in_both_directions(launches, form
     grad = randn(*eager(x, weight, bias, geometry, form[1]).shape, dtype=dtype)
     grad[0, 0, 1, 1] = grad[1, -1, -1, -1] = value
     found = []
-    for convolve, wide in ((grouped.convolve, dtype), (eager, torch.float64)):
+    for convolve, wide in ((dense, dtype), (eager, torch.float64)):
         leaves = [tensor.detach().to(wide).requires_grad_() for tensor in (x, weight, bias)]
         out = convolve(*leaves, geometry, form[1])
         found.append((out.detach(), torch.autograd.grad(out, leaves[0], grad.to(wide))[0]))
@@ -60,7 +65,7 @@ def test_what_is_not_finite_stays_in_its_group_in_both_directions(launches, form
 
 def test_it_has_second_derivatives():
     found, tensors = [], operands(12, 2, (3, 3), torch.bfloat16, side=4)
-    for convolve in (grouped.convolve, eager):
+    for convolve in (dense, eager):
         out = convolve(*tensors, (1, 1, 1), 2)
         [dx] = torch.autograd.grad(out.float().square().sum(), tensors[0], create_graph=True)
         found.append(torch.autograd.grad(dx.float().square().sum(), tensors[1])[0].float())

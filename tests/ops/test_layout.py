@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, arranged, channels_last, randn
 
+from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.layout.form import strides_of
@@ -111,7 +112,7 @@ def test_a_weight_that_gets_no_gradient_keeps_none():
 )
 def test_a_signal_is_convolved_as_an_image_of_one_line(name, options):
     x, weight, bias = randn(2, 4, 9), randn(4, 4 // options.get("groups", 1), 3), randn(4)
-    out = getattr(wrappers, name)(channels_last(x), weight, bias, **options)
+    out = wrappers.convolve(Conv(name[:-2], channels_last=True, **options), channels_last(x), weight, bias)
     torch.testing.assert_close(out, getattr(F, name)(x, weight, bias, **options))
     assert out.stride(1) == 1
 

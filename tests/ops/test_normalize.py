@@ -116,6 +116,10 @@ def test_any_broadcast_strides_and_dim(launches, dtype, data, shape):
     )
 
 
+def test_the_stride_of_a_dimension_of_size_one_counts_as_in_pytorch(launches):
+    compare([arranged(randn(1, 2), [1, 0]).expand(1, 1, 2), randn(2, 2), randn(2, 2).sigmoid()], launches, 0)
+
+
 def test_an_input_that_the_caller_expanded_gets_a_gradient_for_each_element(launches):
     a, b, gate = operands((5, 8), (5, 1))
     compare([a[:1].expand(5, 8), b, gate.expand(5, 8)], launches)

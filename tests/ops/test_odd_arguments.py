@@ -9,7 +9,7 @@ from support import DEVICE, channels_last, randn
 
 import normfuse
 
-ROUTES = ["whole", "gram", "epilogue", "library"]
+ROUTES = ["small_batch", "gram", "epilogue", "library"]
 
 
 def statistics():
@@ -59,7 +59,13 @@ def unit(x, matrix, buffers, slope, **options):
     return lambda: normfuse.residual_unit(main, shortcut, activation="leaky_relu", negative_slope=slope), stock
 
 
-CHAINS = [(norm, "library"), (pool, "library"), (linear, "whole"), *((conv, route) for route in ROUTES), (unit, "gram")]
+CHAINS = [
+    (norm, "library"),
+    (pool, "library"),
+    (linear, "small_batch"),
+    *((conv, route) for route in ROUTES),
+    (unit, "gram"),
+]
 
 
 def operands():

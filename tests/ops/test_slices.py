@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support import DEVICE, assert_accurate, channels_last, randn
 
 from normfuse.ops.chain import dispatch, plan
-from normfuse.ops.chain.spec import ChainSpec, Conv, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.routes.batch_norm import tuning
 from normfuse.ops.routes.batch_norm.layout import as_columns
 from normfuse.ops.shared.memory import row_pitch
@@ -125,7 +127,7 @@ def test_a_chain_that_pytorch_finishes_leaves_its_destination_alone(launches):
 
 def compare_relay(launches, x, known, training):
     """Two norms, of the first channels and of all. Each has a second gradient for its input."""
-    spec = ChainSpec(Norm("batch", training), activation="silu", relays=True)
+    spec = ChainSpec(Norm("batch", training), activation="silu", passes_input=True)
     parts, wide = [x[:, :known], x], torch.promote_types(x.dtype, torch.float32)
     grads = [among_nans(randn(*part.shape, dtype=x.dtype)) for part in parts for _ in range(2)]
     state = [randn(4, part.shape[1], dtype=wide).abs() + 0.5 for part in parts]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from normfuse.graph.ir.fusion import fusions
+from normfuse.graph.passes.layout import concat as concat_pass
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.plan import Declined
 from normfuse.ops.layout import concat
@@ -24,7 +25,7 @@ IN_PLACE, TOLERANCE = (torch.float32, 1e-3) if DEVICE == "cuda" else (torch.floa
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(concat, "SMALLEST", 0)
+    monkeypatch.setattr(concat_pass, "SMALLEST", 0)
 
 
 @pytest.fixture

@@ -13,8 +13,10 @@ from support import DEVICE, randn
 from torch import nn
 
 import normfuse
+from normfuse.graph.ir import conv
 from normfuse.graph.passes.layout import rules
 from normfuse.graph.passes.layout import weights as weights_pass
+from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert.convert import convert
@@ -90,10 +92,10 @@ def test_the_librarys_channels_last_kernels_agree_with_its_others(dims):
 
 
 def test_a_pointwise_conv1d_takes_the_fused_products(force_route, launches):
-    force_route("whole")
+    force_route("small_batch")
     model = nn.Sequential(*[layer for _ in range(2) for layer in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU())])
     assert_nothing_shows(model, images(1, torch.float32), tolerance=2e-4)
-    assert [launch.kernel.__name__ for launch in launches].count("whole_forward_kernel") == 2 * 2
+    assert [launch.kernel.__name__ for launch in launches].count("small_batch_forward_kernel") == 2 * 2
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,7 @@ def test_logits_are_converted_back_before_they_are_upsampled(traces):
 
 @pytest.mark.parametrize("kind", ["Conv1d", "Conv2d", "ConvTranspose2d", "Conv3d", "ConvTranspose3d"])
 def test_padded_channels_do_not_show(monkeypatch, kind):
-    monkeypatch.setattr(rules, "padded_channels", lambda conv, *_: tuple(-(-n // 4) * 4 for n in conv.channels))
+    monkeypatch.setattr(rules, "padded_channels", lambda conv, *_: tuple(-(-n // 4) * 4 for n in rules.channels(conv)))
     conv, norm = getattr(nn, kind), getattr(nn, "BatchNorm" + kind[-2:])
     model = nn.Sequential(conv(3, 5, 2), norm(5), nn.ReLU(), conv(5, 4, 1), nn.Tanh(), conv(4, 7, 1))
     x = randn(2, 3, *SIZES[int(kind[-2])], dtype=torch.float64)
@@ -358,5 +360,5 @@ def test_groups_of_awkward_widths_are_widened(monkeypatch, traces):
     # In float64, cuDNN's results are never channels-last.
     dtype, tolerance = (torch.float32, 1e-4) if DEVICE == "cuda" else (torch.float64, 1e-8)
     assert_nothing_shows(model, images(dtype=dtype), tolerance)
-    assert calls(traces, grouped.convolve)
+    assert "grouped" in [conv.read(node).method for node in calls(traces, convolve)]
     assert convolved_shapes(model, images(dtype=dtype))[-1][1][:2] == [8, 4]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
+from normfuse.ops.chain.spec import Conv
 from normfuse.ops.conv.stem import stem
 from normfuse.ops.small.broadcast import broadcast
 
@@ -130,7 +131,7 @@ def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, heigh
             out = convolve(x.to(dtype), *leaves)
         return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
 
-    ours = run(lambda *tensors: stem.convolve(*tensors, padding), torch.float32)
+    ours = run(lambda *tensors: stem.convolve(Conv("conv", 2, padding), *tensors), torch.float32)
     pytorch, exact = (run(lambda *tensors: F.conv2d(*tensors, 2, padding), d) for d in (torch.float32, torch.float64))
     for name, *values in zip(("out", "dweight", "dbias"), ours, pytorch, exact, strict=True):
         assert_accurate(name, *(value.to(torch.bfloat16) for value in values[:2]), values[2])

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
+from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 from normfuse.graph.passes.pieces import worth
 from normfuse.ops.layout import wrappers
@@ -373,7 +374,7 @@ def test_a_piece_is_replayed(request, replays, traces):
 @pytest.mark.parametrize(("side", "expected"), [(8, 0), (256, 1)])
 def test_only_large_pieces_are_worth_the_wait(monkeypatch, side, expected):
     def backend(module, inputs):
-        pipeline.rewrite(module, inductor=None)
+        pipeline.rewrite(module, Options(None))
         count = sum("piece" in node.meta for node in module.graph.nodes)
         return lambda *_: [torch.tensor(count)]
 

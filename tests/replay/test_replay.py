@@ -238,7 +238,7 @@ def test_unfreezing_a_resnet_gives_every_parameter_a_gradient(monkeypatch):
     import torchvision
 
     if DEVICE == "cpu":  # The interpreter would take minutes, and only the gradients' presence counts.
-        monkeypatch.setattr(Launch, "__call__", lambda *args: None)
+        monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     model = normfuse.fuse(torchvision.models.resnet18().to(DEVICE).requires_grad_(False))
     for trainable, count in ((model.fc, 2), (model, 62)):
         trainable.requires_grad_(True)

@@ -12,7 +12,9 @@ from support import run_python
 
 import normfuse
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout.convert.convert import convert
@@ -50,7 +52,7 @@ def dense_layer(channels, wider):
 def chain(spec, *shape, channels_last=True, **others):
     """For what only `fuse` asks for."""
     x, vector = empty(*shape, channels_last=channels_last), empty(shape[1], dtype=torch.float32)
-    named = {"weight": vector, "bias": vector, "conv_bias": vector if spec.input_bias else None}
+    named = {"weight": vector, "bias": vector, "input_bias": vector if spec.input_bias else None}
     if not spec.norm.training:
         named = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), vector.detach())
     named |= {"slopes": vector} if spec.activation == "prelu" else {}
@@ -129,7 +131,9 @@ PRODUCTS = [
 ]
 OTHERS = [
     lambda: prepared(5),
-    lambda: grouped.convolve(empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None, (2, 1, 1), 2),
+    lambda: grouped.convolve(
+        Conv("conv", 2, 1, 1, 2), empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None
+    ),
     lambda: stem.gather(torch.empty(2, 3, 224, 224), stem.Windows(3, 1, 112, 112, 32), torch.bfloat16),
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),

@@ -29,7 +29,7 @@ def work(monkeypatch, fresh_plans):
         monkeypatch.setattr(owner, name, counting)
 
     count(Launch, "__init__", "built", Launch.__init__)
-    count(Launch, "__call__", "launched", lambda *_: None)
+    count(Launch, "__call__", "launched", lambda *_, **named: None)
     count(checks, "tensor", "checked", checks.tensor)
     count(checks, "number", "checked", checks.number)
     return counts

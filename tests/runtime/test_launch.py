@@ -63,9 +63,9 @@ def assert_launches(launch, tensors=(X, X)):
     """Once through Triton, and once directly."""
     before = counter("launches").value
     with torch.cuda.device(launch._device):
-        launch(tensors)
+        launch(x=tensors[0], out=tensors[1])
         assert launch._direct
-        launch(tensors)
+        launch(x=tensors[0], out=tensors[1])
     assert counter("launches").value == before + 2
 
 
@@ -82,10 +82,9 @@ def check_the_driver_gets_what_tritons_launcher_would_give_it():
     sizes[:9] = 8, 8, 4, 4, 8, 4, 1, 8, 8
     fixed = {"small": -3, "large": 2**40 + 1, "sizes": (1, 7), "flag": True, "SHAPE": (2, 3), "DEPENDENT": True}
     launch = Launch(
-        mixed_kernel, PROFILES["nvidia"], torch.device("cuda", 0), programs=5, warps=2, tile=1, double=False, tuples=2,
+        mixed_kernel, PROFILES["nvidia"], torch.device("cuda", 0), programs=5, warps=2, tile=1, double=False,
         **fixed,
     )  # fmt: skip
-    launch.grouped = lambda tensors: [tuple(tensors[:2]), None]
     active, stream = triton.runtime.driver.active, lambda index: 2**33
     with (
         mock.patch.object(active, "get_current_stream", stream),
@@ -93,7 +92,7 @@ def check_the_driver_gets_what_tritons_launcher_would_give_it():
     ):
         # The first call, a direct one, and one with an unaligned pointer.
         for first, second, rate in ((X, X[4:], 0.1), (X[8:], X, -1e-30), (X[1:], X, 3.0)):
-            launch((first, second, None), (rate,))
+            launch(pair=(first, second), rate=rate)
             ours = list(seen)
             mixed_kernel[(5,)]((first, second), None, rate, *fixed.values(), **launch.options)
             assert ours == list(seen) and ours[8] == first.data_ptr()
@@ -153,7 +152,7 @@ def check_launchers_are_built_side_by_side_and_loaded_one_at_a_time():
         only_compiling(),
     ):
         for launch, tensors in calls:
-            launch(tensors)
+            launch(x=tensors[0], out=tensors[1])
     assert overlaps == ([1, 1] if triton_compat.VERSION == (3, 6) else [])  # Later versions have one launcher.
     for call in calls:
         assert_launches(*call)
@@ -168,7 +167,7 @@ def check_a_kernel_that_two_threads_compile_at_once_stays_loaded():
 
     pair = [planned(version), planned(version)]
     with mock.patch.object(sum_kernel, "compile", compiling), ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda launch: launch((X, X)), pair))
+        list(pool.map(lambda launch: launch(x=X, out=X), pair))
     gc.collect()
     for launch in pair:
         assert_launches(launch)
@@ -179,7 +178,7 @@ def check_each_device_gets_its_own_precompiled_kernel():
     pair = [planned(version, device) for device in (0, 1)]
     with only_compiling():
         for launch in pair:
-            launch((X, X))
+            launch(x=X, out=X)
     with mock.patch.object(sum_kernel, "compile", side_effect=AssertionError("not precompiled")):
         for launch in pair:
             assert_launches(launch)
@@ -193,14 +192,14 @@ def check_a_failed_precompilation_is_reported_and_tried_again():
             mock.patch.object(owner, name, side_effect=OSError("once")),
             only_compiling(),
         ):
-            launch((X, X))
+            launch(x=X, out=X)
         assert_launches(launch)
 
 
 def check_a_kernel_that_does_not_fit_runs_with_fewer_stages():
     launch = planned(next(_versions), block=16384, stages=3)  # Two buffers of 64 KB.
     with only_compiling():
-        launch((X, X))
+        launch(x=X, out=X)
     assert_launches(launch)
     assert launch.fixed[-2] == 2 and counter("last_shared").value in range(65536, 101376)
 
@@ -209,7 +208,7 @@ def check_a_kernel_that_cannot_fit_says_so_and_does_not_run():
     before = counter("launches").value
     counter("shared_limit").value = 1
     with pytest.raises(Unsupported, match=r"sum_kernel does not fit cuda:2 \(shared memory: .* the limit is 1\)"):
-        planned(next(_versions), device=2, block=1024, stages=2)((X, X))
+        planned(next(_versions), device=2, block=1024, stages=2)(x=X, out=X)
     assert counter("launches").value == before
 
 

@@ -51,7 +51,7 @@ def test_poisoned_code_can_be_traced_and_transformed(new_module):
 
 
 def test_a_kernel_that_writes_nothing_leaves_nan(monkeypatch):
-    monkeypatch.setattr(Launch, "__call__", lambda *_: None)
+    monkeypatch.setattr(Launch, "__call__", lambda *_, **named: None)
     x, weight = randn(4, 3).requires_grad_(), randn(3).requires_grad_()
     out = normfuse.batch_norm(x, None, None, weight, training=True)
     assert all(tensor.isnan().all() for tensor in (out, *torch.autograd.grad(out.sum(), [x, weight])))

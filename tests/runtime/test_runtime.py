@@ -145,7 +145,8 @@ def assert_within_limits(launches, name):
     profile = PROFILES[name]
     for launch in launches:
         fixed = dict(zip(reversed(launch.kernel.arg_names), reversed(launch.fixed), strict=False))
-        fixed |= dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "INT64"), fixed.get("TILING", ())[2:], strict=False))
+        if tiling := fixed.get("TILING"):
+            fixed |= {"BLOCK_ROWS": tiling.rows, "BLOCK_COLUMNS": tiling.columns, "INT64": tiling.int64}
         sides = [
             size for name, size in fixed.items() if name.startswith(("BLOCK_", "TILE", "OUT_")) and "DEPTH" not in name
         ]

@@ -15,7 +15,9 @@ from normfuse.bench import accuracy
 from normfuse.bench.cases import OPERATORS, Case
 from normfuse.ops import activations
 from normfuse.ops.chain import dispatch
-from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout.convert import convert
@@ -23,9 +25,7 @@ from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.small.broadcast import broadcast
-from normfuse.runtime import backend, profiles
-from normfuse.runtime.launch import Launch
-from normfuse.runtime.plans import clear_plans
+from normfuse.runtime import backend, launch, profiles
 from normfuse.runtime.profiles import Unsupported
 
 _SHAPES = [
@@ -42,8 +42,8 @@ _SHAPES = [
     ("leaky_relu", (16, 16384), False),
 ]
 _PRODUCTS = [
-    ("whole", 20, torch.float32),
-    ("whole", 100, torch.bfloat16),
+    ("small_batch", 20, torch.float32),
+    ("small_batch", 100, torch.bfloat16),
     ("gram", 500, torch.float16),
     ("gram", 500, torch.bfloat16),
     ("epilogue", 500, torch.bfloat16),
@@ -107,7 +107,7 @@ def _stock_pooled_globally(x: Tensor) -> Tensor:
 def _in_two_groups(x: Tensor, weight: Tensor) -> Tensor:
     """The second of two groups, of which the first is NaN."""
     both = torch.cat((torch.full_like(x, torch.nan), x), 1)
-    return grouped.convolve(both, torch.cat((weight.detach(), weight)), None, (1, 0, 1), 2)[:, len(weight) :]
+    return grouped.convolve(Conv("conv", groups=2), both, torch.cat((weight.detach(), weight)), None)[:, len(weight) :]
 
 
 def _prepared(weight: Tensor) -> Tensor:
@@ -129,17 +129,6 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     yield "patches of a stem", *both, [images.detach()[:, :3]]  # type: ignore[misc]
 
 
-@contextlib.contextmanager
-def _routed(route: str) -> Iterator[None]:
-    """Sends products down one route, which would otherwise take tensors too large for a quick check."""
-    try:
-        with mock.patch.object(tuning, "choose_route", lambda *_: route):
-            clear_plans()
-            yield
-    finally:
-        clear_plans()
-
-
 def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
     """A name, our function, its stock equivalent and the inputs."""
     wide = [torch.float64] * profiles.has_float64(torch.device(device))
@@ -154,7 +143,7 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
     for route, rows, dtype in _PRODUCTS:
         case = Case("linear+bn+add+relu", (rows, 72), dtype, inner=40)
         name = f"linear+bn, {route}, {str(dtype).removeprefix('torch.')}"
-        with _routed(route):
+        with tuning.only_route(route):
             yield name, _linear, _stock_linear, linear.inputs(case, device)
     for dtype in (torch.float32, torch.bfloat16):
         cases = Case("", (3, 24, 9, 9), dtype, channels_last=True), Case("", (24, 1, 3, 3), dtype)
@@ -182,8 +171,7 @@ def outcomes(device: str) -> Iterator[Outcome]:
     torch.manual_seed(0)
     for name, ours, stock, inputs in _trials(device):
         try:
-            with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch:
-                errors = accuracy.compare(ours, stock, inputs, "cpu")
+            before, errors = launch.count[0], accuracy.compare(ours, stock, inputs, "cpu")
         except Unsupported as reason:
             yield Outcome(name, "skipped", backend.why_not(torch.device(device)) is None, str(reason))
         except Exception as error:  # On an untested device a kernel may not even compile. The others still run.
@@ -195,4 +183,4 @@ def outcomes(device: str) -> Iterator[Outcome]:
             wrong = [error for error in errors if not error.acceptable(floor)]
             worst, passed = max(wrong or errors), not wrong
             detail = f"error {worst.ours:.1e}, PyTorch's {worst.stock:.1e}"
-            yield Outcome(name, "kernels" if launch.called else "PyTorch", passed, detail)
+            yield Outcome(name, "kernels" if launch.count[0] > before else "PyTorch", passed, detail)

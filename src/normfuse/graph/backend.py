@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.graph.capture.precompile import precompiler
+from normfuse.graph.options import Options
 from normfuse.graph.passes.pieces import mistakes
 from normfuse.graph.passes.pipeline import rewrite
 from normfuse.graph.replay import eligibility
@@ -31,7 +32,7 @@ def compile_graph(
     graph.recompile()
     if not any(map(tracing.wants_kernels, {value.device for value in inputs if isinstance(value, torch.Tensor)})):
         return compile_with_inductor(graph, inputs, settings)
-    precompile, replays = precompiler(rewrite(graph, compiled=True)), Replays()
+    precompile, replays = precompiler(rewrite(graph, Options(compiled=True))), Replays()
     traits = eligibility.traits(graph.graph)
     if traits.obstacle or has_say_on_cuda_graphs(settings):
         run = compile_with_inductor(graph, inputs, settings)

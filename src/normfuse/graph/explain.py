@@ -16,10 +16,12 @@ from normfuse.graph.capture import install
 from normfuse.graph.capture.norms import kind_of_norm
 from normfuse.graph.capture.region import Region
 from normfuse.graph.ir.fusion import Fusion, fusion_at
+from normfuse.graph.options import Options
 from normfuse.graph.report import Entry, Report
 from normfuse.ops.chain import dispatch, reference, stages
+from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import Declined
-from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.small.normalize import normalize
 from normfuse.ops.small.soft_margin import soft_margin
 from normfuse.runtime import backend, cuda_graphs, profiles
@@ -52,7 +54,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     replays: list[str] = []
 
     def compiler(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        graphs = rewrite(module, make=notes.new_op)
+        graphs = rewrite(module, Options(make=notes.new_op))
         if any(isinstance(value, torch.Tensor) and cuda_graphs.recorder(value.device) for value in inputs):
             reason = why_not_now() or traits(module.graph).obstacle
             verdict = f"is not replayed: {reason}" if reason else "is replayed while the step is CPU-bound"
@@ -61,7 +63,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             notes.instrument(graph)
         return forward_of(module)
 
-    with _state_restored(model), install.fused_meanwhile(model, lambda: Region(compiler)):
+    with _state_restored(model), install.fused_meanwhile(model, lambda: Region(Options(), compiler)):
         notes.read_names(model)
         model(*args, **kwargs)
         regions = install.regions(model)
@@ -91,12 +93,11 @@ class _NotingOp(dispatch.ChainOp):
         imagined = _has_no_gpu(t.x) and t.x.numel() > 0
         return self.choose(t, profiles.PROFILES["nvidia"]) if imagined else super().plan(t, traced)
 
-    def execute(self, decision: dispatch.Decision, t: Operands) -> Any:
+    def execute(self, decision: dispatch.Decision, t: Operands) -> Result:
         self._steps.append((self.spec, decision, True))
         if isinstance(decision, Declined) or not _has_no_gpu(t.x):
             return super().execute(decision, t)
-        out = reference.forward(self.spec, t)
-        return (out, None) if self.spec.role == "deferred" else out
+        return reference.forward(self.spec, t)
 
 
 class _Notes:
@@ -139,7 +140,7 @@ class _Notes:
                 result = op(t, *shortcut)
                 for operands in shortcut:
                     self._note(operands, "deferred", side_path, side_remarks)
-                self._note(t, "adds deferred", path, remarks)
+                self._note(t, "adds_deferred", path, remarks)
             finally:
                 self._steps.clear()
             return result
@@ -199,7 +200,7 @@ def _why_unseen(name: str, regions: dict[str, Region]) -> str:
         if (region := regions.get(name)) and region.calls:
             if region.runner is None:
                 return region.latest.partition(": ")[2]
-            return next(iter(region.runner.closed.values()), _UNSEEN)
+            return next(iter(region.runner.policy.closed.values()), _UNSEEN)
         name = name.rpartition(".")[0]
     return _UNSEEN
 

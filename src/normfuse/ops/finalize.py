@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain.checks import as_training, check_running_statistics, check_scalars
+from normfuse.ops.chain.checks import as_training
+from normfuse.ops.chain.norms import check_running_statistics, check_scalars
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import cdiv
 from normfuse.ops.shared.registered import Call, Operator, dtype_name
@@ -18,7 +19,6 @@ from normfuse.runtime.plans import GuardedPlans, PlanCache, accumulator, signatu
 from normfuse.runtime.profiles import Profile
 
 _BLOCK = 128
-_NAMES = ("sum", "sum_of_squares", "running_mean", "running_var", "weight", "bias")
 _launches: PlanCache[Launch | str] = PlanCache()
 _checked: GuardedPlans[None] = GuardedPlans()
 
@@ -30,6 +30,15 @@ class BatchNormStatistics(NamedTuple):
     invstd: Tensor
     scale: Tensor
     shift: Tensor
+
+
+class _Vectors(NamedTuple):
+    sum: Any
+    sum_of_squares: Any
+    running_mean: Any
+    running_var: Any
+    weight: Any
+    bias: Any
 
 
 def batch_norm_finalize(
@@ -60,7 +69,7 @@ def batch_norm_finalize(
     training = as_training(training)
     if not training:
         sum = sum_of_squares = count = None
-    tensors = [sum, sum_of_squares, running_mean, running_var, weight, bias]
+    tensors = _Vectors(sum, sum_of_squares, running_mean, running_var, weight, bias)
     dtype = torch.float32 if dtype is None else dtype
     first: Any = next((tensor for tensor in tensors if tensor is not None), None)
     _check_once(first, tensors, training, momentum, eps, dtype)
@@ -77,19 +86,19 @@ def batch_norm_finalize(
 @torch.no_grad()
 def _finalize(given: tuple, training: bool, momentum: float, eps: float, unbiased: bool, dtype: torch.dtype) -> Any:
     *tensors, count = given
-    flat = [None if tensor is None else tensor.reshape(-1).contiguous().resolve_neg() for tensor in tensors]
+    whole = _Vectors(*tensors)
+    flat = _Vectors(*[None if v is None else v.reshape(-1).contiguous().resolve_neg() for v in whole])
     on_device, on_host = (count, 0) if isinstance(count, Tensor) else (None, count or 0)
     first = next(tensor for tensor in flat if tensor is not None)
     scalars, launch = (float(momentum), float(eps)), _plan(tensors, count, first, unbiased, dtype, momentum, eps)
-    call = Call(
-        (first, *flat[:2], on_device, *flat[4:]), (unbiased, dtype_name(dtype)), scalars, (on_host,), (*flat[2:4], None)
-    )
+    inputs = first, flat.sum, flat.sum_of_squares, on_device, flat.weight, flat.bias
+    call = Call(inputs, (unbiased, dtype_name(dtype)), scalars, (on_host,), (flat.running_mean, flat.running_var, None))
     if isinstance(launch, str):
         values = _reference(flat, count, *scalars, unbiased)
         results = [value.to(to, copy=True) for value, to in zip(values, _dtypes(call), strict=True)]
     else:
         results = _REGISTERED(call, updates_stats=training) if launch is None else _run(launch, call)
-    for buffer, moved in zip(tensors[2:4], flat[2:4], strict=True):
+    for buffer, moved in ((whole.running_mean, flat.running_mean), (whole.running_var, flat.running_var)):
         if training and buffer is not None and moved is not None:
             if buffer.is_contiguous() and not isinstance(launch, str):
                 torch.autograd.graph.increment_version(buffer)
@@ -108,8 +117,14 @@ def _allocate(call: Call) -> list[Tensor]:
 
 
 def _run(launch: Launch, call: Call) -> list[Tensor]:
-    results = _allocate(call)
-    launch((*call.tensors[1:4], *call.buffers[:2], *call.tensors[4:], *results), (*call.scalars, float(call.sizes[0])))
+    mean, invstd, scale, shift = results = _allocate(call)
+    (_, sums, squares, count, weight, bias), (running_mean, running_var, _) = call.tensors, call.buffers
+    (momentum, eps), [host_count] = call.scalars, call.sizes
+    launch(
+        sums=sums, squares=squares, count=count, running_mean=running_mean, running_var=running_var, weight=weight,
+        bias=bias, mean_out=mean, invstd_out=invstd, scale_out=scale, shift_out=shift,
+        momentum=momentum, eps=eps, host_count=float(host_count),
+    )  # fmt: skip
     return results
 
 
@@ -124,7 +139,7 @@ _REGISTERED = Operator(
 tracing.OPERATORS["finalize"] = _finalize
 
 
-def _check_once(first: Any, tensors: list[Any], training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
+def _check_once(first: Any, tensors: _Vectors, training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
     if is_traced():
         return _check(tensors, training, momentum, eps, dtype)
     key = (first, *tensors), (training, type(momentum), eps, dtype)
@@ -134,12 +149,14 @@ def _check_once(first: Any, tensors: list[Any], training: bool, momentum: Any, e
     _checked.remember(*key, None)
 
 
-def _check(tensors: list[Any], training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
+def _check(tensors: _Vectors, training: bool, momentum: Any, eps: Any, dtype: Any) -> None:
     check_scalars(training, momentum, eps)
-    check_running_statistics(tensors[2], tensors[3], training)
+    check_running_statistics(tensors.running_mean, tensors.running_var, training)
     if dtype not in backend.FLOATS:
         raise TypeError(f"dtype is {dtype}, but must be float16, bfloat16, float32 or float64")
-    given = [(n, t) for n, t in zip(_NAMES, tensors, strict=True) if t is not None or (training and "sum" in n)]
+    given = [
+        (n, t) for n, t in zip(_Vectors._fields, tensors, strict=True) if t is not None or (training and "sum" in n)
+    ]
     first_name, first = given[0]
     for name, tensor in given:
         checks.floating(name, tensor)
@@ -188,9 +205,7 @@ def _launch(profile: Profile, first: Tensor, unbiased: bool) -> Launch:
     )  # fmt: skip
 
 
-def _reference(
-    flat: list[Tensor | None], count: Any, momentum: float, eps: float, unbiased: bool
-) -> tuple[Tensor, ...]:
+def _reference(flat: _Vectors, count: Any, momentum: float, eps: float, unbiased: bool) -> tuple[Tensor, ...]:
     wide = torch.float64 if profiles.has_float64(next(t for t in flat if t is not None).device) else torch.float32
     sums, squares, old_mean, old_variance, weight, bias = (None if t is None else t.to(wide) for t in flat)
     if sums is None or squares is None:
@@ -201,7 +216,9 @@ def _reference(
         mean = sums / n
         variance = (squares / n - mean * mean).clamp_min(0)
         targets = (mean, variance * (n / (n - 1)) if unbiased else variance)
-        for buffer, old, target in zip(flat[2:4], (old_mean, old_variance), targets, strict=True):
+        for buffer, old, target in zip(
+            (flat.running_mean, flat.running_var), (old_mean, old_variance), targets, strict=True
+        ):
             if buffer is not None and old is not None:
                 buffer.copy_(torch.where(n > int(unbiased), (1 - momentum) * old + momentum * target, old))
     invstd = 1 / torch.sqrt(variance + eps)

@@ -58,6 +58,14 @@ def replays() -> bool:
     return setting == "1"
 
 
+def skipped_passes(names: list[str]) -> list[str]:
+    """The value of NORMFUSE_SKIP_PASSES, which may have any of `names`."""
+    skipped = os.environ.get("NORMFUSE_SKIP_PASSES", "").replace(",", " ").split()
+    if unknown := [name for name in skipped if name not in names]:
+        raise ValueError(f"NORMFUSE_SKIP_PASSES has {unknown[0]!r}, but may have only {', '.join(names)}")
+    return skipped
+
+
 def kernel_profile(device: torch.device, wait: bool = True) -> Profile:
     """The profile under which the kernels run on `device`. Raises `Unsupported` where they do not run.
 

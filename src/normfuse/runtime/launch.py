@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from math import gcd
 from typing import Any
@@ -14,6 +14,7 @@ from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+_TENSORS = (torch.Tensor, tuple, type(None))
 count = [0]
 """Of launches so far, by which a caller can tell that a kernel ran."""
 _launched: set[Any] = set()
@@ -42,13 +43,17 @@ def only_compiling() -> Iterator[None]:
             _compiling.reset(token)
 
 
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [item for value in values for item in (value if type(value) is tuple else [value])]
+
+
 class Launch:
     """One kernel with its grid and its fixed arguments.
 
-    A kernel's parameters are its tensors, then its floating-point scalars, then those fixed here by name. Each call
-    must give tensors of the same dtypes, and None in the same places, because the compiled kernel is reused unchecked.
+    A kernel's parameters are its tensors, then its floats, then those fixed here. A call names the first two kinds, and
+    a tensor that it leaves out is None. Each call must give the same tensors in the same dtypes, because the compiled
+    kernel is reused unchecked.
     A kernel that needs more shared memory than the device has is compiled again with fewer pipeline STAGES.
-    With `tuples`, the kernel gets its tensors in tuples of that length.
     """
 
     def __init__(
@@ -61,7 +66,6 @@ class Launch:
         warps: int,
         tile: int,
         double: bool,
-        tuples: int = 0,
         **fixed: Any,
     ) -> None:
         if programs > profile.max_grid or tile > profile.max_tile:
@@ -77,44 +81,52 @@ class Launch:
         if fixed.get("DEPENDENT"):
             self.options["launch_pdl"] = True
         self.fixed = tuple(fixed[name] for name in kernel.arg_names[len(kernel.arg_names) - len(fixed) :])
+        self._varying = kernel.arg_names[: len(kernel.arg_names) - len(fixed)]
         self._device = device
         self._index = device.index
         self._double = double
-        self._tuples = tuples
+        self._tensors: list[str] = []
+        self._floats: list[str] = []
+        self._in_tuples = False
         self._direct: Callable[..., None] | None = None
 
-    def __call__(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float] = ()) -> None:
+    def __call__(self, **given: Any) -> None:
         count[0] += 1
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
-        aligned = gcd(16, *pointers) == 16
-        if self._direct and aligned and _current_device() == self._index:
-            self._direct(_current_stream(self._index), *pointers, *scalars)
+        if self._direct:
+            tensors: Any = map(given.get, self._tensors)
+            tensors = _flat(tensors) if self._in_tuples else tensors
+            pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
+            if gcd(16, *pointers) == 16 and _current_device() == self._index:
+                return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
+        compiled = self._launch_ordinarily(arguments := self.arguments(given))
+        if compiled is None or self._double or self._device.type != "cuda":
             return
-        compiled = self._launch_ordinarily(tensors, scalars)
-        if compiled is not None and aligned and not self._double and self._device.type == "cuda":
+        if all(item.data_ptr() % 16 == 0 for item in _flat(arguments) if isinstance(item, torch.Tensor)):
             from normfuse.runtime.compat import triton as triton_compat
 
+            self._floats = [name for name in self._varying if type(given.get(name)) is float]
+            self._tensors = [name for name in self._varying if name not in self._floats]
+            self._in_tuples = tuple in map(type, arguments)
             self._direct = triton_compat.direct_launcher(compiled, self._device, self.programs, self.fixed)
 
     def argument(self, name: str) -> Any:
         """One of the fixed ones."""
-        return self.fixed[self.kernel.arg_names.index(name) - len(self.kernel.arg_names)]
+        return self.fixed[self.kernel.arg_names.index(name) - len(self._varying)]
 
-    def grouped(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        length = self._tuples
-        return [tuple(tensors[at : at + length]) for at in range(0, len(tensors), length)] if length else tensors
+    def arguments(self, given: dict[str, Any]) -> tuple[Any, ...]:
+        """A call's, in order. Triton would round a float to float32, so a float64 kernel gets those in memory."""
+        for name, value in given.items():
+            if name not in self._varying or not (type(value) is float or isinstance(value, _TENSORS)):
+                raise TypeError(f"{self.kernel.__name__} takes no {type(value).__name__} as {name} at a call")
+        return tuple(
+            torch.full((1,), v, dtype=torch.float64, device=self._device) if self._double and type(v) is float else v
+            for v in map(given.get, self._varying)
+        )
 
-    def as_arguments(self, scalars: Sequence[float]) -> Sequence[Any]:
-        """Triton would round a Python float to float32, so a float64 kernel gets its scalars in memory."""
-        if not self._double:
-            return scalars
-        return [torch.full((1,), value, dtype=torch.float64, device=self._device) for value in scalars]
-
-    def _launch_ordinarily(self, tensors: Sequence[torch.Tensor | None], scalars: Sequence[float]) -> Any:
+    def _launch_ordinarily(self, arguments: tuple[Any, ...]) -> Any:
         device = self._device
         with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-            arguments = (*self.grouped(tensors), *self.as_arguments(scalars))
             if submit := _compiling.get():
                 return submit(device, self.kernel, (*arguments, *self.fixed), self.options)
             return self._launch_what_fits(arguments)

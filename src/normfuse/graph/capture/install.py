@@ -14,6 +14,7 @@ from torch import nn
 from normfuse.graph.capture.idle import IdleWarning
 from normfuse.graph.capture.norms import has_forward, holders
 from normfuse.graph.capture.region import Region, is_inside_eager
+from normfuse.graph.options import Options
 from normfuse.runtime.compat.modules import (
     CALL_OVERRIDE,
     CAN_INTERCEPT,
@@ -45,7 +46,7 @@ def fuse(model: M, *, inductor: bool | None = None) -> M:
         raise TypeError(f"inductor is {inductor!r}, but must be True, False or None")
     if not CAN_INTERCEPT and why_unsupported():
         return model
-    new_region = functools.partial(Region, inductor=inductor)
+    new_region = functools.partial(Region, Options(inductor))
     if not is_fused(model):
         entry = _Entry(model, new_region())
         if is_initialized(model):  # A copy is fused while it is still empty. Its parts then fuse themselves.
@@ -53,7 +54,7 @@ def fuse(model: M, *, inductor: bool | None = None) -> M:
     if is_initialized(model):
         _cover(model, new_region)
         for entry in (vars(module)[CALL_OVERRIDE] for module in model.modules() if is_fused(module)):
-            if entry.region.inductor is not inductor:
+            if entry.region.options.inductor is not inductor:
                 entry.region = new_region()
     return model
 
@@ -154,11 +155,9 @@ class _Entry:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of an entry is "that attribute of `fuse(the module's copy)`"."""
         module = self.module()
-        return (
-            (type(None), ())
-            if module is None
-            else (getattr, (_FusedAgain(module, self.region.inductor), CALL_OVERRIDE))
-        )
+        if module is None:
+            return type(None), ()
+        return getattr, (_FusedAgain(module, self.region.options.inductor), CALL_OVERRIDE)
 
 
 def _refresh(module: nn.Module, region: Region) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm, is_compiled, is_convolution, is_instance_norm
+from normfuse.ops.chain.norms import NORMS
+from normfuse.runtime.compat.modules import is_compiled, is_convolution
 
 FEWEST_CONVOLUTIONS = 3
 """A part with no norm needs this many to gain from their layout, as a detector's head does."""
@@ -13,14 +14,7 @@ FEWEST_CONVOLUTIONS = 3
 
 def kind_of_norm(module: nn.Module) -> str | None:
     """The name of its operator, if it is a norm that normfuse has kernels for."""
-    if is_batch_norm(module):
-        return "batch_norm"
-    if is_instance_norm(module):
-        return "instance_norm"
-    if isinstance(module, nn.GroupNorm):
-        return "group_norm"
-    slots = buffer_slots(module)
-    return "frozen_batch_norm" if "running_mean" in slots and "running_var" in slots else None
+    return next((f"{kind}_norm" for kind, row in NORMS.items() if row.is_module(module)), None)
 
 
 def holders(model: nn.Module) -> list[nn.Module]:

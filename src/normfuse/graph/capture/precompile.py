@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from normfuse.graph.ir import conv
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.passes.layout.concat import joins_channels
-from normfuse.ops.conv import depthwise
-from normfuse.ops.conv.grouped import grouped
-from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout import concat
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.layout.weights import weights
@@ -25,15 +23,7 @@ from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.inductor import load_inductor
 from normfuse.runtime.compat.modes import size_hint
 
-_OTHERS_WITH_KERNELS = (
-    broadcast.average,
-    broadcast.scale,
-    convert.convert,
-    depthwise.convolve,
-    grouped.convolve,
-    stem.convolve,
-    weights.prepare,
-)
+_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +63,7 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
 def _launches_kernels(node: Node) -> bool:
     fusion = fusion_at(node)
     ours = not fusion.spec.norm.synchronized if fusion else node.target in _OTHERS_WITH_KERNELS
+    ours = ours or bool((call := conv.read(node)) and call.method != "library")
     return ours and launch.is_compiled(example_value(node))
 
 

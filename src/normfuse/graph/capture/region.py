@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from normfuse.graph.capture.trial import Trial
+from normfuse.graph.options import Options
 from normfuse.runtime import backend
 from normfuse.runtime.compat import names
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, in_backward
@@ -36,20 +37,20 @@ def is_inside_eager() -> bool:
 class Region:
     """It holds no reference to its module, so replicas share it."""
 
-    def __init__(self, compiler: Callable[..., Any] | None = None, inductor: bool | None = None) -> None:
+    def __init__(self, options: Options, compiler: Callable[..., Any] | None = None) -> None:
         """A `compiler` gets the graphs in the place of `fuse`'s own, on any device."""
         self.calls = 0
         self.latest = ""
         """What the latest call did."""
         self.runner: Any = None
-        self.inductor = inductor
+        self.options = options
         self._compiler = compiler
         self._trials: dict[tuple[bool, bool], Trial] = {}
         self._reason_under_checkpoint: str | None = None
         self._unsupported: str | None = None
 
     def new_like(self) -> "Region":
-        return Region(self._compiler, self.inductor)
+        return Region(self.options, self._compiler)
 
     def call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[..., None]) -> Any:
         """`module(*args, **kwargs)`. `refresh(module, self)` precedes each trace."""
@@ -106,7 +107,7 @@ class Region:
         if self.runner is None:
             from normfuse.graph.capture.runner import Runner
 
-            self.runner = Runner(self._compiler, self.inductor)
+            self.runner = Runner(self.options, self._compiler)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.runner.run(module, args, kwargs, lambda: refresh(module, self))

@@ -1,4 +1,4 @@
-"""What graph nodes may do to memory. An operator that is not listed is assumed to alias and to write all it gets."""
+"""What graph nodes may do to memory."""
 
 import inspect
 import operator
@@ -11,61 +11,19 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir.fusion import is_fused
-from normfuse.ops.activations import SPELLINGS
-from normfuse.ops.conv import depthwise
-from normfuse.ops.conv.grouped import grouped
-from normfuse.ops.conv.stem import stem
-from normfuse.ops.layout import concat, wrappers
-from normfuse.ops.layout.convert import convert
-from normfuse.ops.layout.weights import weights
-from normfuse.ops.small import affine
-from normfuse.ops.small.broadcast import broadcast
-from normfuse.runtime.compat import tensors
+from normfuse.graph.ir.operators import Is, those
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
-
-def name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
-def targets(names: str) -> set[Any]:
-    """Each name as a method, and as a function of `torch`, `torch.nn.functional` and `operator`."""
-    found = {getattr(space, name, name) for name in names.split() for space in (torch, F, operator)}
-    return found | set(names.split())
-
-
-PRODUCTS = targets("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm")
-PRODUCTS |= {wrappers.conv1d, wrappers.conv_transpose1d, depthwise.convolve, grouped.convolve}
-ARITHMETIC = targets("add sub mul")
-_IN_PLACE = targets("iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_ bernoulli_ copy_")
-_IN_PLACE |= {target for target in SPELLINGS if getattr(target, "__name__", target).endswith("_")}
-_FRESH = {*PRODUCTS, *ARITHMETIC, *(SPELLINGS - _IN_PLACE), stem.convolve, broadcast.average, broadcast.scale}
-_FRESH |= {
-    convert.convert,
-    wrappers.repeat_pixels,
-    wrappers.add_bias,
-    wrappers.global_max_pool,
-    wrappers.max_pool_by_axis,
-}
-_FRESH |= {concat.allocate, concat.join, wrappers.global_max, affine.fold, affine.offset, tensors.pad}
-_FRESH |= targets(
-    "div truediv neg sum mean cat stack clone sigmoid tanh hardsigmoid batch_norm pad max_pool1d max_pool2d max_pool3d "
-    "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d new_empty pow square "
-    "sqrt rsqrt lerp normalize empty zeros ones zeros_like ones_like new_zeros new_ones rand rand_like randn_like "
-    "layer_norm group_norm softmax adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d abs amax amin celu "
-    "clamp clip concat concatenate elu exp mish prelu selu softplus std var interpolate log log1p pixel_shuffle "
-    "flip roll bmm scaled_dot_product_attention logsigmoid binary_cross_entropy_with_logits"
-)
-_READ_ONLY = {getattr, weights.prepare, weights.attach, concat.place} | targets(
-    "size dim numel getitem view reshape flatten permute t transpose contiguous to float half bfloat16 dropout "
-    "dropout1d dropout2d dropout3d chunk split narrow detach expand expand_as type_as movedim squeeze "
-    "unsqueeze unflatten"
-)
+_FRESH, _IN_PLACE, _READ_ONLY = those(Is.FRESH), those(Is.IN_PLACE), those(Is.ALIASING)
 _INPLACE_POSITIONS: dict[Any, int] = {
     target: list(inspect.signature(target).parameters).index("inplace")
     for target in _FRESH | _READ_ONLY
     if inspect.isfunction(target) and "inplace" in inspect.signature(target).parameters
 }
+
+
+def name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
 
 
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
@@ -130,7 +88,7 @@ def out_of_place(node: Node) -> tuple[Any, tuple, dict[str, Any]]:
     return target, args, {key: value for key, value in node.kwargs.items() if key != "inplace"}
 
 
-def _is_among(node: Node, among: set[Any]) -> bool:
+def _is_among(node: Node, among: frozenset[Any]) -> bool:
     writes = overwritten(node) or node.kwargs.get("inplace") or "out" in node.kwargs
     return is_call(node) and node.target in among and not writes
 
@@ -141,7 +99,7 @@ def is_fresh(node: Node) -> bool:
 
 
 def is_known(node: Node) -> bool:
-    """Whether the lists above have this operator."""
+    """Whether this operator's effects are known."""
     listed = node.target in _FRESH or node.target in _READ_ONLY or node.target in _IN_PLACE
     return listed or is_fused(node) or _reads_number(node)
 

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 
 from torch.fx import Graph, Node
 
-from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.ops.chain import dispatch
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 
@@ -37,6 +39,10 @@ class Fusion:
 
     def update(self, spec: ChainSpec, **operands: Any) -> None:
         self.spec, self.node.args = spec, (self.operands._replace(**operands), *self.node.args[1:])
+
+    def why_not(self, *wanted: str, **changes: Any) -> str | None:
+        """Why no route would take the chain with these changes to its spec."""
+        return dispatch.why_not(self.spec._replace(**changes), *wanted)
 
     def branches(self) -> Iterator[tuple[Any, Any]]:
         """The spec and operands of the chain, and in a residual unit those of the shortcut."""

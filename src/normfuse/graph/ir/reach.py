@@ -3,11 +3,12 @@
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.operators import targets
 from normfuse.runtime.compat.fx import example_value
 
 Reach = dict[Node, frozenset[Node]]
 
-_LIKE_ANOTHER = effects.targets("to type_as expand_as view_as reshape_as")
+_LIKE_ANOTHER = targets("to type_as expand_as view_as reshape_as")
 
 
 def outputs_reached(graph: Graph) -> Reach:

@@ -1,88 +1,80 @@
 """The passes over a captured graph, in their order. They build and refine `Fusion`s, which `lower` makes runnable."""
 
+import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule
 
 from normfuse.graph.ir.fusion import fusions
+from normfuse.graph.options import Options
 from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, small_ops, spellings
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
 from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, weights
 from normfuse.graph.passes.pieces import pieces
-from normfuse.ops.chain.dispatch import chain_op
-from normfuse.ops.chain.spec import ChainSpec
+from normfuse.runtime import backend
 
-PASSES: tuple[Callable[[Graph], None], ...] = (
-    canonicalize.name_each_value,
-    canonicalize.find_norms,
-    frozen.find_frozen_norms,
-    spellings.respell,
-    small_ops.replace_small_ops,
-    precision.store_in_half,
-    activations.move_to_channels_last,
-    chains.extend_chains,
-    inputs.absorb_inputs,
-    inputs.copy_overwritten_inputs,
-    results.keep_channels_last,
-    results.narrow_results,
-    neighbours.rearrange_stems,
-    conv.absorb_convs,
-    conv.absorb_shortcuts,
-    conv.absorb_biases,
-    concat.join_in_place,
-    results.fork_in_half,
-    neighbours.relay_inputs,
-    neighbours.fork_results,
-    neighbours.replace_broadcasts,
-    weights.prepare_weights,
-    padding.pad_channels,
-    grouped.replace_depthwise,
-    grouped.replace_grouped,
+_log = logging.getLogger("normfuse.passes")
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph, Options], None]
+    before_a_compiler: bool = True
+    """If not, Inductor does such work itself."""
+    is_required: bool = False
+
+
+def _pass(run: Callable[[Graph], None], **traits: bool) -> Pass:
+    return Pass(run.__name__, lambda graph, options: run(graph), **traits)
+
+
+def _lower(graph: Graph, options: Options) -> None:
+    for fusion in fusions(graph):
+        fusion.node.target = options.make(fusion.spec)
+
+
+PASSES = (
+    _pass(canonicalize.name_each_value, is_required=True),
+    _pass(canonicalize.find_norms),
+    _pass(frozen.find_frozen_norms, before_a_compiler=False),
+    _pass(spellings.respell),
+    _pass(small_ops.replace_small_ops),
+    _pass(precision.store_in_half, before_a_compiler=False),
+    _pass(activations.move_to_channels_last, before_a_compiler=False),
+    _pass(chains.extend_chains),
+    _pass(inputs.absorb_inputs),
+    _pass(inputs.copy_overwritten_inputs, is_required=True),
+    _pass(results.keep_channels_last),
+    _pass(results.narrow_results),
+    _pass(neighbours.rearrange_stems),
+    _pass(conv.absorb_convs),
+    _pass(conv.absorb_shortcuts),
+    _pass(conv.absorb_biases),
+    _pass(concat.join_in_place, before_a_compiler=False),
+    _pass(results.fork_in_half, before_a_compiler=False),
+    _pass(neighbours.relay_inputs, before_a_compiler=False),
+    _pass(neighbours.fork_results),
+    _pass(neighbours.replace_broadcasts, before_a_compiler=False),
+    _pass(weights.prepare_weights, before_a_compiler=False),
+    _pass(padding.pad_channels, before_a_compiler=False),
+    _pass(grouped.replace_grouped, before_a_compiler=False),
+    Pass("compile_pieces", pieces.hand_over, before_a_compiler=False),
+    Pass("lower", _lower, is_required=True),
 )
-LEFT_TO_A_COMPILER = {
-    frozen.find_frozen_norms,
-    results.fork_in_half,
-    neighbours.relay_inputs,
-    precision.store_in_half,
-    activations.move_to_channels_last,
-    concat.join_in_place,
-    neighbours.replace_broadcasts,
-    weights.prepare_weights,
-    padding.pad_channels,
-    grouped.replace_depthwise,
-    grouped.replace_grouped,
-}
+OPTIONAL = [one.name for one in PASSES if not one.is_required]
 
 
-def rewrite(
-    module: GraphModule,
-    compiled: bool = False,
-    make: Callable[[ChainSpec], Any] = chain_op,
-    inductor: bool | None = False,
-) -> list[Graph]:
-    """Fuses what it can, in place. Returns the graph and those of its checkpointed parts.
-
-    Args:
-        compiled: whether a compiler takes the graph next. Otherwise it must run as it is.
-        make: gives the operator for a spec.
-        inductor: whether Inductor gets the pieces that are left. With None it gets those that are worth it.
-    """
-    modules = list(_with_parts(module, compiled))
+def rewrite(module: GraphModule, options: Options) -> list[Graph]:
+    """Fuses what it can, in place. Returns the graph and those of its checkpointed parts."""
+    skipped, modules = backend.skipped_passes(OPTIONAL), list(_with_parts(module, options.compiled))
     for part in modules:
-        for run in PASSES:
-            if not (compiled and run in LEFT_TO_A_COMPILER):
-                run(part.graph)
-        if inductor is not False:
-            pieces.hand_over(part.graph, always=bool(inductor))
-        lower(part.graph, make)
+        for one in PASSES:
+            if one.name not in skipped and (one.before_a_compiler or not options.compiled):
+                one.run(part.graph, options)
+                _log.debug("after %s:\n%s", one.name, part.graph)
         part.recompile()
     return [part.graph for part in modules]
-
-
-def lower(graph: Graph, make: Callable[[ChainSpec], Any]) -> None:
-    for fusion in fusions(graph):
-        fusion.node.target = make(fusion.spec)
 
 
 def _with_parts(module: GraphModule, compiled: bool) -> Iterator[GraphModule]:

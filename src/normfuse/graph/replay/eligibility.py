@@ -11,27 +11,14 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import fusion_at, is_fused
-from normfuse.runtime.compat.fx import MODE_SWITCHES, example_value, is_buffer, is_plain, is_wrapped_number
+from normfuse.graph.ir.operators import LISTED, Is, those
+from normfuse.runtime.compat.fx import example_value, is_buffer, is_plain, is_wrapped_number
 from normfuse.runtime.compat.modes import depends_on_data
 
 FEWEST_CALLS = 4
 """A replay costs the CPU about as much as this many calls."""
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
-_RANDOM = effects.targets(
-    "dropout dropout1d dropout2d dropout3d alpha_dropout bernoulli bernoulli_ normal_ uniform_ rand rand_like randn "
-    "randn_like"
-)
-# With those that `effects` lists, these neither wait for the device nor read memory on the host, in either direction.
-_SAFE = {*_RANDOM, *MODE_SWITCHES} | effects.targets(
-    "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
-    "eq erf floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select "
-    "invert le linspace log_softmax logsumexp lt masked_fill max maximum meshgrid min minimum "
-    "mod ne new_full norm or_ pixel_unshuffle reciprocal repeat reshape_as scatter_add "
-    "scatter_add_ sign sin unbind unfold view_as where "
-    "binary_cross_entropy cosine_similarity huber_loss kl_div l1_loss mse_loss "
-    "nll_loss smooth_l1_loss"
-)
 
 
 class Traits(NamedTuple):
@@ -78,7 +65,7 @@ def _with_checkpointed(graph: Graph) -> Iterator[Node]:
 def _draws(node: Node) -> bool:
     if node.target is F.dropout and len(node.args) > 2:
         return bool(node.args[1] and node.args[2])
-    return node.target in _RANDOM
+    return node.target in those(Is.RANDOM)
 
 
 def _role(placeholder: Node) -> str:
@@ -144,4 +131,4 @@ def is_safe(node: Node) -> bool:
         return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in indices)
     if node.target is torch.batch_norm or node.target == "batch_norm":  # Unmatched, its writes would go unnoticed.
         return False
-    return effects.is_known(node) or node.target in _SAFE
+    return effects.is_known(node) or node.target in LISTED

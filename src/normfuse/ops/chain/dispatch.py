@@ -8,10 +8,11 @@ import torch
 from torch.fx.node import map_aggregate
 
 from normfuse.ops.chain import checks, function, reference, stages
+from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
-from normfuse.ops.chain.residual_unit import UnitOp, unit_reference
-from normfuse.ops.chain.spec import ChainSpec, Operands, from_literal, literal
+from normfuse.ops.chain.residual_unit import UnitOp, branches, unit_reference
+from normfuse.ops.chain.spec import ChainSpec, from_literal, literal
 from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.checks import autocast_dtype
 from normfuse.runtime import backend, tracing
@@ -23,8 +24,6 @@ from normfuse.runtime.profiles import Profile
 Decision = Plan | Declined
 
 _decisions: GuardedPlans[Decision] = GuardedPlans()
-_NO_ROUTE = Declined(None)
-_OTHER = Declined(OTHER_CONVOLUTION)
 
 
 class ChainOp:
@@ -35,23 +34,27 @@ class ChainOp:
     def __init__(self, spec: ChainSpec, make: Callable[[ChainSpec], Any]) -> None:
         """`make` gives the operator for a part of this chain."""
         self.spec, self.stage = spec, stages.outermost(spec)
-        self._routes = _routes_for(spec, self.stage.name)
-        self._rest = functools.cache(lambda: make(stages.outermost(spec).without(spec)))
+        self._routes = _routes_for(spec)
+        self._untaken = Declined(None if self.stage.is_free else _no_kernel(spec))
+        self._rest = functools.cache(lambda: make(stages.outermost(spec).without(spec)).run)
 
     def __call__(self, t: Operands) -> Any:
         if isinstance(t.group, str):
             t = t._replace(group=named_group(t.group))
+        return self.execute(self.decide(t), t).outputs(self.spec)
+
+    def run(self, t: Operands) -> Result:
         return self.execute(self.decide(t), t)
 
-    def execute(self, decision: Decision, t: Operands) -> Any:
+    def execute(self, decision: Decision, t: Operands) -> Result:
         if isinstance(decision, Declined):
             return self.stage.run(self.spec, t, self._rest())
         return function.run(decision, t)
 
     def decide(self, t: Operands) -> Decision:
         """Checks the arguments and chooses a route: once for each signature, or each time if the call is traced."""
-        if not self._routes:
-            return _NO_ROUTE
+        if not self._routes and (self.stage.is_free or self.spec.replaces_eager):
+            return self._untaken
         if is_traced():
             return self._decide(t, traced=True)
         key = (
@@ -100,20 +103,41 @@ class ChainOp:
         differentiable = torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in t.inputs)
         request = Request(self.spec, t, profile, differentiable, self.spec.conv and autocast_dtype(t.x), traced)  # type: ignore[arg-type]
         choices = [route.choose(request) for route in self._routes]
-        offered: list[Decision] = [choice for choice in choices if isinstance(choice, Plan)]
-        reasons = sorted((choice for choice in choices if choice != _NO_ROUTE), key=lambda choice: choice == _OTHER)
-        return next(iter(offered or reasons), _NO_ROUTE)
+        return min(choices, key=_rank, default=self._untaken)
 
 
-def _routes_for(spec: ChainSpec, stage: str) -> list[type[Plan]]:
-    return [r for r in ROUTES if stage in r.stages and spec.norm.kind in r.norms and spec.extras <= r.extras]
+def _rank(decision: Decision) -> int:
+    return 0 if isinstance(decision, Plan) else 2 if decision.reason == OTHER_CONVOLUTION else 1
+
+
+def _routes_for(spec: ChainSpec, *wanted: str) -> list[type[Plan]]:
+    features = spec.features.union(wanted)
+    return [route for route in ROUTES if any(takes.holds(features) for takes in route.takes)]
+
+
+def _no_kernel(spec: ChainSpec) -> str:
+    return f"the kernels do not have {' + '.join(map(str, spec.stage_names))} in this form"
+
+
+def _costly(spec: ChainSpec) -> ChainSpec:
+    """Without the outer stages that PyTorch runs for free."""
+    stage = stages.outermost(spec)
+    return _costly(stage.without(spec)) if stage.is_free else spec
+
+
+def why_not(spec: ChainSpec, *wanted: str) -> str | None:
+    """Why no route takes such a chain whole, whatever its operands. `wanted` are further words of `Takes`."""
+    parts = [_costly(spec)]
+    if spec.shortcut is not None:
+        main, side = branches(spec)
+        parts = [main._replace(conv=None, role="adds_deferred"), side._replace(conv=None, role="deferred")]
+    return None if all(_routes_for(part, *wanted) for part in parts) else _no_kernel(spec)
 
 
 def why_conv_is_left_out(spec: ChainSpec, x: Any, weight: Any, y: Any, differentiable: bool) -> str | None:
     """Why no route would take a convolution with these example values, whatever else a call brings."""
-    reasons = [route.why_never(spec, x, weight, y, differentiable) for route in _routes_for(spec, "conv")]
-    default = "no route takes a convolution before this norm"
-    return min(reasons, key=lambda reason: reason == OTHER_CONVOLUTION, default=default) if all(reasons) else None
+    reasons = [route.why_never(spec, x, weight, y, differentiable) for route in _routes_for(_costly(spec))]
+    return min(reasons, key=OTHER_CONVOLUTION.__eq__, default=_no_kernel(spec)) if all(reasons) else None
 
 
 def new_op(spec: ChainSpec, make: Callable[[ChainSpec], Any], kind: Callable[..., ChainOp] = ChainOp) -> Any:
@@ -138,9 +162,10 @@ def run(spec: ChainSpec, t: Operands, *shortcut: Operands) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return chain_op(spec)(t, *shortcut)
     # `fuse` matches the reference again, and may then extend the chain. But these have no form that it could match.
-    opaque = spec.norm.synchronized or ((spec.norm.cumulative or spec.keeps_order) and not tracing.is_for_compiler())
+    has_spelling = not (spec.norm.cumulative or (spec.keeps_order and spec.norm.row.by_sample))
+    opaque = spec.norm.synchronized or not (has_spelling or tracing.is_for_compiler())
     if not opaque and not all([tracing.keeps_whole(one.x, *one.scalars) for one in (t, *shortcut)]):
-        return unit_reference(spec, t, *shortcut) if shortcut else reference.forward(spec, t)
+        return unit_reference(spec, t, *shortcut) if shortcut else reference.forward(spec, t).outputs(spec)
     checks.check(spec, t)
     tracing.prepare()
     named = t._replace(group=t.group.group_name) if spec.norm.synchronized else t

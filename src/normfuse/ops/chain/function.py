@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain import ranks, reference
-from normfuse.ops.chain.plan import Plan
-from normfuse.ops.chain.spec import Gradients, Operands
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import Plan, Saved
 from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
-_PER_CHANNEL = ("conv_bias", "weight", "bias", "running_mean", "running_var", "slopes", "drop_scale")
-_NO_BUFFERS = (None,) * 3
+_PER_CHANNEL = ("conv_bias", "input_bias", "weight", "bias", "running_mean", "running_var", "slopes", "drop_scale")
 
 
 def is_ready(plan: Plan, t: Operands) -> bool:
@@ -29,7 +28,7 @@ def is_ready(plan: Plan, t: Operands) -> bool:
 def to_copy(plan: Plan, t: Operands) -> tuple[str, ...]:
     """For `Plan.copied`."""
     spec, cast = plan.spec, checks.autocasts(t.x)
-    unsaved = {"weight": spec.norm.kind == "instance", "conv_bias": spec.pre_activation, "slopes": cast}
+    unsaved = {"weight": spec.norm.row.copies_weight, "input_bias": spec.pre_activation, "slopes": cast}
     unsaved["conv_weight"] = t.conv_weight is not None and t.conv_weight.dtype != plan.dtype
     stands_for_eager = spec.replaces_eager and plan.differentiable
     return tuple(name for name, holds in unsaved.items() if holds and stands_for_eager and getattr(t, name) is not None)
@@ -51,69 +50,73 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def run(plan: Plan, given: Operands) -> Any:
-    """The output, a fork's two, or a relay's three. A deferred plan gives what `Plan.defer` does."""
+def run(plan: Plan, given: Operands) -> Result:
     t, spec = given if plan.ready else _made_ready(plan, given), plan.spec
     if plan.differentiable:
         checks.saveable(t.x if plan.saves_input else None, t.residual if plan.saves_residual else None)
         t = t._replace(**{name: getattr(t, name).clone() for name in plan.copied}) if plan.copied else t
-    out: Any
-    if spec.role == "deferred":
-        saved = plan.forward(t)[1]
-        out, deferred = plan.defer(t, saved)
-        out = _apply((plan, t, (out, saved)), *t.inputs) if plan.differentiable else out, deferred
-    elif spec.passes_input:
-        out, (*kept, moments) = plan.forward(t)
-        out, alias = _apply((plan, t, (out, kept)), *t.inputs) if plan.differentiable else (out, None)
-        out = out, alias if plan.differentiable and t.x.requires_grad and t.x is given.x else given.x, moments
-    elif plan.differentiable:
-        out = _apply((plan, t, None), *t.inputs)
+        results: list[Result] = []
+        _apply((plan, t, results), *t.inputs)
+        [result] = results  # Its tensors are the function's outputs.
     else:
-        out = plan.forward(t)[0]
-        out = (out, out) if spec.fork and not spec.fork_dtype else out
+        result, _ = _forward(plan, t)
+        result = result._replace(fork=result.out) if spec.fork and not spec.fork_dtype else result
+    if spec.passes_input and not (plan.differentiable and t.x.requires_grad and t.x is given.x):
+        result = result._replace(input=given.x)
     if t.counter is not None:
         torch.autograd.graph.increment_version(t.counter)
     if t is not given and plan.training:
         for buffer, copy in zip(given.buffers, t.buffers, strict=True):
             if copy is not buffer:
                 buffer.data.copy_(copy)  # Like PyTorch's batch norm, this leaves the version counter alone.
-    return out
+    return result
+
+
+def _forward(plan: Plan, t: Operands) -> tuple[Result, Saved]:
+    result, saved = plan.forward(t)
+    return plan.defer(t, saved) if plan.spec.role == "deferred" else result, saved
 
 
 class FusedChain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple, *inputs: Tensor | None) -> Any:
-        plan, t, done = call
-        out, saved = done or plan.forward(t)
+        plan, t, results = call
+        (result, saved), spec = _forward(plan, t), plan.spec
         x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
-        weights = (t.conv_weight, t.weight) if plan.saves_parameters else (None, None)
-        tensors = (x, *weights, residual, t.slopes, t.drop_scale, *saved)
-        # Not saved: eager lets a script overwrite a bias, and backward takes the norm's from its table.
-        ctx.biases = t.conv_bias, t.bias if plan.saves_parameters else None
+        conv_weight, weight, bias = (t.conv_weight, t.weight, t.bias) if plan.saves_parameters else (None, None, None)
+        tensors = (x, conv_weight, weight, residual, t.slopes, t.drop_scale, *saved)
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
-        movable = tensors if has_saved_tensor_hooks() else (x, t.conv_weight)
-        ctx.call = plan, (_NO_BUFFERS, t.scalars, t.group), [v is not None and v.stride() for v in movable]
-        if not (plan.spec.fork or plan.spec.passes_input):
-            return out
+        strides = [v is not None and v.stride() for v in (tensors if has_saved_tensor_hooks() else (x, conv_weight))]
+        # The biases are not saved: eager lets a script overwrite one, and backward takes the norm's from its table.
+        ctx.call = plan, strides, t.conv_bias, t.input_bias, bias, t.eps, t.slope, t.group
+        if not (spec.fork or spec.passes_input):
+            results.append(result)
+            return result.out
         # Two names for one memory: their gradients arrive apart, and the kernel adds them in registers.
         ctx.set_materialize_grads(False)
-        return out if plan.spec.fork_dtype else (out, (out if plan.spec.fork else t.x).detach())
+        second = result.fork if spec.fork_dtype else (result.out if spec.fork else t.x).detach()
+        results.append(Result(result.out, second) if spec.fork else result._replace(input=second))
+        return result.out, second
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan: Plan
-        plan, others, strides = ctx.call
+        plan, strides, conv_bias, input_bias, bias, eps, slope, group = ctx.call
         if grad is None and fork_grad is not None and plan.spec.fork:
             grad, fork_grad = fork_grad.to(plan.out_dtype), None
         if grad is None:
             return None, *Gradients(fork_grad)
-        tensors, needs = ctx.saved_tensors, Gradients._make(ctx.needs_input_grad[1:])
+        tensors, needs = list(ctx.saved_tensors), Gradients._make(ctx.needs_input_grad[1:])
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
-                tensors = (*tensors[:place], conform(tensors[place], steps), *tensors[place + 1 :])
-        (x, conv_weight, weight, residual, slopes, drop_scale, *saved), (conv_bias, bias) = tensors, ctx.biases
-        t = Operands.of((x, conv_weight, conv_bias, weight, bias, residual, slopes, drop_scale), *others)
+                tensors[place] = conform(tensors[place], steps)
+        x, conv_weight, weight, residual, slopes, drop_scale, *kept = tensors
+        saved = plan.saved_type._make(kept)
+        t = Operands(
+            x, conv_weight, conv_bias, weight, bias, residual,
+            eps=eps, slope=slope, group=group, slopes=slopes, drop_scale=drop_scale, input_bias=input_bias,
+        )  # fmt: skip
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()

@@ -1,18 +1,32 @@
 """What the dispatcher asks of a route, and what a route answers."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.shared.memory import conform, row_pitch, same_places
 from normfuse.runtime.profiles import Profile
 
-Saved = Sequence[Any]
-"""The tensors that forward saves beside its inputs. The first starts with rows of the mean, invstd, scale and bias."""
+Saved = Any
+"""A route's `saved_type`: what forward saves beside its inputs. Its `table` starts: mean, invstd, scale, bias."""
+
+
+class Takes(NamedTuple):
+    """Chains that have all of `needs`, and no other `ChainSpec.features` than `allows`. Both are lists of words.
+
+    The word "destination" says that it writes to a slice, and "sliced" that it reads one.
+    """
+
+    needs: str
+    allows: str
+
+    def holds(self, features: frozenset[str]) -> bool:
+        needed = set(self.needs.split())
+        return needed <= features <= {*needed, *self.allows.split(), "keeps_order"}
 
 
 class Request(NamedTuple):
@@ -27,12 +41,12 @@ class Request(NamedTuple):
     """Whether it is planned for torch.compile, so that sizes may be symbolic."""
 
 
-OTHER_CONVOLUTION = "the convolution is neither depthwise nor 1x1, unpadded and ungrouped"
+OTHER_CONVOLUTION = "the convolution is neither depthwise before a training norm, nor 1x1, unpadded and ungrouped"
 """What a route says of another route's convolution. Any other reason tells more."""
 
 
 class Declined(NamedTuple):
-    """PyTorch runs the chain's outermost stage. The reason is None for a stage that is never a kernel's."""
+    """PyTorch runs the chain's outermost stage. The reason is None for a stage that costs no pass over the data."""
 
     reason: str | None
 
@@ -49,11 +63,9 @@ class Deferred(NamedTuple):
 class Plan:
     """A route is a subclass. An instance runs calls of one signature: it keeps no tensor, and threads may share it."""
 
-    stages: ClassVar[tuple[str, ...]]
-    norms: ClassVar[tuple[str, ...]] = ("batch",)
-    """The route is tried for chains whose outermost stage, and whose kind of norm, are among these..."""
-    extras: ClassVar[frozenset[str]] = frozenset()
-    """...and that have no other `ChainSpec.extras` than these."""
+    takes: ClassVar[tuple[Takes, ...]]
+    """The route is asked about these chains, and no others."""
+    saved_type: ClassVar[Any]
     description: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -81,7 +93,7 @@ class Plan:
         self.residual_dtype = self.out_dtype if residual is None else residual.dtype
         self._traced = request.traced
         # The buffers of a frozen norm may be overwritten before backward, as DDP does. Its table has scale and bias.
-        self.saves_parameters = spec.norm.kind != "frozen_batch"
+        self.saves_parameters = not spec.norm.row.is_frozen
         self.saves_residual = self.differentiable and spec.residual and activations.is_smooth(spec.activation)
 
     @classmethod
@@ -98,15 +110,12 @@ class Plan:
         """Makes the launches. Raises `Unsupported` if they exceed the profile."""
         raise NotImplementedError
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
-        """A deferred plan has no output. The buffers change last, so that an error leaves them as they were.
-
-        With a `fork_dtype`, the output is a pair.
-        """
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        """The buffers change last, so that an error leaves them as they were. A fork is here only if it is a copy."""
         raise NotImplementedError
 
     def allocate(self) -> tuple[Any, Saved]:
-        """Empty tensors like those that `forward` returns."""
+        """Empty tensors like the output, of which a deferred plan has none, and like what `forward` saves."""
         raise NotImplementedError
 
     def backward(
@@ -117,7 +126,7 @@ class Plan:
 
     def biases(self, saved: Saved) -> tuple[Tensor | None, Tensor]:
         """For second derivatives: the input's bias, unless it was saved, and the norm's, as they were in forward."""
-        return None, saved[0].view(-1)[3 * self.shape[1] : 4 * self.shape[1]]
+        return None, saved.table.view(-1)[3 * self.shape[1] : 4 * self.shape[1]]
 
     def mask(self, saved: Saved) -> Tensor | None:
         """For second derivatives: where the activation passed its gradient, or None if that must be computed anew."""
@@ -127,8 +136,8 @@ class Plan:
         """For second derivatives: the gradient of the activation's output, from differentiable operators."""
         return grad
 
-    def defer(self, t: Operands, saved: Saved) -> tuple[Tensor, Deferred]:
-        """After a deferred `forward`: a tensor that autograd takes for the result, and what computes that result."""
+    def defer(self, t: Operands, saved: Saved) -> Result:
+        """After a deferred `forward`."""
         raise NotImplementedError
 
     def accepts(self, deferred: "Plan") -> bool:

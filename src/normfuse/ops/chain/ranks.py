@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.ops.chain.spec import Operands
+from normfuse.ops.chain.operands import Operands
 from normfuse.runtime.compat.distributed import traceable_gather, traceable_sum
 from normfuse.runtime.compat.modes import transformed
 from normfuse.runtime.cuda_graphs import outside_graphs

@@ -1,17 +1,24 @@
 """A chain in plain PyTorch: what export sees, and the source of second derivatives."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.chain import checks, stages
+from normfuse.ops.chain.norms import Norm, over_positions
+from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import Plan, Saved
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Norm, Operands
+from normfuse.ops.chain.spec import ChainSpec
+from normfuse.ops.layout import wrappers
 from normfuse.ops.shared.autograd import reference_gradients
 from normfuse.runtime.plans import accumulator
 
+_NORMS_INPUTS = ("x", "conv_weight", "conv_bias", "input_bias", "weight", "bias")
 
-def forward(spec: ChainSpec, t: Operands) -> Tensor:
+
+def forward(spec: ChainSpec, t: Operands) -> Result:
     if not spec.replaces_eager:
         checks.check(spec, t)
     stage = stages.outermost(spec)
@@ -23,31 +30,27 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     spec, activation = plan.spec, plan.activation
     if t.x is None:  # It was not saved, because the gradients do not depend on it.
         t = t._replace(x=plan.new_output(plan.dtype).zero_().requires_grad_())
-    inputs, dslopes = t.inputs[:5], None
+    inputs, dslopes = [getattr(t, name) for name in _NORMS_INPUTS], None
     dtype, (old_offset, old_bias) = accumulator(plan.dtype), plan.biases(saved)
 
     def as_in_forward(values: Tensor | None, now: Tensor) -> Tensor:
         return now if values is None else values + (now - now.detach())
 
-    def normalized(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def normalized(x: Tensor, conv_weight: Any, conv_bias: Any, input_bias: Any, weight: Any, bias: Any) -> Tensor:
         if spec.conv is not None:  # The saved mean has the bias taken out already, so only its derivative is needed.
             nothing = None if conv_bias is None else (conv_bias - conv_bias.detach()).to(plan.dtype)
-            x = stages.convolve(spec.conv, x, conv_weight.to(plan.dtype), nothing)
-        x = (
-            x.to(dtype) + stages.over_positions(as_in_forward(old_offset, conv_bias), x)
-            if spec.input_bias
-            else x.to(dtype)
-        )
+            x = wrappers.convolve(spec.conv, x, conv_weight.to(plan.dtype), nothing)
+        x = x.to(dtype) + over_positions(as_in_forward(old_offset, input_bias), x) if spec.input_bias else x.to(dtype)
         x = activations.reference(x, *spec.pre_activation) if spec.pre_activation else x
         if plan.training:
             y = _standardized(spec.norm, x, t.eps)
         else:
-            mean, invstd, scale = saved[0].view(-1)[: 3 * x.shape[1]].view(3, -1)
+            mean, invstd, scale = saved.table.view(-1)[: 3 * x.shape[1]].view(3, -1)
             scale, bias = (invstd, bias) if plan.saves_parameters else (scale, old_bias)
-            y = (x - stages.over_positions(mean, x)) * stages.over_positions(scale, x)
-        y = y if weight is None else y * stages.over_positions(weight, y)
-        y = y if bias is None else y + stages.over_positions(as_in_forward(old_bias, bias), y)
-        return y * stages.over_positions(t.drop_scale[:, None], y) if spec.drop_path else y
+            y = (x - over_positions(mean, x)) * over_positions(scale, x)
+        y = y if weight is None else y * over_positions(weight, y)
+        y = y if bias is None else y + over_positions(as_in_forward(old_bias, bias), y)
+        return y * over_positions(t.drop_scale[:, None], y) if spec.drop_path else y
 
     def activated(z: Tensor, slopes: Tensor | None) -> Tensor:
         return activations.reference(z, activation, t.slope if slopes is None else slopes)
@@ -60,8 +63,9 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
             z = normalized(*inputs) if t.residual is None else normalized(*inputs) + t.residual
         z = z if z.requires_grad else z.detach().requires_grad_()
         grad, dslopes = reference_gradients(activated, [z, t.slopes], [True, needs.slopes], grad.to(z.dtype))
-    found = Gradients(*reference_gradients(normalized, inputs, needs[:5], grad.to(dtype)))
-    return found._replace(residual=grad if needs.residual else None, slopes=dslopes)
+    found = reference_gradients(normalized, inputs, [getattr(needs, name) for name in _NORMS_INPUTS], grad.to(dtype))
+    named = dict(zip(_NORMS_INPUTS, found, strict=True))
+    return Gradients(**named, residual=grad if needs.residual else None, slopes=dslopes)
 
 
 def _standardized(norm: Norm, x: Tensor, eps: float) -> Tensor:

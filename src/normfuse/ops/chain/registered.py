@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from normfuse.ops.chain.operands import BUFFERS, SCALARS, Gradients, Operands, Result
 from normfuse.ops.chain.plan import Deferred, Plan, Request, Saved
-from normfuse.ops.chain.spec import Gradients, Operands, from_literal, literal
+from normfuse.ops.chain.spec import from_literal, literal
 from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.registered import Call, Operator, like_needed, require_strides
 
@@ -25,12 +26,12 @@ class Registered:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plan, name)
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
         *deferred, index_map = t.deferred or ((),)
         tensors = (*t._replace(residual=None).inputs, *deferred) if deferred else t.inputs
         call = Call(tensors, self._options, t.scalars, (self.mask_size, *index_map), t.buffers)
         out, *saved = _FORWARD(call, updates_stats=self.training)
-        return out, tuple(saved)
+        return Result(out), _saved(self._plan, saved)
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
@@ -40,7 +41,12 @@ class Registered:
 
 
 def _operands(call: Call) -> Operands:
-    return Operands.of(call.tensors[:_INPUTS], call.buffers or (None,) * 3, call.scalars)
+    groups = (Gradients._fields, call.tensors), (BUFFERS, call.buffers), (SCALARS, call.scalars)
+    return Operands(**{name: value for names, values in groups for name, value in zip(names, values, strict=False)})
+
+
+def _saved(plan: Plan, tensors: list[Any]) -> Saved:
+    return plan.saved_type._make(tensors[: len(plan.saved_type._fields)])
 
 
 def _described(call: Call) -> Plan:
@@ -66,12 +72,13 @@ def _flat(out: Tensor | None, saved: Saved) -> tuple[Tensor | None, ...]:
 def _forward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
     deferred: Any = call.tensors[_INPUTS:]
     t = _operands(call)._replace(deferred=Deferred(*deferred, tuple(call.sizes[1:])) if deferred else None)  # type: ignore[call-arg]
-    return _flat(*plan.forward(t))
+    result, saved = plan.forward(t)
+    return _flat(result.out, saved)
 
 
 def _backward(plan: Plan, call: Call) -> Gradients:
     grad, fork_grad, *saved = call.tensors[_INPUTS:]
-    return plan.backward(grad, fork_grad, _operands(call), tuple(saved), Gradients(*call.options[-1]))
+    return plan.backward(grad, fork_grad, _operands(call), _saved(plan, saved), Gradients(*call.options[-1]))
 
 
 _FORWARD = Operator(

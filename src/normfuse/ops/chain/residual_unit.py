@@ -11,19 +11,20 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.chain import checks, reference
+from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import Declined
-from normfuse.ops.chain.spec import ChainSpec, Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.chain.stages import convolved
 
 
-def _branches(spec: ChainSpec) -> tuple[ChainSpec, Any]:
+def branches(spec: ChainSpec) -> tuple[ChainSpec, Any]:
     return spec._replace(shortcut=None), spec.shortcut
 
 
 def unit_reference(spec: ChainSpec, main: Operands, side: Operands) -> Tensor:
-    first, second = _branches(spec)
-    y = reference.forward(first._replace(residual=False, activation=None), main)
-    return activations.reference(y + reference.forward(second, side), spec.activation, main.slope)
+    first, second = branches(spec)
+    y = reference.forward(first._replace(residual=False, activation=None), main).out
+    return activations.reference(y + reference.forward(second, side).out, spec.activation, main.slope)
 
 
 class _Branch:
@@ -49,11 +50,14 @@ class UnitOp:
     __name__ = "residual_unit"
 
     def __init__(self, spec: ChainSpec, make: Callable[[ChainSpec], Any]) -> None:
-        self.spec, (main, side) = spec, _branches(spec)
-        self._main, self._side = _Branch(main, "adds deferred", make), _Branch(side, "deferred", make)
+        self.spec, (main, side) = spec, branches(spec)
+        self._main, self._side = _Branch(main, "adds_deferred", make), _Branch(side, "deferred", make)
         self._make = make
 
     def __call__(self, main: Operands, side: Operands) -> Any:
+        return self.run(main, side).outputs(self.spec)
+
+    def run(self, main: Operands, side: Operands) -> Result:
         spec = self.spec
         shared = not spec.replaces_eager and main.running_mean is not None and main.running_mean is side.running_mean
         # A smooth activation's backward needs the sum's terms, and so a stored residual.
@@ -61,16 +65,16 @@ class UnitOp:
         defers = not (shared or isinstance(plan, Declined) or activations.is_smooth(spec.activation))
         side_op, side_plan, side = self._side.choose(side, lambda side_plan: defers and plan.accepts(side_plan))
         if defers and not isinstance(side_plan, Declined) and plan.accepts(side_plan):
-            residual, deferred = side_op.execute(side_plan, side)
-            return main_op.execute(plan, main._replace(residual=residual, deferred=deferred))
+            added = side_op.execute(side_plan, side)
+            return main_op.execute(plan, main._replace(residual=added.out, deferred=added.deferred))
         if main_op.spec.conv:
             main = convolved(spec.conv, main)
         first, second = self._main.ordinary, self._side.ordinary
         if not spec.replaces_eager:
             checks.check_residual(main.x, side.x)
         if not shared:
-            return first(main._replace(residual=second(side)))
+            return first.run(main._replace(residual=second(side)))
         # The main branch must move shared statistics first.
         y = self._make(first.spec._replace(residual=False, activation=None))(main)
         ending = second.spec._replace(residual=True, activation=spec.activation)
-        return self._make(ending)(side._replace(residual=y, slope=main.slope))
+        return self._make(ending).run(side._replace(residual=y, slope=main.slope))

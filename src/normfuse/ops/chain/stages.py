@@ -12,33 +12,29 @@ from torch import Tensor
 
 from normfuse.ops import activations
 from normfuse.ops.chain import ranks
-from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Operands
+from normfuse.ops.chain.norms import over_positions
+from normfuse.ops.chain.operands import Operands, Result
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.form import has_channels_last
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, may_be_interrupted
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
-from normfuse.runtime.plans import accumulator
 
-Rest = Callable[[Operands], Any]
+Rest = Callable[[Operands], Result]
 
 
 class Stage(NamedTuple):
     name: str
     is_in: Callable[[ChainSpec], Any]
     without: Callable[[ChainSpec], ChainSpec]
-    run: Callable[[ChainSpec, Operands, Rest], Any]
-
-
-def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if conv.kind == "linear":
-        return F.linear(x, weight, bias)
-    function: Any = (wrappers.conv1d if conv.channels_last else F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
-    return function(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    run: Callable[[ChainSpec, Operands, Rest], Result]
+    is_free: bool = False
+    """Whether it makes no pass over the data, so that no kernel needs to have it."""
 
 
 def convolved(conv: Any, t: Operands) -> Operands:
-    return t._replace(x=convolve(conv, t.x, t.conv_weight, t.conv_bias), conv_weight=None, conv_bias=None)
+    return t._replace(x=wrappers.convolve(conv, t.x, t.conv_weight, t.conv_bias), conv_weight=None, conv_bias=None)
 
 
 def _unversioned(buffer: Tensor) -> Tensor:
@@ -46,21 +42,16 @@ def _unversioned(buffer: Tensor) -> Tensor:
     return buffer if tracing.is_for_compiler() else buffer.data
 
 
-def _finished(spec: ChainSpec, out: Tensor) -> Any:
+def _finished(spec: ChainSpec, out: Tensor) -> Result:
     out = out.to(getattr(torch, spec.dtype)) if spec.dtype else out
-    return (out, out.to(getattr(torch, spec.fork_dtype)) if spec.fork_dtype else out) if spec.fork else out
+    return Result(out, out.to(getattr(torch, spec.fork_dtype)) if spec.fork_dtype else out if spec.fork else None)
 
 
 def _unfinished(spec: ChainSpec, **others: Any) -> ChainSpec:
     return spec._replace(fork=False, dtype=None, fork_dtype=None, **others)
 
 
-def over_positions(values: Tensor, x: Tensor) -> Tensor:
-    """Values for each channel, or for each sample and channel, in a shape that broadcasts against `x`."""
-    return values.reshape(*values.shape, *[1] * (x.dim() - 2))
-
-
-def _average(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+def _average(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     """The momentum is one over a counter on the device. So the rest takes the batch's own statistics."""
     mean, variance = t.running_mean.clone(), t.running_var.clone()
     try:
@@ -88,45 +79,46 @@ class _ZeroGradient(torch.autograd.Function):
 _with_zero_gradient = direct_apply(_ZeroGradient)
 
 
-def _added_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    bias = t.conv_bias if spec.norm.float32_out else t.conv_bias.to(t.x.dtype)
-    return rest(t._replace(x=t.x + over_positions(bias, t.x), conv_bias=None))
+def _added_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    bias = t.input_bias if spec.norm.float32_out else t.input_bias.to(t.x.dtype)
+    return rest(t._replace(x=t.x + over_positions(bias, t.x), input_bias=None))
 
 
-def _cancelled_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+def _cancelled_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     """A training batch norm takes the bias away again, so it is never added. It only updates the running mean."""
-    x, bias = t.x, t.conv_bias
+    x, bias = t.x, t.input_bias
     # A checkpoint's recomputation may stop before the mean has moved.
     if may_be_interrupted() or (transformed() and not recording_for_compiler()):
         return _added_bias(spec, t, rest)
     linked = _with_zero_gradient(x, bias) if bias.requires_grad and torch.is_grad_enabled() else x
-    out = rest(t._replace(x=linked, conv_bias=None))
+    out = rest(t._replace(x=linked, input_bias=None))
     if t.running_mean is not None and x.numel():
         _unversioned(t.running_mean).add_(bias.detach().to(x.dtype), alpha=t.momentum)  # Rounded as autocast would.
     return out
 
 
-def _relay(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    return rest(t), t.x, t.x.new_empty((4, 0))
+def _pass_input(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    return rest(t)._replace(input=t.x, moments=t.x.new_empty((4, 0)))
 
 
-def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    y = rest(t._replace(destination=None))
+def _pool(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    y = rest(t._replace(destination=None)).out
     return _finished(spec, wrappers.global_max(y) if spec.pool == GLOBAL_POOL else F.max_pool2d(y, *spec.pool or ()))
 
 
-def _before(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+def _pre_activation(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     assert spec.pre_activation is not None
     return rest(t._replace(x=activations.reference(t.x, *spec.pre_activation)))
 
 
-def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
-    y = rest(t._replace(residual=None, destination=None, slopes=None, drop_scale=None))
+def _ending(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    y = rest(t._replace(residual=None, destination=None, slopes=None, drop_scale=None)).out
     y = y * over_positions(t.drop_scale[:, None], y).to(y.dtype) if spec.drop_path else y
-    return _finished(spec, activations.reference(y + t.residual if spec.residual else y, spec.activation, t.any_slope))
+    z, slope = y + t.residual if spec.residual else y, t.slope if t.slopes is None else t.slopes
+    return _finished(spec, activations.reference(z, spec.activation, slope))
 
 
-def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Any:
+def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     if t.counter is not None:
         t.counter.add_(1)
     if spec.norm.synchronized:
@@ -140,51 +132,36 @@ def normalized(spec: ChainSpec, t: Operands) -> Tensor:
     if spec.modulated:
         y = normalized(spec._replace(modulated=False), t._replace(weight=None, bias=None))
         return (y * over_positions(t.weight, x) + over_positions(t.bias, x)).to(y.dtype)
-    if norm.kind == "frozen_batch":
-        scale = t.weight * (t.running_var.to(accumulator(x.dtype)) + t.eps).rsqrt()
-        return x * over_positions(scale, x).to(x.dtype) + over_positions(t.bias - t.running_mean * scale, x).to(x.dtype)
-    arguments = (x, t.running_mean, t.running_var, t.weight, t.bias, norm.training, t.momentum, t.eps)
-    if norm.kind == "batch":
-        return F.batch_norm(*arguments)
-    if norm.kind == "group":
-        # On a GPU, PyTorch takes no float32 parameters with half-precision input.
-        mixed = norm.float32_out or any(v is not None and v.dtype != x.dtype for v in (t.weight, t.bias))
-        wide = [v.float() if mixed and v is not None else v for v in (x, t.weight, t.bias)]
-        y = F.group_norm(wide[0], norm.groups, wide[1], wide[2], t.eps)
-        y = y.to(x.dtype) if mixed else y
-    else:
-        y = F.instance_norm(*arguments)
-    return y.movedim(1, -1).contiguous().movedim(-1, 1) if spec.keeps_order and has_channels_last(x) else y
+    y = norm.row.reference(norm, t._replace(x=x))
+    reorders = spec.keeps_order and norm.row.by_sample and has_channels_last(x)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1) if reorders else y
+
+
+def _plain(field: str, run: Any, nothing: Any = None) -> Stage:
+    return Stage(field, lambda s: getattr(s, field), lambda s: s._replace(**{field: nothing}), run)
+
+
+def _unbiased(spec: ChainSpec) -> ChainSpec:
+    return spec._replace(input_bias=False, embedding=False)
 
 
 STAGES = (
-    Stage("relay", lambda s: s.passes_input, lambda s: s._replace(passes_input=False), _relay),
+    _plain("passes_input", _pass_input, False),
     Stage(
-        "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)), _average
+        "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)),
+        _average, is_free=True,
     ),
+    _plain("conv", lambda s, t, rest: rest(convolved(s.conv, t))),
+    Stage("cancelled bias", lambda s: s.input_bias and s.cancels_bias, _unbiased, _cancelled_bias, is_free=True),
+    Stage("input_bias", lambda s: s.input_bias, _unbiased, _added_bias),
+    _plain("pre_activation", _pre_activation),
+    Stage("pool", lambda s: s.pool, lambda s: _unfinished(s, pool=None), _pool),
     Stage(
-        "cancelled bias",
-        lambda s: s.input_bias and s.cancels_bias,
-        lambda s: s._replace(input_bias=False),
-        _cancelled_bias,
-    ),
-    Stage("input bias", lambda s: s.input_bias, lambda s: s._replace(input_bias=False), _added_bias),
-    Stage(
-        "conv",
-        lambda s: s.conv is not None,
-        lambda s: s._replace(conv=None),
-        lambda s, t, rest: rest(convolved(s.conv, t)),
-    ),
-    Stage("before", lambda s: s.pre_activation is not None, lambda s: s._replace(pre_activation=None), _before),
-    Stage("pool", lambda s: s.pool is not None, lambda s: _unfinished(s, pool=None), _pool),
-    Stage(
-        "ending",
-        lambda s: s.residual or s.drop_path or s.activation is not None,
-        lambda s: _unfinished(s, residual=False, drop_path=False, activation=None),
-        _ending,
+        "ending", lambda s: s.residual or s.drop_path or s.activation is not None,
+        lambda s: _unfinished(s, residual=False, drop_path=False, activation=None), _ending,
     ),
     Stage("norm", lambda s: True, lambda s: s, _norm),
-)
+)  # fmt: skip
 
 
 def outermost(spec: ChainSpec) -> Stage:

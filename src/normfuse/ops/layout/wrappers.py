@@ -9,38 +9,27 @@ from torch import Tensor
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.runtime.compat.modes import is_traced
 
+_CONVOLUTIONS: dict[int, Any] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_TRANSPOSED: dict[int, Any] = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
+
+
+def convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`conv` is a `Conv`."""
+    if conv.kind == "linear":
+        return F.linear(x, weight, bias)
+    stride, padding, dilation, extra = conv.stride, conv.padding, conv.dilation, conv.output_padding
+    if conv.channels_last:  # PyTorch's 1-D convolutions would make their input contiguous.
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        stride, padding, dilation, extra = map(_with_height, (stride, padding, dilation, extra), (1, 0, 1, 0))
+    if conv.kind == "conv":
+        y = _CONVOLUTIONS[weight.dim()](x, weight, bias, stride, padding, dilation, conv.groups)
+    else:
+        y = _TRANSPOSED[weight.dim()](x, weight, bias, stride, padding, extra, conv.groups, dilation)
+    return y.squeeze(2) if conv.channels_last else y
+
 
 def _with_height(value: Any, height: int) -> Any:
     return value if isinstance(value, str) else (height, *(value if isinstance(value, tuple | list) else [value]))
-
-
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> Tensor:
-    """`F.conv1d` would make its input contiguous."""
-    geometry = _with_height(stride, 1), _with_height(padding, 0), _with_height(dilation, 1)
-    return F.conv2d(input.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups).squeeze(2)
-
-
-def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> Tensor:
-    geometry = _with_height(stride, 1), _with_height(padding, 0), _with_height(output_padding, 0)
-    y = F.conv_transpose2d(input.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups, _with_height(dilation, 1))
-    return y.squeeze(2)
 
 
 def add_bias(output: Tensor, bias: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ways in which kernels run a chain. Each folder has a plan, its tuning rules and its device code."""
+"""The routes."""
 
 from normfuse.ops.chain.plan import Plan
 from normfuse.ops.routes.batch_norm.plan import BatchNormPlan

@@ -22,24 +22,25 @@ def locate(sizes: tl.tuple, TILING: tl.constexpr, REVERSED: tl.constexpr) -> tl.
     REVERSED programs start at the tensor's end, which the pass before them left in L2.
     """
     channels, _, blocks, block_width, splits = sizes
-    ACROSS: tl.constexpr = TILING[1] if TILING[0] else 1
-    index = program(TILING[4])
+    ACROSS: tl.constexpr = TILING.vector if TILING.channels_last else 1
+    index = program(TILING.int64)
     if REVERSED:
         index = tl.num_programs(0) - 1 - index
-    first, column = index % blocks * block_width, tl.arange(0, TILING[3])[None, :]
+    first, column = index % blocks * block_width, tl.arange(0, TILING.columns)[None, :]
     live = column < tl.minimum(block_width, channels - first) * ACROSS
     return index // blocks // splits, index // blocks % splits, first * ACROSS + column, live, channels * ACROSS
 
 
 @triton.jit
 def position_count(sizes: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
-    return sizes[1] * (1 if TILING[0] else TILING[1])
+    _, positions, _, _, _ = sizes
+    return positions * (1 if TILING.channels_last else TILING.vector)
 
 
 @triton.jit
 def tile_positions(tile: tl.tensor, sizes: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
     """A column of positions, and which of them exist."""
-    position = tl.cast(tile, tl.int64 if TILING[4] else tl.int32) * TILING[2] + tl.arange(0, TILING[2])[:, None]
+    position = tl.cast(tile, tl.int64 if TILING.int64 else tl.int32) * TILING.rows + tl.arange(0, TILING.rows)[:, None]
     return position, position < position_count(sizes, TILING)
 
 
@@ -47,15 +48,16 @@ def tile_positions(tile: tl.tensor, sizes: tl.tuple, TILING: tl.constexpr) -> tl
 def offsets_of(place: tl.tuple, pitch: tl.tensor, sizes: tl.tuple, TILING: tl.constexpr) -> tl.tensor:
     """With a `pitch`, in vectors, they are those of a slice of a wider channels-last tensor."""
     sample, position, channel = place
-    if TILING[0]:
-        return (sample * sizes[1] + position) * (sizes[0] if pitch is None else pitch) * TILING[1] + channel
+    channels, positions, _, _, _ = sizes
+    if TILING.channels_last:
+        return (sample * positions + position) * (channels if pitch is None else pitch) * TILING.vector + channel
     else:
-        return (sample * sizes[0] + channel) * sizes[1] * TILING[1] + position
+        return (sample * channels + channel) * positions * TILING.vector + position
 
 
 @triton.jit
 def as_bytes(offsets: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Keeps each byte of a mask with the thread that holds its value."""
-    DOWN: tl.constexpr = 1 if TILING[0] else TILING[1]
-    ACROSS: tl.constexpr = TILING[1] if TILING[0] else 1
+    DOWN: tl.constexpr = 1 if TILING.channels_last else TILING.vector
+    ACROSS: tl.constexpr = TILING.vector if TILING.channels_last else 1
     return tl.max_contiguous(offsets, (DOWN, ACROSS))

@@ -81,15 +81,16 @@ def index_map(tensor: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
 def miniature(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
     """Zeros with sizes of at most 2, laid out as `tensor` is. PyTorch formats its results alike for the two."""
     shape, gap = [2 if size > 1 else size for size in tensor.shape], 1 if is_dense(tensor) else 2
-    strides = [
-        gap * new if old else 0 for new, old in zip(dense_strides(shape, tensor.stride()), tensor.stride(), strict=True)
-    ]
+    dims = list(zip(shape, tensor.stride(), strict=True))
+    # Equal strides stay equal: where operands broadcast, even those of dimensions of size 1 have a say.
+    strides = [gap * math.prod(size for size, other in dims if other < own) if own else 0 for _, own in dims]
     return torch.zeros(gap << tensor.dim(), dtype=tensor.dtype, device=device).as_strided(shape, strides)
 
 
 def result_strides(shape: Sequence[int], operator: Callable[..., Tensor], *tensors: Tensor) -> tuple[int, ...]:
     """The strides that PyTorch gives the result of an elementwise `operator` on these tensors."""
-    if all(tensor.is_contiguous() for tensor in tensors):
+    is_plain = not all(type(size) is int for size in shape) or all(tensor.shape == shape for tensor in tensors)
+    if is_plain and all(tensor.is_contiguous() for tensor in tensors):
         return dense_strides(shape, range(len(shape), 0, -1))
     return dense_strides(shape, operator(*map(miniature, tensors)).stride())
 

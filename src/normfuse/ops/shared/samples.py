@@ -20,6 +20,16 @@ class Walk(NamedTuple):
     """About this many, where the positions allow."""
 
 
+class Tiling(NamedTuple):
+    """A kernel's TILING."""
+
+    channels_last: bool
+    vector: int
+    rows: int
+    columns: int
+    int64: bool
+
+
 class Samples(NamedTuple):
     """A dense tensor that is (count, positions, channels) in memory, or else (count, channels, positions)."""
 
@@ -61,6 +71,6 @@ class Samples(NamedTuple):
             "block_width": walk.width // across,
             "splits": splits,
             "span": span,
-            "TILING": (self.channels_last, self.vector, rows, columns, int64),
+            "TILING": Tiling(self.channels_last, self.vector, rows, columns, int64),
             "STAGES": walk.stages,
         }

@@ -127,7 +127,7 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
-        mock.patch.object(modes, "capturing", True),
+        modes.capture(),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
         watch.installed(),

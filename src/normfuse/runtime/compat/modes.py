@@ -25,6 +25,16 @@ without_autocast = find("_C._DisableAutocast", lambda: torch.autocast("cuda", en
 find("autograd.forward_ad._current_level", None)
 
 
+@contextlib.contextmanager
+def capture() -> Iterator[None]:
+    global capturing
+    before, capturing = capturing, True
+    try:
+        yield
+    finally:
+        capturing = before
+
+
 def observed() -> bool:
     """Whether a dispatch mode or torch.fx watches the calls. Dynamo cannot run under either."""
     return _dispatch_depth() > 0 or _fx_tracing()

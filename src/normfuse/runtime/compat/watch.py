@@ -101,6 +101,7 @@ class Watch:
         self._output, self._assumed, self._effects, self._operators, self._proving = output, Assumptions(), 0, 0, 0
         self._objects, self._numbers_vary = Objects(), False
         self._cached: dict[int, Any] = {}
+        self._iterated: list[Any] = []
         install_guard(GlobalStateSource().make_guard(_guard(self._assumed, self._objects)))
 
     def _step(self, step: Callable[..., Any], frame: Any) -> Any:
@@ -151,6 +152,7 @@ class Watch:
             self._objects.identified.update(part.source.name for part in parts if part.source is not None)
 
     def _iterate(self, variable: Any) -> None:
+        self._iterated.append(vars(variable.realize()).get("dv_dict", variable.realize()))
         if not self._proving and _type(variable) in (set, frozenset) and len(variable.items) > 1:
             _refuse("the order of a set")
 
@@ -170,6 +172,8 @@ class Watch:
     def _write(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
         if isinstance(item.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             self._effects += 1
+            if _type(item) is dict and any(item is one for one in self._iterated):
+                _refuse("a write to a dict that is iterated over")  # Python raises if its size changes meanwhile.
             if reason := self._objects.write(_type(item), _value(item)):
                 _refuse(reason)
             if not rules.is_imitated_write(_type(item) or object):

@@ -3,14 +3,17 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion
-from normfuse.ops.chain.spec import ChainSpec, Norm, Operands, from_literal
+from normfuse.ops.chain.norms import NORMS
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec, from_literal
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.fx import example_value, is_usage_log, module_path
+
+_SPELLINGS = {function: read for row in NORMS.values() for function, read in row.spellings.items()}
 
 
 def name_each_value(graph: Graph) -> None:
@@ -28,59 +31,14 @@ def find_norms(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target is tracing.call:
             _read_own_call(node, *node.args)
-        elif node.target in NORMS and (found := NORMS[node.target](node, *node.args, **node.kwargs)):
-            norm, operands = found
-            Fusion.put(node, ChainSpec(norm, replaces_eager=True), module_path(node), operands)
-
-
-def _batch_norm(
-    node: Node,
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: Any = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> tuple[Norm, Operands] | None:
-    if isinstance(training, Node):
-        return None
-    return Norm("batch", bool(training)), Operands(
-        input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var,
-        counter=_take_counter(node), momentum=momentum, eps=eps,
-    )  # fmt: skip
-
-
-def _group_norm(
-    node: Node, input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> tuple[Norm, Operands] | None:
-    if type(num_groups) is not int:
-        return None
-    norm = Norm("group", True, groups=num_groups, float32_out=example_value(node).dtype != example_value(input).dtype)
-    return norm, Operands(input, weight=weight, bias=bias, eps=eps)
-
-
-def _instance_norm(
-    node: Node,
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: Any = True,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> tuple[Norm, Operands] | None:
-    if isinstance(use_input_stats, Node):
-        return None
-    return Norm("instance", bool(use_input_stats)), Operands(
-        input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var, momentum=momentum, eps=eps
-    )
-
-
-NORMS: dict[Any, Any] = {F.batch_norm: _batch_norm, F.group_norm: _group_norm, F.instance_norm: _instance_norm}
-"""For each function that starts a chain, what reads its node and arguments."""
+        elif node.target in _SPELLINGS:
+            norm, t = _SPELLINGS[node.target](*node.args, **node.kwargs)
+            if isinstance(norm.training, Node) or type(norm.groups) is not int:
+                continue
+            widens = example_value(node).dtype != example_value(t.x).dtype
+            spec = ChainSpec(norm._replace(training=bool(norm.training), float32_out=widens), replaces_eager=True)
+            t = t._replace(counter=_take_counter(node)) if norm.row.counts_batches else t
+            Fusion.put(node, spec, module_path(node), t)
 
 
 def _take_counter(norm: Node) -> Node | None:

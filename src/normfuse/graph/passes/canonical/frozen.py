@@ -13,14 +13,17 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import arguments_of, either_way
+from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout import examples
-from normfuse.ops.chain.spec import ChainSpec, Norm, Operands
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.runtime.compat.fx import example_value, is_erased, module_path
 from normfuse.runtime.plans import accumulator
 
-_ADD, _SUB, _MUL, _DIV = (effects.targets(names) for names in ("add", "sub", "mul", "truediv div"))
-_RSQRT, _SQRT = effects.targets("rsqrt"), effects.targets("sqrt")
-_RESHAPING = effects.targets("reshape view unsqueeze to float half type_as")
+_ADD, _SUB, _MUL, _DIV = (targets(names) for names in ("add", "sub", "mul", "truediv div"))
+_RSQRT, _SQRT = targets("rsqrt"), targets("sqrt")
+_RESHAPING = targets("reshape view unsqueeze to float half type_as")
 
 
 def find_frozen_norms(graph: Graph) -> None:

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import arguments_of, either_way
+from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout.examples import is_floating
 from normfuse.ops.small.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize import normalize
@@ -20,11 +21,11 @@ from normfuse.runtime.compat.fx import example_value, module_path
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch references.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
 
-_ADD, _SUB, _MUL = (effects.targets(name) for name in ("add", "sub", "mul"))
-_DIV, _POW, _SQUARE = effects.targets("truediv div"), effects.targets("pow"), effects.targets("square")
-_SUM, _SQRT, _RSQRT, _LERP = (effects.targets(name) for name in ("sum", "sqrt", "rsqrt", "lerp"))
-_CLAMP = effects.targets("clamp clamp_min clip")
-_NORM = effects.targets("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
+_ADD, _SUB, _MUL = (targets(name) for name in ("add", "sub", "mul"))
+_DIV, _POW, _SQUARE = targets("truediv div"), targets("pow"), targets("square")
+_SUM, _SQRT, _RSQRT, _LERP = (targets(name) for name in ("sum", "sqrt", "rsqrt", "lerp"))
+_CLAMP = targets("clamp clamp_min clip")
+_NORM = targets("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
 
 
 @dataclass

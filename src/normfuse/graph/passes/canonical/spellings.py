@@ -12,12 +12,13 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import arguments_of, either_way
+from normfuse.graph.ir.operators import ARITHMETIC, targets
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
 
-_MUL, _DIV, _MAX = effects.targets("mul"), effects.targets("truediv div"), effects.targets("max")
-_SIGMOID, _TANH = effects.targets("sigmoid"), effects.targets("tanh")
+_MUL, _DIV, _MAX = targets("mul"), targets("truediv div"), targets("max")
+_SIGMOID, _TANH = targets("sigmoid"), targets("tanh")
 _LIKE_SELF: dict[str, Any] = {"new_empty": torch.empty, "new_zeros": torch.zeros, "new_ones": torch.ones}
 
 
@@ -51,7 +52,7 @@ def _does_nothing(node: Node) -> bool:
         return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
     by_one = arguments_of(node, _MUL | _DIV, 2) == (x, 1) and examples.is_floating(node)
     # It would be a copy, which protects `x` from writes. But backward does not need a sum's or a product's result.
-    unharmed = x.target in effects.ARITHMETIC or all(map(effects.is_fresh, node.users))
+    unharmed = x.target in ARITHMETIC or all(map(effects.is_fresh, node.users))
     return by_one and effects.is_fresh(x) and len(x.users) == 1 and unharmed
 
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion, fusion_at, fusions
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import PRODUCTS, targets
 from normfuse.graph.passes.chain import factors
 from normfuse.graph.passes.layout import examples
 from normfuse.ops import activations
@@ -22,10 +23,11 @@ from normfuse.ops.small import affine
 from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.plans import accumulator
 
-_GLOBAL_POOLS = effects.targets("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
-_GLOBAL_POOLS |= {wrappers.global_max, wrappers.global_max_pool}
+_GLOBAL_POOLS = targets(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", wrappers.global_max, wrappers.global_max_pool
+)
 _POOLS = {F.max_pool2d, torch.max_pool2d, *_GLOBAL_POOLS}
-_PRELU = effects.targets("prelu")
+_PRELU = targets("prelu")
 
 
 def extend_chains(graph: Graph) -> None:
@@ -34,7 +36,7 @@ def extend_chains(graph: Graph) -> None:
         while fusion.spec.pool is None and (user := _next_call(fusion, hazards)):
             absorb = _absorber(fusion, user)
             if reason := absorb(fusion, user, hazards):
-                expected = user.target in effects.PRODUCTS or user.target is convert
+                expected = user.target in PRODUCTS or user.target is convert
                 if not expected and (absorb is _pool or fusion.spec.activation is None):
                     fusion.remarks.append(reason)
                 break
@@ -81,11 +83,12 @@ def _add(fusion: Fusion, add: Node, hazards: Hazards) -> str | None:
     if not effects.is_tensor(residual) or residual is start:
         return "what is added is not another tensor"
     ours, theirs = example_value(start), example_value(residual)
-    mixed = example_value(t.x).element_size() == 2 and {ours.dtype, theirs.dtype} == {
-        example_value(t.x).dtype,
-        torch.float32,
-    }
-    if not (ours.dtype == theirs.dtype or (mixed and not spec.conv)) or ours.device != theirs.device:
+    narrow = example_value(t.x).dtype
+    mixed = narrow.itemsize == 2 and {ours.dtype, theirs.dtype} == {narrow, torch.float32}
+    if (
+        not (ours.dtype == theirs.dtype or (mixed and not fusion.why_not(residual=True, dtype="float32")))
+        or ours.device != theirs.device
+    ):
         return "the residual broadcasts or promotes"
     if not effects.same_shape(start, residual):
         return "the residual broadcasts or promotes"
@@ -125,7 +128,12 @@ def _why_residual_is_lost(fusion: Fusion, activation: Node, hazards: Hazards) ->
 def _prelu(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
     spec, t, result = fusion.spec, fusion.operands, example_value(fusion.node)
     slopes: Any = node.args[1] if len(node.args) == 2 and node.args[0] is fusion.node else None
-    if spec.activation or spec.conv or spec.shortcut or not examples.is_floating(slopes) or slopes is fusion.node:
+    if (
+        spec.activation
+        or fusion.why_not(activation=activations.PRELU)
+        or not examples.is_floating(slopes)
+        or slopes is fusion.node
+    ):
         return "it ends at prelu, which the kernels do not have in this form"
     if result.dim() < 2 or type(result.shape[1]) is not int or example_value(slopes).device != result.device:
         return "it ends at prelu, which the kernels do not have in this form"
@@ -152,9 +160,8 @@ def _pool(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
         return Pool(*literal(Pool(*arguments[: len(Pool._fields)], **named)))
 
     spec = fusion.spec
-    plain = spec.norm.kind in ("batch", "frozen_batch") and not spec.norm.synchronized and spec.extras <= {"dtype"}
-    if spec.residual or spec.conv or not plain:
-        return "a max-pool is fused only after a plain batch norm and its activation"
+    if reason := fusion.why_not(pool=GLOBAL_POOL if node.target in _GLOBAL_POOLS else Pool(1)):
+        return reason
     if node.target in _GLOBAL_POOLS:
         sizes = example_value(node).shape if effects.is_tensor(node) else (0, 0, 0)
         batched = node.target is wrappers.global_max or node.target is wrappers.global_max_pool

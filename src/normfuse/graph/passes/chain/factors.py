@@ -9,12 +9,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion, unpacked
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.small import affine
 from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.plans import accumulator
 
-ADDS, MULS = effects.targets("add iadd add_"), effects.targets("mul imul mul_")
+ADDS, MULS = targets("add iadd add_"), targets("mul imul mul_")
 
 
 def broadcast_operand(node: Node, whole: Node) -> tuple[Node, bool, bool] | None:
@@ -37,14 +38,16 @@ def absorb(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
     """Takes the product or sum into the chain, or returns why not."""
     spec, t, adds = fusion.spec, fusion.operands, node.target in ADDS
     found = broadcast_operand(node, fusion.node)
-    if found is None or spec.residual or spec.activation or spec.shortcut or spec.norm.synchronized:
+    # It must come right after the norm, which must be free to wait for it.
+    if found is None or spec.residual or spec.activation or spec.norm.synchronized:
         return f"it ends at {effects.name(node)}, which is no per-sample or per-channel factor right after the norm"
     value, by_sample, by_channel = found
-    drop_path = by_sample and not (spec.norm.by_sample or by_channel or adds or example_value(value).requires_grad)
-    folds = spec.norm.by_sample or not (by_sample or (adds and spec.drop_path) or spec.norm.kind == "frozen_batch")
+    is_constant = not (by_channel or adds or example_value(value).requires_grad)
+    drop_path = by_sample and is_constant and not (spec.drop_path or fusion.why_not(drop_path=True))
+    folds = not ((adds and spec.drop_path) or spec.norm.row.is_frozen or (by_sample and fusion.why_not(modulated=True)))
     # Folded parameters are float32, in which small factors keep their digits. On the CPU the statistics must be too.
     folds = folds and (t.running_mean is None or example_value(t.running_mean).element_size() > 2)
-    if not (folds or (drop_path and not spec.drop_path)):
+    if not (folds or drop_path):
         return f"it ends at {effects.name(node)}, which the kernels do not have in this form"
     is_statistic = hazards.may_write(fusion.node.prev, fusion.node.next, [value])
     if is_statistic or not hazards.can_wait(fusion.node, node, t.inputs, t.buffers):

@@ -18,12 +18,12 @@ from normfuse.runtime.plans import accumulator
 def absorb_inputs(graph: Graph) -> None:
     hazards = Hazards(graph)
     for fusion in fusions(graph):
-        spec, source = fusion.spec, fusion.operands.x
-        if not effects.is_call(source) or not fusion.reads_once(source) or spec.conv or spec.shortcut or spec.pool:
+        source = fusion.operands.x
+        if not effects.is_call(source) or not fusion.reads_once(source):
             continue
-        if spec.norm.by_sample and source.target in factors.ADDS:
+        if source.target in factors.ADDS and not fusion.why_not(input_bias=True, embedding=True):
             _embedding(fusion, source, hazards)
-        elif spec.norm.kind == "batch":
+        elif not fusion.why_not(pre_activation=("relu", 0.0)):
             _activation(fusion, source, hazards)
 
 
@@ -54,7 +54,7 @@ def _embedding(fusion: Fusion, add: Node, hazards: Hazards) -> None:
         rows = like.detach().new_empty(like.shape[:2] if by_sample else like.shape[1:2], dtype=form[2])
         set_example_value(offset, rows.requires_grad_(example_value(add).requires_grad))
         norm = spec.norm._replace(float32_out=spec.norm.float32_out or like.dtype != example_value(add).dtype)
-        fusion.update(spec._replace(norm=norm, input_bias=True), x=x, conv_bias=offset)
+        fusion.update(spec._replace(norm=norm, input_bias=True, embedding=True), x=x, input_bias=offset)
         add.graph.erase_node(add)
         return
 
@@ -65,10 +65,10 @@ def copy_overwritten_inputs(graph: Graph) -> None:
     visible = effects.owners(graph.output_node().all_input_nodes) | set(graph.find_nodes(op="placeholder"))
     for fusion in fusions(graph):
         spec, x = fusion.spec, fusion.operands.x
-        if spec.norm.kind == "frozen_batch":
+        if spec.norm.row.is_frozen:
             at_risk = bool(spec.pool) or activations.is_smooth(spec.activation)
         else:
-            at_risk = spec.norm.kind != "batch" and (spec.norm.float32_out or not example_value(x).is_contiguous())
+            at_risk = spec.norm.row.by_sample and (spec.norm.float32_out or not example_value(x).is_contiguous())
         at_risk = at_risk and spec.replaces_eager and example_value(fusion.node).requires_grad
         if at_risk and (hazards.may_write(fusion.node, None, [x]) or not visible.isdisjoint(effects.owners([x]))):
             with graph.inserting_before(fusion.node):

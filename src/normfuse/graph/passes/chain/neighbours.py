@@ -7,29 +7,28 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.conv import read
 from normfuse.graph.ir.effects import is_channels_last
 from normfuse.graph.ir.fusion import fusion_at, fusions, unpacked
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import ARITHMETIC, PRODUCTS, targets
 from normfuse.graph.ir.reach import outputs_reached
-from normfuse.graph.passes.chain.conv import read_conv
 from normfuse.graph.passes.layout.concat import joins_channels
-from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
-_MEAN, _MUL = effects.targets("mean"), effects.targets("mul")
-_DENSE_GRADIENTS = {*effects.PRODUCTS, *effects.ARITHMETIC, convert}
+_MEAN, _MUL = targets("mean"), targets("mul")
+_DENSE_GRADIENTS = {*PRODUCTS, *ARITHMETIC, convert}
 
 
 def rearrange_stems(graph: Graph) -> None:
     for fusion in fusions(graph):
         node = fusion.operands.x
-        call = read_conv(node) if node.target in (F.conv2d, F.conv3d) and fusion.spec.conv is None else None
-        if call is None or len(node.users) != 1:
+        call = read(node) if fusion.spec.conv is None and len(node.users) == 1 else None
+        if call is None or call.conv.kind != "conv" or (dims := example_value(call.weight).dim() - 2) < 2:
             continue
-        x, dims = example_value(call.x), 2 if node.target is F.conv2d else 3
-        stride, padding, dilation = (((v if isinstance(v, tuple) else (v,)) * dims)[:dims] for v in call.conv[1:4])
+        x, (stride, padding, dilation) = example_value(call.x), call.conv.geometry(dims)
         plain = stride[-2:] == (2, 2) and set(dilation) == {call.conv.groups} == {1} and padding[-1] == padding[-2]
         if not plain or type(padding[-1]) is not int or x.requires_grad or x.dim() != dims + 2:
             continue
@@ -37,10 +36,8 @@ def rearrange_stems(graph: Graph) -> None:
         if narrow and example_value(node).element_size() == 2:
             # It reads any layout, and casts.
             converted = call.x.target is convert and list(call.x.users) == [call.x.next]
-            images = call.x.args[0] if converted else call.x
-            arguments = images, call.weight, call.bias, padding[-1], *stride[:-2], *padding[:-2]
-            node.target, node.args, node.kwargs = stem.convolve, arguments, {}
-            if images is not call.x:
+            call.rewrite(x=call.x.args[0] if converted else call.x, method="stem")
+            if converted:
                 graph.erase_node(call.x)
 
 
@@ -52,7 +49,12 @@ def fork_results(graph: Graph) -> None:
     """
     for fusion in fusions(graph):
         node, users = fusion.node, sorted(fusion.node.users)
-        if len(users) > 1 and example_value(node).requires_grad and all(map(_suits_alias, users)):
+        if (
+            len(users) > 1
+            and example_value(node).requires_grad
+            and all(map(_suits_alias, users))
+            and not fusion.why_not(fork=True)
+        ):
             fusion.update(fusion.spec._replace(fork=True))
             first, second = unpacked(node, node, node)
             for user in users:
@@ -69,7 +71,7 @@ def relay_inputs(graph: Graph) -> None:
     reach = outputs_reached(graph)
     for fusion in fusions(graph):
         node, x, spec = fusion.node, fusion.operands.x, fusion.spec
-        if not spec.norm.by_sample or spec.fork or not example_value(x).requires_grad or "is unpacked" in node.meta:
+        if not (spec.norm.by_sample and example_value(x).requires_grad) or fusion.why_not(passes_input=True):
             continue
         later = [user for user in x.users if user > node and _suits_alias(user) and reach[user] <= reach[node]]
         if later and effects.is_fresh(x) and all(map(effects.is_fresh, x.users)):

@@ -8,13 +8,14 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion, fusions, unpacked
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout import examples, precision, rules
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.shared.registered import dtype_name
 from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
-_VIEWS = effects.targets("view reshape flatten permute transpose movedim")
+_VIEWS = targets("view reshape flatten permute transpose movedim")
 
 
 def narrow_results(graph: Graph) -> None:
@@ -33,7 +34,7 @@ def fork_in_half(graph: Graph) -> None:
     for fusion in fusions(graph):
         node, (dtype, casting) = fusion.node, _casting_users(fusion, hazards)
         others = [user for user in node.users if user not in casting]
-        if dtype and not fusion.spec.pool and all(map(effects.is_fresh, others)):
+        if dtype and not fusion.why_not(fork=True, fork_dtype="float16") and all(map(effects.is_fresh, others)):
             fusion.update(fusion.spec._replace(fork=True, fork_dtype=dtype_name(dtype)))
             first, second = unpacked(node, node, node)
             for user in others:
@@ -43,7 +44,7 @@ def fork_in_half(graph: Graph) -> None:
 
 def _casting_users(fusion: Fusion, hazards: Hazards) -> tuple[Any, list[Node]]:
     node = fusion.node
-    if example_value(node).dtype != torch.float32 or fusion.spec.conv or fusion.spec.shortcut:
+    if example_value(node).dtype != torch.float32 or fusion.why_not(dtype="float16"):
         return None, []
     casts = {user: _cast(user, node, node, hazards) for user in precision.readers(node)}
     dtypes, casting = set(casts.values()) - {None}, [user for user, dtype in casts.items() if dtype]

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.conv import read
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.precision import may_share_cast
 from normfuse.graph.passes.layout.roles import (
@@ -29,9 +31,8 @@ from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value
 
 _ALIASING = (Kind.WRITES, Kind.VIEWS)
-_AS_IMAGES: dict[Any, Any] = {F.conv1d: wrappers.conv1d, F.conv_transpose1d: wrappers.conv_transpose1d}
 _MAX_POOLS = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)
-_ALWAYS_CONTIGUOUS = effects.targets("contiguous linear matmul")
+_ALWAYS_CONTIGUOUS = targets("contiguous linear matmul")
 
 Roles = dict[Node, Role]
 
@@ -178,7 +179,9 @@ def _move(node: Node, kind: Kind) -> Node:
     else:
         examples.restyle(node, example_value(node), True)
     if kind is Kind.CONVOLVES:
-        node.target, node.meta[MOVED] = _AS_IMAGES.get(node.target, node.target), True
+        node.meta[MOVED] = True
+        if (call := read(node)) and call.dims == 1:
+            call.rewrite(conv=call.conv._replace(channels_last=True))
     if node.target in _MAX_POOLS:
         node.target = wrappers.global_max_pool
     if (fusion := fusion_at(node)) and (len(examples.shape(node)) == 3 or fusion.spec.norm.kind != "batch"):

@@ -15,9 +15,9 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import Fusion, fusion_at, unpacked
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import CATS, PRODUCTS, targets
 from normfuse.graph.ir.reach import Reach, outputs_reached
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS
 from normfuse.ops.layout import concat
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.shared.memory import VECTOR
@@ -26,7 +26,7 @@ from normfuse.runtime.plans import accumulator
 
 SMALLEST = 1 << 20
 """Bytes of a result. Below this, the copy takes less time than the calls that avoid it."""
-_SPLITS = effects.targets("chunk split")
+_SPLITS = targets("chunk split")
 
 
 @dataclasses.dataclass(eq=False)
@@ -129,9 +129,7 @@ def _nest(cats: dict[Node, _Cat], hazards: Hazards) -> list[_Cat]:
 def _norm_of(value: Node, user: Node) -> Fusion | None:
     """`user`, if it is a chain that can read `value` as a slice. A convolution would copy it, in both directions."""
     chain = fusion_at(user)
-    if chain is None or chain.spec.conv or chain.spec.pool or chain.spec.shortcut:
-        return None
-    if chain.spec.norm.kind != "batch" or chain.spec.extras:
+    if chain is None or chain.why_not("sliced"):
         return None
     return chain if chain.operands.x is value and chain.operands.residual is not value else None
 
@@ -147,7 +145,7 @@ def _writers(cat: _Cat, start: int) -> Iterator[tuple[int, Fusion]]:
         split = _split_from(cat.parts, index)
         result, reader, items = (split.args[0], split, list(split.users)) if split else (part, cat.node, [part])
         chain = fusion_at(result)
-        if not chain or chain.spec.fork or chain.spec.pool or chain.spec.shortcut or list(chain.node.users) != [reader]:
+        if not chain or chain.why_not("destination") or list(chain.node.users) != [reader]:
             continue
         pixels = (example_value(value).shape[2:] for value in (chain.operands.x, chain.node))
         if effects.may_be_equal(*pixels) and all(counts[item] == 1 for item in items):
@@ -187,7 +185,7 @@ def _rewrite(nested: list[tuple[int, _Cat]], writers: list[tuple[int, Fusion]]) 
             for view in (split, *split.users):
                 examples.run_again(view)
     for start, cat in nested:
-        widths, dense = tuple(map(_width, cat.parts)), tuple(part.target in effects.PRODUCTS for part in cat.parts)
+        widths, dense = tuple(map(_width, cat.parts)), tuple(part.target in PRODUCTS for part in cat.parts)
         destination = memory if cat.node is root else place_for(cat.node, start)
         cat.node.op, cat.node.target, cat.node.kwargs = "call_function", concat.join, {}
         cat.node.args = (destination, widths, dense, *cat.parts)
@@ -217,5 +215,4 @@ def _relay(inner_first: list[_Cat], reach: Reach) -> None:
 
 
 def _can_relay(chain: Fusion) -> bool:
-    spec = chain.spec
-    return not (spec.residual or spec.input_bias or spec.norm.cumulative or chain.operands.destination)
+    return not (chain.why_not(passes_input=True) or chain.operands.destination)

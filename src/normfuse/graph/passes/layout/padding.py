@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
+from normfuse.graph.ir.conv import Convolution
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.runtime.compat.fx import example_value
@@ -12,24 +13,24 @@ def pad_channels(graph: Graph) -> None:
     for node in list(graph.nodes):
         conv = rules.read_convolution(node) if rules.MOVED in node.meta else None
         fixed = conv and all(type(size) is int for size in example_value(conv.weight).shape)
-        if conv and fixed and (padded := rules.padded_channels(conv, *_copied_sides(conv))) != conv.channels:
+        if conv and fixed and (padded := rules.padded_channels(conv, *_copied_sides(conv))) != rules.channels(conv):
             _pad(conv, *padded)
 
 
-def _copied_sides(conv: rules.Convolution) -> tuple[bool, bool]:
+def _copied_sides(conv: Convolution) -> tuple[bool, bool]:
     """Whether its input is a conversion of its own, and whether its output goes only to one."""
     return conv.x.target is convert and len(conv.x.users) == 1, [user.target for user in conv.node.users] == [convert]
 
 
-def _pad(conv: rules.Convolution, inputs: int, outputs: int) -> None:
-    node, x, (own_inputs, own_outputs) = conv.node, conv.x, conv.channels
+def _pad(conv: Convolution, inputs: int, outputs: int) -> None:
+    node, x, (own_inputs, own_outputs) = conv.node, conv.x, rules.channels(conv)
     copies_input, copies_output = _copied_sides(conv)
     if inputs != own_inputs and copies_input:
         node.replace_input_with(x, examples.converted(x.all_input_nodes[0], x, True, conv.dtype, inputs))
         node.graph.erase_node(x)
     elif inputs != own_inputs:
         node.replace_input_with(x, examples.converted(x, node, True, conv.dtype, inputs))
-    _pad_leading(conv.weight, node, (inputs, outputs) if conv.transposed else (outputs, inputs))
+    _pad_leading(conv.weight, node, (inputs, outputs) if rules.is_transposed(conv) else (outputs, inputs))
     if outputs == own_outputs:
         return
     if conv.bias is not None:

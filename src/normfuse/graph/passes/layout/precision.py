@@ -10,8 +10,8 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import CATS, PRODUCTS
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
@@ -59,7 +59,7 @@ def _common_cast(node: Node, halves: dict[Node, torch.dtype], hazards: Hazards) 
 
 def cast_by(user: Node) -> torch.dtype | None:
     """A product with a float32 operand and a half-precision result runs under autocast."""
-    is_product = user.target in effects.PRODUCTS and effects.is_fresh(user) and not fusion_at(user)
+    is_product = user.target in PRODUCTS and effects.is_fresh(user) and not fusion_at(user)
     return example_value(user).dtype if is_product and example_value(user).element_size() == 2 else None
 
 

@@ -12,8 +12,8 @@ from torch.fx import Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import fusion_at
+from normfuse.graph.ir.operators import ARITHMETIC, CATS, PRODUCTS, Is, targets, those
 from normfuse.graph.passes.layout import examples, rules
-from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value
@@ -35,16 +35,9 @@ class Role(NamedTuple):
     """Those that should all be channels-last if one is. The first is what it writes or views."""
 
 
-CATS = effects.targets("cat concat concatenate")
-_ELEMENTWISE = {*SPELLINGS} | effects.targets(
-    "add sub mul div truediv neg abs exp pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish softplus "
-    "clamp clip iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_"
-)
-_CHANNEL_DROPOUTS = effects.targets("dropout1d dropout2d dropout3d")
-_CASTS = effects.targets("to float half bfloat16 detach")
-_PARTS = effects.targets("chunk split narrow")
+_ELEMENTWISE, _PARTS = those(Is.ELEMENTWISE), those(Is.PART)
+_CHANNEL_DROPOUTS = targets("dropout1d dropout2d dropout3d")
 _COPYING_VIEWS = ("contiguous", "reshape", "flatten")
-_IGNORING = effects.targets("size dim numel new_empty new_zeros new_ones sum mean amax amin") | {wrappers.global_max}
 
 
 def role(node: Node, roles: dict[Node, Role]) -> Role:
@@ -91,7 +84,7 @@ def settled_role(node: Node, doubtful: set[Node]) -> Role | None:
 
     if fusion := fusion_at(node):
         spec, x = fusion.spec, fusion.operands.x
-        resets = spec.norm.kind == "instance" or not tensors.group_norm_keeps_format(example_value(x).device)
+        resets = not spec.norm.row.keeps_format(example_value(x).device)
         resets &= spec.norm.by_sample and not spec.keeps_order and examples.is_contiguous(node)
         return Role(Kind.MAPS, (x,)) if resets else None
     if node.target in CATS:  # Parts in different formats give a contiguous result.
@@ -100,7 +93,7 @@ def settled_role(node: Node, doubtful: set[Node]) -> Role | None:
         decides = batches and any(is_sure(part) and min(examples.shape(part)[1:]) > 1 for part in parts)
         return Role(Kind.MAPS, parts) if decides and examples.is_contiguous(node) else None
     operands: Any = tuple(dict.fromkeys(filter(effects.is_tensor, node.args)))
-    if node.target not in effects.ARITHMETIC or node.kwargs or len(operands) != 2:
+    if node.target not in ARITHMETIC or node.kwargs or len(operands) != 2:
         return None
     if not all(examples.is_floating(value) and examples.shape(value) == examples.shape(node) for value in operands):
         return None
@@ -122,7 +115,7 @@ def is_part(node: Node) -> bool:
 def _ignores_layout(node: Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "dtype", "device", "ndim")
-    return node.target in _IGNORING
+    return node.target in those(Is.BLIND)
 
 
 def flattens_channels_last(node: Node) -> list[Node]:
@@ -132,7 +125,7 @@ def flattens_channels_last(node: Node) -> list[Node]:
     convolution's, which backward does not need. Empty if `node` starts no such calls.
     """
     x: Any = node.args[0] if effects.is_call(node) and node.args else None
-    if not (examples.is_contiguous(x) and x.target in effects.PRODUCTS and min(examples.shape(x)[1:]) > 1):
+    if not (examples.is_contiguous(x) and x.target in PRODUCTS and min(examples.shape(x)[1:]) > 1):
         return []
     calls = [node]
     while len(calls) < 3 and (len(calls) == 1 or calls[-1].target == "permute") and len(calls[-1].users) == 1:
@@ -171,7 +164,11 @@ def _views(node: Node, base: Node, roles: dict[Node, Role]) -> bool:
     if node.target == "contiguous":
         return len(node.args) == 1 and _is_whole(base, roles)
     in_place = effects.overwritten(node) is not None
-    return node.target in _CASTS or (node.target in _CHANNEL_DROPOUTS and not in_place)
+    return (
+        node.target in those(Is.CAST)
+        or effects.name(node) == "detach"
+        or (node.target in _CHANNEL_DROPOUTS and not in_place)
+    )
 
 
 def _is_whole(node: Node, roles: dict[Node, Role]) -> bool:

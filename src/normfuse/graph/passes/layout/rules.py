@@ -1,15 +1,13 @@
 """Which convolutions run channels-last, and with how many channels. From `tools/sweep_layout.py` on Hopper GPUs."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
+from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.conv.grouped import grouped
-from normfuse.ops.layout import wrappers
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.cuda import convolves_in_tf32
@@ -19,46 +17,27 @@ MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
 MOST_EXACT_CHANNELS = 15
 """Up to here cuDNN has exact float32 kernels for contiguous input, and they are about as fast as its TF32 ones."""
-_FORWARD = (F.conv1d, F.conv2d, F.conv3d, wrappers.conv1d)
-_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, wrappers.conv_transpose1d)
-
-
-class Convolution(NamedTuple):
-    node: Node
-    x: Node
-    weight: Node
-    bias: Node | None
-    groups: int
-    transposed: bool
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """What it computes in, and so what autocast would cast its operands to."""
-        return example_value(self.node).dtype
-
-    @property
-    def dims(self) -> int:
-        return len(examples.shape(self.x)) - 2
-
-    @property
-    def channels(self) -> tuple[int, int]:
-        """Of its input and its output."""
-        first, second = examples.shape(self.weight)[:2]
-        return (first, second * self.groups) if self.transposed else (second * self.groups, first)
 
 
 def read_convolution(node: Node) -> Convolution | None:
-    """Only one of a batch, with plain tensors and fixed arguments."""
-    if node.op != "call_function" or node.target not in (*_FORWARD, *_TRANSPOSED):
+    """Only one of a batch with plain tensors, which the library runs."""
+    call = read(node)
+    if call is None or call.conv.kind == "linear" or call.method != "library":
         return None
-    named: dict[str, Any] = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | node.kwargs
-    groups: Any = node.args[6] if len(node.args) > 6 else named.get("groups", 1)
-    tensors = [named[name] for name in ("input", "weight", "bias") if named.get(name) is not None]
-    if sorted(tensors) != sorted(node.all_input_nodes) or not all(map(examples.is_floating, (node, *tensors))):
-        return None
-    if len({len(examples.shape(value)) for value in (node, *tensors[:2])}) > 1:
-        return None
-    return Convolution(node, tensors[0], tensors[1], named.get("bias"), groups, node.target in _TRANSPOSED)
+    tensors = [value for value in (call.x, call.weight, call.bias) if value is not None]
+    plain = len(tensors) == len(node.all_input_nodes) and all(map(examples.is_floating, (node, *tensors)))
+    return call if plain and len({len(examples.shape(value)) for value in (node, call.x, call.weight)}) == 1 else None
+
+
+def channels(conv: Convolution, groups: int = 1) -> tuple[int, int]:
+    """Of its input and its output, or of one of that many equal parts."""
+    first, second = examples.shape(conv.weight)[:2]
+    both = first // groups, second * conv.conv.groups // groups
+    return both if is_transposed(conv) else both[::-1]
+
+
+def is_transposed(conv: Convolution) -> bool:
+    return conv.conv.kind == "conv_transpose"
 
 
 def chooses_layouts(device: torch.device) -> bool:
@@ -73,12 +52,12 @@ def prefers_channels_last(conv: Convolution) -> bool:
         return False
     if backend.backend() == "auto" and not (on_tensor_cores and torch.backends.cudnn.enabled):
         return False
-    width, outputs = (count // conv.groups for count in conv.channels)
-    is_narrow = conv.groups == 1 and (outputs if conv.transposed else width) <= MOST_EXACT_CHANNELS
+    width, outputs = channels(conv, conv.conv.groups)
+    is_narrow = conv.conv.groups == 1 and (outputs if is_transposed(conv) else width) <= MOST_EXACT_CHANNELS
     if is_narrow and conv.dtype == torch.float32 and convolves_in_tf32():
         return False
-    if conv.groups == 1 or width != outputs or conv.transposed:
-        return conv.groups == 1
+    if conv.conv.groups == 1 or width != outputs or is_transposed(conv):
+        return conv.conv.groups == 1
     # For other widths cuDNN transposes each group, and depthwise in 3-D it takes fifty times as long.
     has_kernels = width & (width - 1) == 0 or (conv.dtype == torch.float32 and width % 4 == 0)
     return (has_kernels and (width >= 8 or (width != 2 and conv.dims < 3))) or is_regrouped(conv)
@@ -86,8 +65,8 @@ def prefers_channels_last(conv: Convolution) -> bool:
 
 def is_regrouped(conv: Convolution) -> bool:
     """Whether, in channels-last, its groups are widened to what cuDNN has kernels for."""
-    width, outputs = (count // conv.groups for count in conv.channels)
-    suits = conv.groups > 1 and not conv.transposed and grouped.suits(width, outputs, conv.dims, conv.dtype)
+    width, outputs = channels(conv, conv.conv.groups)
+    suits = conv.conv.groups > 1 and not is_transposed(conv) and grouped.suits(width, outputs, conv.dims, conv.dtype)
     return suits and chooses_layouts(example_value(conv.node).device)
 
 
@@ -96,8 +75,8 @@ def padded_channels(conv: Convolution, copies_input: bool, copies_output: bool) 
 
     Padding a side that is copied anyway is free. Elsewhere it costs a pass in each direction.
     """
-    inputs, outputs = conv.channels
-    if conv.groups > 1 or conv.dtype.itemsize > 2:
+    inputs, outputs = channels(conv)
+    if conv.conv.groups > 1 or conv.dtype.itemsize > 2:
         return inputs, outputs
     taps = math.prod(examples.shape(conv.weight)[2:])
     worth_passes = taps > 1 and min(inputs, outputs) > 16 and (inputs | outputs) % 2 == 1

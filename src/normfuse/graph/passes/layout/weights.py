@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from normfuse.graph.ir.conv import read
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.reach import Reach, outputs_reached
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.graph.passes.layout.rules import MOVED
-from normfuse.ops.conv.stem import stem
+from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.runtime.compat.fx import example_value, set_example_value
@@ -61,9 +62,7 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
         for (spec, t), own in zip(fusion.branches(), (fusion, fusion.shortcut or fusion), strict=False):
             if spec.conv and spec.conv.kind == "conv" and spec.replaces_eager:
                 found.append((t.conv_weight, MOVED in own.node.meta))
-    elif node.target is stem.convolve:
-        found = [(node.args[1], MOVED in node.meta), (node.args[2], False)]
-    elif conv := rules.read_convolution(node):
+    elif conv := read(node) if node.target is convolve else rules.read_convolution(node):
         found = [(conv.weight, MOVED in node.meta), (conv.bias, False)]
     for tensor, channels_last in found:
         if (

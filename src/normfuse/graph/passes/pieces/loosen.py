@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.conv import Convolution
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.passes.layout import examples, precision, rules
@@ -35,8 +36,8 @@ def loosen(graph: Graph) -> Undo:
         if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
             undo |= _spell_casts(node, hazards)
     for conv in filter(None, map(rules.read_convolution, list(graph.nodes))):
-        if conv.bias is not None and conv.node.args[2:3] == (conv.bias,):
-            undo |= _spell_bias(conv.node, conv.bias)
+        if conv.bias is not None:
+            undo |= _spell_bias(conv)
     return undo
 
 
@@ -87,17 +88,17 @@ def _spell_casts(value: Node, hazards: Hazards) -> Undo:
     return undo
 
 
-def _spell_bias(conv: Node, bias: Node) -> Undo:
-    users = list(conv.users)
+def _spell_bias(call: Convolution) -> Undo:
+    conv, users = call.node, list(call.node.users)
     with conv.graph.inserting_after(conv):
-        added = conv.graph.call_function(wrappers.add_bias, (conv, bias))
+        added = conv.graph.call_function(wrappers.add_bias, (conv, call.bias))
     set_example_value(added, example_value(conv))
-    conv.update_arg(2, None)
+    call.set_bias(None)
     for user in users:
         user.replace_input_with(conv, added)
 
     def restore() -> None:
-        conv.update_arg(2, added.args[1])
+        call.set_bias(added.all_input_nodes[-1])
         _bypass(added)
 
     return {added: restore}

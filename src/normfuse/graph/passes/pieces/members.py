@@ -10,25 +10,13 @@ from torch.fx import Node
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
+from normfuse.graph.ir.operators import Is, those
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.pieces import mistakes
-from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, is_plain
 
-POOLS = effects.targets("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_max_pool1d adaptive_max_pool2d")
-POOLS |= {wrappers.global_max_pool, wrappers.max_pool_by_axis}
-UPSAMPLING = {F.interpolate, wrappers.repeat_pixels}
-_COMPUTING = {*SPELLINGS, *CATS, *POOLS, *UPSAMPLING, wrappers.add_bias} | effects.targets(
-    "add sub mul div truediv neg abs exp log log1p pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish "
-    "softplus clamp clip prelu lerp stack clone sum mean softmax layer_norm pad pixel_shuffle flip roll logsigmoid "
-    "binary_cross_entropy_with_logits"
-)
-_CASTS = effects.targets("to float half bfloat16 type_as")
-_VIEWS = effects.targets(
-    "view reshape flatten unflatten permute transpose movedim squeeze unsqueeze expand chunk split narrow"
-)
+_CASTS = those(Is.CAST)
 
 
 def computes(node: Node) -> bool:
@@ -37,7 +25,7 @@ def computes(node: Node) -> bool:
         return False
     if node.target in _CASTS or node.target == "contiguous":
         return _copies(node)
-    if node.target in UPSAMPLING:
+    if node.target in those(Is.UPSAMPLING):
         mode = argument(node, 3, "mode", "nearest")
         if mode not in ("nearest", "bilinear") or argument(node, 6, "antialias") or len(examples.shape(node)) != 4:
             return False
@@ -47,7 +35,7 @@ def computes(node: Node) -> bool:
         return len(examples.shape(node)) < 5
     if effects.name(node) == "pad":
         return argument(node, 2, "mode", "constant") == "constant"
-    return node.target in _COMPUTING and effects.is_fresh(node) and "rounding_mode" not in node.kwargs
+    return node.target in those(Is.COMPILED) and effects.is_fresh(node) and "rounding_mode" not in node.kwargs
 
 
 def views(node: Node) -> bool:
@@ -68,7 +56,7 @@ def views(node: Node) -> bool:
         return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
     if node.target in _CASTS or node.target == "contiguous":
         return examples.is_floating(node) and not _copies(node)
-    return node.target in _VIEWS and (
+    return node.target in those(Is.VIEW) and (
         not effects.is_tensor(node) or example_value(node).dtype == example_value(first).dtype
     )
 

@@ -8,13 +8,14 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.operators import Is, targets, those
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _POOL = ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
 _INTERPOLATE = ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
 _NAMES: dict[Any, tuple[str, ...]] = {F.avg_pool1d: _POOL, F.avg_pool2d: _POOL, F.avg_pool3d: _POOL}
 _NAMES[F.interpolate] = _INTERPOLATE
-_CASTS = effects.targets("to half bfloat16 float type type_as")
+_CASTS = those(Is.CAST) | targets("type")
 
 
 def _arguments(node: Node) -> dict[str, Any]:

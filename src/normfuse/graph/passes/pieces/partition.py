@@ -7,8 +7,8 @@ from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import CATS
 from normfuse.graph.ir.reach import outputs_reached
-from normfuse.graph.passes.layout.roles import CATS
 from normfuse.graph.passes.pieces import members
 
 MOST_NODES = 64

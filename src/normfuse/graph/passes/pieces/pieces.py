@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.options import Options
 from normfuse.graph.passes.pieces.loosen import loosen
 from normfuse.graph.passes.pieces.partition import Part, partition
 from normfuse.graph.passes.pieces.worth import worth_compiling
@@ -16,12 +17,13 @@ from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.compat.symbols import as_integer
 
 
-def hand_over(graph: Graph, always: bool) -> None:
-    """Unless `always`, only the pieces that are worth the wait."""
+def hand_over(graph: Graph, options: Options) -> None:
+    if options.inductor is False:
+        return
     undo = loosen(graph)
     hazards = Hazards(graph)
     parts = partition(graph, hazards)
-    parts = parts if always else worth_compiling(graph, parts)
+    parts = parts if options.inductor else worth_compiling(graph, parts)
     visible = {*graph.find_nodes(op="placeholder"), *effects.owners(graph.output_node().all_input_nodes)}
     pieces = [_piece(part, hazards, visible) for part in parts]
     replaced: dict[Node, Node] = {}

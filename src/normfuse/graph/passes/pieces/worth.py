@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
+from normfuse.graph.ir.operators import CATS, Is, those
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.layout.roles import CATS
-from normfuse.graph.passes.pieces import members
 from normfuse.graph.passes.pieces.partition import Part
 from normfuse.runtime.compat.fx import example_value
 
@@ -58,7 +57,7 @@ def _passes(node: Node) -> float:
 
 def _slowness(node: Node) -> float:
     """Of PyTorch's kernels, against a copy. They are as fast only where all operands lie alike in memory."""
-    if node.target in members.POOLS or node.target in members.UPSAMPLING:
+    if node.target in those(Is.POOL, Is.UPSAMPLING):
         return 4
     if node.target is F.layer_norm:
         return 2

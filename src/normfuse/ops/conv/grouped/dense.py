@@ -51,7 +51,7 @@ def _repaired(target: Tensor, source: Tensor, weight: Tensor, bias: Any, call: t
             BACKWARD=backward, BLOCK=_BLOCK, BLOCK_WIDTH=max(ceil_power_of_2(width), 16),
         )  # fmt: skip
         _launches.remember(key, launch)
-    launch((target, source, weight, bias))
+    launch(target=target, source=source, weight=weight, bias=bias)
     return target
 
 

@@ -50,8 +50,10 @@ def gather(images: Tensor, windows: Windows, dtype: torch.dtype) -> Tensor:
         launch = _plans.remember(key, found)
     if isinstance(launch, str):
         return reference(images, windows, dtype)
-    out = images.new_empty((len(images), *images.shape[2:-2], *windows[2:]), dtype=dtype)
-    launch((images, out))
+    out = images.new_empty(
+        (len(images), *images.shape[2:-2], windows.height, windows.width, windows.channels), dtype=dtype
+    )
+    launch(images=images, out=out)
     return out.movedim(-1, 1)
 
 

@@ -7,10 +7,11 @@ No tap is added, since zero times an infinite pixel would be NaN. The same goes 
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse.ops.chain.spec import Conv
 from normfuse.ops.conv.stem.plan import Windows, gather, reference
+from normfuse.ops.layout import wrappers
 from normfuse.ops.shared import checks
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
@@ -33,18 +34,12 @@ def suits(x: Tensor, weight: Tensor, padding: int) -> bool:
     return is_narrow and fits and size_hint(x.numel()) >= FEWEST_PIXELS * channels
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *depth: int) -> Tensor:
-    """`F.conv2d(x, weight, bias, 2, padding)`, or `F.conv3d` with `depth`, the first dimension's stride and padding."""
-
-    def library(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
-        return (F.conv3d if depth else F.conv2d)(
-            x, weight, bias, (*depth[:1], stride, stride), (*depth[1:], padding, padding)
-        )
-
-    dtype = checks.autocast_dtype(x) or x.dtype
-    channels_last = any(map(suggests_channels_last, (x, weight)))
+def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Of images or clips, with stride 2 and equal padding along the last two dimensions."""
+    (*step, _, _), (*before, _, padding), _ = conv.geometry(x.dim() - 2)
+    dtype, channels_last = checks.autocast_dtype(x) or x.dtype, any(map(suggests_channels_last, (x, weight)))
     if not (dtype.itemsize == 2 and channels_last and suits(x, weight, padding) and _is_measured(x.device)):
-        return library(x, weight, 2, padding)
+        return wrappers.convolve(conv, x, weight, bias)
     size = weight.shape[-1]
     height, width = ((length + 2 * padding - size) // 2 + 1 for length in x.shape[-2:])
     window, side = 2 + size % 2, size // 2
@@ -52,7 +47,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *dept
     taps = Windows(window, 0, side, side, WINDOW_CHANNELS)
     if window == 3 and side > 1:
         weight = weight * _shares(size, weight)
-    return library(gather(x, pixels, dtype), reference(weight, taps, dtype), 1, 0)
+    over_windows = Conv("conv", (*step, 1, 1), (*before, 0, 0))
+    return wrappers.convolve(over_windows, gather(x, pixels, dtype), reference(weight, taps, dtype), bias)
 
 
 def _shares(size: int, like: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Plan:
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=x.device)
         if self._launch:
-            self._launch((x, out))
+            self._launch(source=x, target=out)
         elif out.shape == x.shape:
             out.copy_(x)
         else:

@@ -95,7 +95,7 @@ class Copies:
         *starts, programs = itertools.accumulate((cdiv(size, TILE * tiles) for size, _, _ in shapes), initial=0)
         sizes, rows, columns = zip(*shapes, *shapes[:1] * spare, strict=True)
         return indices + indices[:1] * spare, Launch(
-            copy_kernel, profile, self._device, programs=programs, warps=4, tile=TILE, double=double, tuples=capacity,
+            copy_kernel, profile, self._device, programs=programs, warps=4, tile=TILE, double=double,
             starts=unspecialized([*starts, *[programs] * spare]), sizes=unspecialized(sizes), rows=unspecialized(rows),
             columns=unspecialized(columns), tiles=tiles, TILE=TILE, DOUBLE=double, DEPENDENT=profile.dependent_launch,
         )  # fmt: skip
@@ -114,7 +114,7 @@ class Copies:
                 waiting.add(index)
         for indices, launch in self._launches:
             if waiting.issuperset(indices):
-                launch([*map(given.__getitem__, indices), *map(results.__getitem__, indices)])
+                launch(sources=tuple(map(given.__getitem__, indices)), targets=tuple(map(results.__getitem__, indices)))
                 waiting.difference_update(indices)
         for index in waiting:
             results[index].copy_(given[index])

@@ -19,13 +19,11 @@ from normfuse.runtime.launch import Launch
 LIBRARY_IS_FASTER = "cuBLAS or cuDNN is faster at this shape"
 
 
-def _why_not_pointwise(spec: ChainSpec, conv: Any, weight: Tensor) -> str | None:
-    if spec.norm.synchronized or spec.pool:
-        return "a convolution is not fused before a max-pool or a synchronized norm"
+def _why_not_1x1(conv: Any, weight: Tensor) -> str | None:
     if conv.kind == "linear":
         return None if weight.dim() == 2 else "the weight is not a matrix"
     unpadded = conv.padding in ("valid", 0) or (isinstance(conv.padding, tuple) and not any(conv.padding))
-    if not (all(size == 1 for size in weight.shape[2:]) and unpadded and conv.groups == 1):
+    if not (all(size == 1 for size in weight.shape[2:]) and unpadded and conv.groups == 1 and conv.kind == "conv"):
         return OTHER_CONVOLUTION
     return None if weight.dim() in (4, 5) or conv.channels_last else "the 1-D convolution's result must be contiguous"
 
@@ -40,7 +38,7 @@ def _obstacle(request: Request, conv: Conv) -> str | None:
     t, dtype, spatial = request.operands, request.autocast or request.operands.x.dtype, request.operands.x.dim() - 2
     allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
     factors = [tensor for tensor in (t.x, t.conv_weight, t.conv_bias) if tensor is not None]
-    if reason := _why_not_pointwise(request.spec, conv, t.conv_weight):
+    if reason := _why_not_1x1(conv, t.conv_weight):
         return reason
     if not request.profile.fused_products or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
         return "convolutions are fused on Hopper GPUs only, and not in float64"
@@ -57,8 +55,7 @@ def _obstacle(request: Request, conv: Conv) -> str | None:
     return None
 
 
-class PointwisePlan(Plan):
-    stages = ("conv",)
+class Conv1x1Plan(Plan):
     name: ClassVar[str]
     """As `tuning.choose_route` gives it."""
 
@@ -98,19 +95,16 @@ class PointwisePlan(Plan):
 
     @classmethod
     def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
-        reason, sizes = _why_not_pointwise(spec, spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
+        reason, sizes = _why_not_1x1(spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
         if reason or not all(type(size) is int for size in sizes):
             return reason
         shape = tuning.Shape(sizes[0] // max(sizes[2], 1), *sizes[1:], y.dtype.itemsize)
-        return (
-            None
-            if tuning.choose_route(shape, spec.norm.training, differentiable, True) == cls.name
-            else LIBRARY_IS_FASTER
-        )
+        chosen = tuning.choose_route(shape, spec.norm.training, differentiable, True)
+        return None if chosen == cls.name else LIBRARY_IS_FASTER
 
     def serves(self, request: Request) -> bool:
-        """Whether the route has what this call needs beyond an ordinary forward and backward pass."""
-        return request.spec.role is None
+        """Whether the route can run this call, where the rules choose it."""
+        return True
 
     def new_input_gradient(self, x: Tensor) -> Tensor:
         return torch.empty_like(x) if self.input_rows == self.rows else torch.zeros_like(x)

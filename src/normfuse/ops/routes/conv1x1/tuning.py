@@ -1,12 +1,16 @@
 """The rules that choose a product's route and tiles. They come from `tools/sweep_product.py` on Hopper GPUs."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
 from normfuse.runtime.compat.modes import size_hint
+from normfuse.runtime.plans import clear_plans
 
 GRAM_K = 256
 """The Gram and epilogue routes' kernels hold whole rows of the input."""
+_only: list[str] = []
 
 
 class Shape(NamedTuple):
@@ -47,13 +51,27 @@ def covering(size: int) -> int:
     return max(ceil_power_of_2(size), 16)
 
 
+@contextlib.contextmanager
+def only_route(name: str) -> Iterator[None]:
+    """Sends products down one route whatever their size, for checks on small tensors."""
+    _only.append(name)
+    clear_plans()
+    try:
+        yield
+    finally:
+        _only.pop()
+        clear_plans()
+
+
 def choose_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
-    """One of "whole", "gram", "epilogue" and "library". Each fused route takes the shapes at which it was faster."""
+    """One of "small_batch", "gram", "epilogue" and "library". Each takes the shapes at which it was faster."""
+    if _only:
+        return _only[-1]
     rows, k, n, itemsize = shape
     # A whole-batch program walks the full depth alone, which cuBLAS would split.
     most_rows = {2: 64 if max(k, n) > 1024 else 128 if k > 256 else 256, 4: 32 if k <= max(n, 1024) else 0, 8: 0}
     if max(k, n) <= 2048 and rows <= most_rows[itemsize]:
-        return "whole"
+        return "small_batch"
     if itemsize != 2 or k % 8 or n % 8 or k > GRAM_K or n > 8192:
         return "library"
     if not (training or differentiable):
@@ -75,7 +93,7 @@ def choose_route(shape: Shape, training: bool, differentiable: bool, residual: b
 def choose_symbolic_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
     """The route for the sizes that the compiler saw, if it is right for all that its graph may get later."""
     name = choose_route(Shape(*map(size_hint, shape)), training, differentiable, residual)
-    fixed = shape if name == "whole" else shape[1:]
+    fixed = shape if name == "small_batch" else shape[1:]
     return name if all(type(size) is int for size in fixed) else "library"
 
 
@@ -118,15 +136,17 @@ def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:
     return Tiles(64, 64, covering(k), 4, 3, 4 if k <= 64 and streams == 1 else 2)
 
 
-def with_centred_tiles(sums: Tiles, float16: bool) -> tuple[Tiles, tuple[int, int, int]]:
-    """Adds the rows, columns and stages of the tiles in which flagged channels are summed again.
+def with_centred_tiles(sums: Tiles, float16: bool) -> tuple[Tiles, Tiles]:
+    """Adds the tiles in which flagged channels are summed again.
 
     float16 flags some in the first layers of most networks. It gets tiles that are four times as fast, for whose
     registers fewer programs must share a core.
     """
     if float16 and (sums.k <= 64 or (sums.k, sums.per_core) == (128, 1)):
-        return sums._replace(per_core=min(sums.per_core, 2 if sums.k > 32 else 4)), (32, min(sums.k, 64), 3)
-    return sums, (16, 64 if sums.k > 128 else 32 if sums.k > 64 else 16, 1)
+        return sums._replace(per_core=min(sums.per_core, 2 if sums.k > 32 else 4)), sums._replace(
+            rows=32, k=min(sums.k, 64)
+        )
+    return sums, sums._replace(rows=16, k=64 if sums.k > 128 else 32 if sums.k > 64 else 16, stages=1)
 
 
 def input_gradient_tiles(k: int, n: int, mask_bits: bool) -> Tiles:
@@ -141,5 +161,5 @@ def thin_tiles(rows: int, itemsize: int, backward: bool) -> Thin:
     return Thin(64, 32, 4, 64, 1) if backward else Thin(rows, 16, 4, 64, 1)
 
 
-def whole_backward_tiles(rows: int) -> Tiles:
+def small_batch_backward_tiles(rows: int) -> Tiles:
     return Tiles(rows, 32, 128, 4, per_core=2) if rows <= 64 else Tiles(rows, 16, 128, 4, per_core=1)

@@ -91,11 +91,19 @@ class Normalized(NamedTuple):
 
     y: Tensor
     table: Tensor
-    weight: Tensor
-    dweight: Tensor
-    dbias: Tensor
+    gamma: Tensor
+    dgamma: Tensor
+    dbeta: Tensor
     slope: float
     activation: str | None
+
+
+class Walk(NamedTuple):
+    splits: int
+    """Programs for each block of channels."""
+    share: int
+    """The rows that each takes."""
+    strips: int
 
 
 class Convolution:
@@ -109,15 +117,15 @@ class Convolution:
         self.sizes, self.dtype, self.device, self._profile = sizes, dtype, device, profile
         self.shape = (sizes.images, sizes.channels, *sizes.output[-dims:])
         self.strides = strides_of(self.shape, channels_last)
+        self._fraction = sizes.channels / math.prod(self.shape)
         self._tiles = tiles or [tuning.choose_tiles(sizes, one) for one in Pass]
         self._forward: Launch | None = None
         self._backward: dict[tuple[tuple[bool, bool, bool], Pass], tuple[Launch, Launch]] = {}
         self._walks = [self._walk(one) for one in Pass]
-        self.splits = self._walks[Pass.FORWARD][0]
+        self.splits = self._walks[Pass.FORWARD].splits
         """How many partial moments forward stores for each channel."""
 
-    def _walk(self, which: Pass) -> tuple[int, int, int]:
-        """The programs for each block of channels, the rows that each takes, and the strips in a group."""
+    def _walk(self, which: Pass) -> Walk:
         sizes, tiles = self.sizes, self._tiles[which]
         rows, columns = sizes.output
         if which != Pass.FORWARD:  # Its walk covers the input too.
@@ -127,7 +135,7 @@ class Convolution:
         programs = tiles.per_core * self._profile.cores // cdiv(sizes.channels, tiles.block)
         overlap = (sizes.filter[0] - 1) // sizes.stride[0]
         share = tuning.choose_share(groups, rows, programs, overlap)
-        return cdiv(groups * rows, share), share, strips
+        return Walk(cdiv(groups * rows, share), share, strips)
 
     def _launch(self, kernel: Any, which: Pass, **own: Any) -> Launch:
         sizes, tiles, (splits, share, strips) = self.sizes, self._tiles[which], self._walks[which]
@@ -150,7 +158,7 @@ class Convolution:
 
             self._forward = self._launch(depthwise_forward_kernel, Pass.FORWARD)
         y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        self._forward((x, weight, bias, y, partials))
+        self._forward(x=x, weight=weight, bias=bias, y=y, partials=partials)
         return y
 
     def backward(
@@ -162,18 +170,18 @@ class Convolution:
         """
         which = Pass.BACKWARD if norm is None else Pass.THROUGH_NORM
         walk, add_up = self._backward.get((needs, which)) or self._plan_backward(needs, which, norm and norm.activation)
-        after = (None,) * 5 if norm is None else norm[:5]
-        scalars = (0.0, 0.0) if norm is None else (norm.slope, self.sizes.channels / dy.numel())
-        dx = torch.empty_like(x) if needs[0] else None
-        if not (needs[1] or needs[2]):
-            walk((dy, x, weight, dx, None, *after), scalars)
-            return dx, None, None
-        size = self._walks[which][0] * self._columns(needs[2])
-        partials = torch.empty_strided((size,), (1,), dtype=torch.float32, device=self.device)
-        walk((dy, x, weight, dx, partials, *after), scalars)
-        dweight = torch.empty_like(weight) if needs[1] else None
-        dbias = weight.new_empty(self.sizes.channels) if needs[2] else None
-        add_up((partials, dweight, dbias))
+        (needs_dx, needs_dweight, needs_dbias), partials = needs, None
+        dx = torch.empty_like(x) if needs_dx else None
+        if needs_dweight or needs_dbias:
+            size = self._walks[which].splits * self._columns(needs_dbias)
+            partials = torch.empty_strided((size,), (1,), dtype=torch.float32, device=self.device)
+        after = {"slope": 0.0, "fraction": 0.0} if norm is None else norm._asdict() | {"fraction": self._fraction}
+        after.pop("activation", None)
+        walk(dy=dy, x=x, weight=weight, dx=dx, partials=partials, **after)
+        dweight = torch.empty_like(weight) if needs_dweight else None
+        dbias = weight.new_empty(self.sizes.channels) if needs_dbias else None
+        if partials is not None:
+            add_up(partials=partials, dweight=dweight, dbias=dbias)
         return dx, dweight, dbias
 
     def _columns(self, bias: bool) -> int:
@@ -182,7 +190,8 @@ class Convolution:
     def _plan_backward(self, needs: tuple[bool, bool, bool], which: Pass, activation: Any) -> tuple[Launch, Launch]:
         from normfuse.ops.routes.depthwise.kernels_backward import depthwise_backward_kernel, depthwise_sum_kernel
 
-        splits, columns = self._walks[which][0], self._columns(needs[2])
+        *_, bias = needs
+        splits, columns = self._walks[which].splits, self._columns(bias)
         depth, block = (16, 128) if splits <= 48 else (128, 16)
         add_up = Launch(
             depthwise_sum_kernel, self._profile, self.device, programs=cdiv(columns, block), warps=4,
@@ -190,6 +199,6 @@ class Convolution:
             splits=splits, channels=self.sizes.channels, taps=math.prod(self.sizes.filter), columns=columns,
             BLOCK_SPLITS=depth, BLOCK=block, DEPENDENT=self._profile.dependent_launch,
         )  # fmt: skip
-        walk = self._launch(depthwise_backward_kernel, which, BIAS=int(needs[2]), ACTIVATION=activation)
+        walk = self._launch(depthwise_backward_kernel, which, BIAS=int(bias), ACTIVATION=activation)
         self._backward[needs, which] = walk, add_up
         return walk, add_up

@@ -1,30 +1,29 @@
 """The depthwise route's plan: the convolution with its moments, and then batch norm."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normfuse.ops.chain import checks
-from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
-from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved, Takes
+from normfuse.ops.chain.spec import ChainSpec
+from normfuse.ops.routes.batch_norm.normalizer import Normalizer
 from normfuse.ops.routes.depthwise import tuning
 from normfuse.ops.routes.depthwise.convolution import Convolution, Normalized, plan_convolution, read_shape
 from normfuse.runtime import backend
 
 
-def _why_not_chain(spec: ChainSpec) -> str | None:
-    if spec.norm.synchronized or spec.pool:
-        return "a convolution is not fused before a max-pool or a synchronized norm"
-    if not spec.norm.training or spec.role is not None:
-        return "a depthwise convolution is not fused with a norm in eval mode, or in a residual unit"
-    return None
+class DepthwiseSaved(NamedTuple):
+    table: Tensor
+    mask: Any
+    y: Tensor
 
 
 class DepthwisePlan(Plan):
-    stages = ("conv",)
-    description = "depthwise, statistics in the epilogue"
+    takes = (Takes("conv batch training", "residual activation fork destination"),)
+    saved_type, description = DepthwiseSaved, "depthwise, statistics in the epilogue"
     takes_slices = True
 
     def __init__(self, request: Request, convolution: Convolution) -> None:
@@ -45,8 +44,8 @@ class DepthwisePlan(Plan):
         assert spec.conv is not None
         if spec.conv.groups == 1:
             return Declined(OTHER_CONVOLUTION)
-        if reason := backend.TRACED if request.traced else _why_not_chain(spec):
-            return Declined(reason)
+        if request.traced:
+            return Declined(backend.TRACED)
         found = plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)
         if isinstance(found, str):
             return Declined(found)
@@ -59,28 +58,25 @@ class DepthwisePlan(Plan):
     def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
         assert spec.conv is not None
         shape = read_shape(spec.conv, x, weight, y.dtype)
-        return shape if isinstance(shape, str) else _why_not_chain(spec)
+        return shape if isinstance(shape, str) else None
 
     def build(self) -> None:
-        operands = Operands(x=self.placeholder())
-        after = Request(self.spec._replace(conv=None), operands, self.profile, self.differentiable)
-        self._norm = BatchNormPlan(after, self.strides)
-        self._norm.build(given_moments=self._convolution.splits)
+        self._norm = Normalizer(self, given_moments=self._convolution.splits)
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
-        partials = self._norm.scratch(3 * self._convolution.splits + 1)
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        partials = self._norm.statistics.scratch(3 * self._convolution.splits + 1)
         y = self._convolution.forward(t.x, t.conv_weight, t.conv_bias, partials)
-        out, saved = self._norm.forward(t._replace(x=y), partials)
-        return out, (*saved, y)
+        result, saved = self._norm.forward(t._replace(x=y), partials)
+        return result, DepthwiseSaved(saved.table, saved.mask, y)
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
         needs_dy, dx, dconv_weight = needs.x or needs.conv_weight, None, None
-        wanted, operands = (needs.x, needs.conv_weight, False), t._replace(x=saved[-1])
-        if needs_dy and self._goes_through_norm and fork_grad is None and not self._norm.pitch(grad):
+        wanted, operands = (needs.x, needs.conv_weight, False), t._replace(x=saved.y)
+        if needs_dy and self._goes_through_norm and fork_grad is None and not self.pitch(grad):
             after = self._norm.backward(grad, None, operands, saved, needs._replace(x=False, weight=True, bias=True))
-            norm = Normalized(saved[-1], saved[0], t.weight, after.weight, after.bias, t.slope, self.activation)
+            norm = Normalized(saved.y, saved.table, t.weight, after.weight, after.bias, t.slope, self.activation)
             dx, dconv_weight, _ = self._convolution.backward(grad, t.x, t.conv_weight, wanted, norm)
             after = after._replace(
                 weight=after.weight if needs.weight else None, bias=after.bias if needs.bias else None

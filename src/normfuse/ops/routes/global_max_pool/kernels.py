@@ -39,7 +39,7 @@ def global_pool_kernel(
     await_predecessor(DEPENDENT)
     mean, scale = load(table, channel, live, DOUBLE), load(table + 2 * count, channel, live, DOUBLE)
     beta, leak = load(table + 3 * count, channel, live, DOUBLE), scalar(slope, DOUBLE)
-    best = zeros(TILING[2], TILING[3], DOUBLE) - float("inf")
+    best = zeros(TILING.rows, TILING.columns, DOUBLE) - float("inf")
     best_tile = tl.zeros(best.shape, tl.int32)
     for tile in tl.range(0, span, num_stages=STAGES):
         position, exists = tile_positions(tile, sizes, TILING)
@@ -49,7 +49,7 @@ def global_pool_kernel(
         best, best_tile = tl.where(takes, value, best), tl.where(takes, tile, best_tile)
     has_nan = tl.max((best != best).to(tl.int32), 0, keep_dims=True) != 0
     wins = tl.where(has_nan, best != best, best == tl.max(best, 0, keep_dims=True))
-    found = best_tile * TILING[2] + tl.arange(0, TILING[2])[:, None]
+    found = best_tile * TILING.rows + tl.arange(0, TILING.rows)[:, None]
     choice = tl.min(tl.where(wins, found, position_count(sizes, TILING) - 1), 0, keep_dims=True)
     winner = load(x, offsets_of((sample, choice, channel), None, sizes, TILING), live, DOUBLE)
     store(out, sample * count + channel, activate(tl.fma(winner - mean, scale, beta), leak, ACTIVATION), live)

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
-from normfuse.ops.chain.spec import GLOBAL_POOL
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.layout.form import has_channels_last, strides_of
-from normfuse.ops.routes.max_pool.base import PoolPlan
+from normfuse.ops.routes.max_pool.base import BEFORE_A_POOL, PoolPlan
 from normfuse.ops.shared.memory import ceil_power_of_2, floor_power_of_2
 from normfuse.ops.shared.samples import Samples, Walk
 from normfuse.runtime.launch import Launch
@@ -26,7 +25,7 @@ def choose_walk(samples: Samples, backward: bool, cores: int) -> Walk:
 
 
 class GlobalMaxPoolPlan(PoolPlan):
-    description = "pooled over all positions"
+    takes, description = (Takes("pool global", BEFORE_A_POOL),), "pooled over all positions"
     choice_dtype = torch.int32
 
     def __init__(self, request: Request) -> None:
@@ -35,12 +34,9 @@ class GlobalMaxPoolPlan(PoolPlan):
         self.input_shape, self.input_strides = x.shape, strides_of(x.shape, has_channels_last(x))
         self.shape = (*x.shape[:2], *[1] * (x.dim() - 2))
         self.strides = strides_of(self.shape, has_channels_last(x) and x.dim() == 4)
-        self.plan_norms(request)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
-        if request.spec.pool != GLOBAL_POOL:
-            return Declined(None)
         if request.profile.needs_int64(math.prod(request.operands.x.shape[2:])):
             return Declined("the max-pool's kernels count positions in 32 bits")
         return cls(request)
@@ -59,4 +55,4 @@ class GlobalMaxPoolPlan(PoolPlan):
 
     def before_pool(self, grad: Tensor, saved: Saved) -> Tensor:
         places = torch.arange(math.prod(self.input_shape[2:]), device=self.device).view(self.input_shape[2:])
-        return torch.where(places == saved[2], grad, 0)
+        return torch.where(places == saved.choices, grad, 0)

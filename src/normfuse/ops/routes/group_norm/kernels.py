@@ -62,28 +62,28 @@ def group_forward_kernel(
     sizes = (channels, positions, blocks, block_width, splits)
     sample, split, channel, live, count = locate(sizes, TILING, partials is None and not WHOLE)
     at, begin = sample * count + channel, split * span
-    end = tl.minimum(begin + span, tl.cdiv(position_count(sizes, TILING), TILING[2]))
+    end = tl.minimum(begin + span, tl.cdiv(position_count(sizes, TILING), TILING.rows))
     await_predecessor(DEPENDENT)
     if out is not None:
-        own = own_index(at, channel, PER_SAMPLE[1])
+        own = own_index(at, channel, PER_SAMPLE.parameters)
         gamma, beta = scaled(1.0, weight, own, live, DOUBLE), load_bias(bias, own, live, DOUBLE)
         leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
         if split == 0:
             store(table + 4 * plane, at, beta + tl.zeros_like(at), live)
 
     if WHOLE or partials is not None:
-        added = load_bias(offset, own_index(at, channel, PER_SAMPLE[0]), live, DOUBLE)
+        added = load_bias(offset, own_index(at, channel, PER_SAMPLE.offset), live, DOUBLE)
         # Each lane sums about its own first value, so that the squares cannot cancel.
         position, exists = tile_positions(begin, sizes, TILING)
         pivot = load(x, offsets_of((sample, position, channel), None, sizes, TILING), exists & live, DOUBLE)
-        seen, sums = exists.to(pivot.dtype), zeros(TILING[2], TILING[3], DOUBLE)
+        seen, sums = exists.to(pivot.dtype), zeros(TILING.rows, TILING.columns, DOUBLE)
         squares = sums
         for tile in tl.range(begin + 1, end, num_stages=STAGES):
             position, exists = tile_positions(tile, sizes, TILING)
             value = load(x, offsets_of((sample, position, channel), None, sizes, TILING), exists & live, DOUBLE)
             delta = tl.where(exists, value - pivot, 0)
             seen, sums, squares = seen + exists.to(pivot.dtype), sums + delta, squares + delta * delta
-        number = (tl.minimum(end * TILING[2], position_count(sizes, TILING)) - begin * TILING[2]).to(pivot.dtype)
+        number = (tl.minimum(end * TILING.rows, position_count(sizes, TILING)) - begin * TILING.rows).to(pivot.dtype)
         moved = sums * (1 / at_least(seen, 1))
         rough = total(seen * pivot + sums, False) / number
         deviation = pivot - rough + moved
@@ -201,9 +201,9 @@ def group_backward_kernel(
     sizes = (channels, positions, blocks, block_width, splits)
     sample, split, channel, live, count = locate(sizes, TILING, partials is None and not WHOLE)
     at, begin = sample * count + channel, split * span
-    end = tl.minimum(begin + span, tl.cdiv(position_count(sizes, TILING), TILING[2]))
+    end = tl.minimum(begin + span, tl.cdiv(position_count(sizes, TILING), TILING.rows))
     await_predecessor(DEPENDENT)
-    own, invstd = own_index(at, channel, PER_SAMPLE[1]), load(table + plane, at, live, DOUBLE)
+    own, invstd = own_index(at, channel, PER_SAMPLE.parameters), load(table + plane, at, live, DOUBLE)
     gamma = scaled(1.0, weight, own, live, DOUBLE)
     leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
     scale = invstd * gamma
@@ -211,7 +211,7 @@ def group_backward_kernel(
 
     if WHOLE or partials is not None:
         lead = load(table + 2 * plane, at, live, DOUBLE)
-        sum_dz = zeros(TILING[2], TILING[3], DOUBLE)
+        sum_dz = zeros(TILING.rows, TILING.columns, DOUBLE)
         sum_product, sum_sloped = sum_dz, sum_dz
         for tile in tl.range(begin, end, num_stages=STAGES):
             position, exists = tile_positions(tile, sizes, TILING)

@@ -98,18 +98,20 @@ def merge_moments_kernel(
     await_predecessor(DEPENDENT)
     # Deviations from one of the means are small, so their sum keeps the digits that the variance needs.
     pivot = load(rows, head + tl.zeros((1, 1), tl.int32), None, DOUBLE)
-    base = load_bias(offset, own_index(start, head, PER_SAMPLE[0]) + tl.zeros((1, 1), tl.int32), None, DOUBLE)
+    base = load_bias(offset, own_index(start, head, PER_SAMPLE.offset) + tl.zeros((1, 1), tl.int32), None, DOUBLE)
     sums = zeros(BLOCK_SPLITS, BLOCK, DOUBLE)
     for first in range(0, group_width, BLOCK):
         channel, live = _columns(head, first, group_width, BLOCK)
-        added = load_bias(offset, own_index(sample * channels + channel, channel, PER_SAMPLE[0]), live, DOUBLE) - base
+        added = (
+            load_bias(offset, own_index(sample * channels + channel, channel, PER_SAMPLE.offset), live, DOUBLE) - base
+        )
         mean = _load_partials(rows + channel, step, splits, live, BLOCK_SPLITS, DOUBLE)
         sums += tl.where(live, share * (mean - pivot + added), 0)
     above, sums = tl.sum(sums) / group_width, zeros(BLOCK_SPLITS, BLOCK, DOUBLE)
     for first in range(0, group_width, BLOCK):
         channel, live = _columns(head, first, group_width, BLOCK)
         at = sample * channels + channel
-        added = load_bias(offset, own_index(at, channel, PER_SAMPLE[0]), live, DOUBLE) - base
+        added = load_bias(offset, own_index(at, channel, PER_SAMPLE.offset), live, DOUBLE) - base
         centre = pivot + (above - added)
         deviation = _load_partials(rows + channel, step, splits, live, BLOCK_SPLITS, DOUBLE) - centre
         m2 = _load_partials(rows + channels + channel, step, splits, live, BLOCK_SPLITS, DOUBLE)
@@ -150,7 +152,9 @@ def merge_sums_kernel(
     left, right = zeros(BLOCK_SPLITS, BLOCK, DOUBLE), zeros(BLOCK_SPLITS, BLOCK, DOUBLE)
     for first in range(0, group_width, BLOCK):
         channel, live = _columns(head, first, group_width, BLOCK)
-        gamma = scaled(1.0, weight, own_index(sample * channels + channel, channel, PER_SAMPLE[1]), live, DOUBLE)
+        gamma = scaled(
+            1.0, weight, own_index(sample * channels + channel, channel, PER_SAMPLE.parameters), live, DOUBLE
+        )
         left += gamma * _load_partials(rows + channel, step, splits, live, BLOCK_SPLITS, DOUBLE)
         right += gamma * _load_partials(rows + channels + channel, step, splits, live, BLOCK_SPLITS, DOUBLE)
     weighted = (tl.sum(left), tl.sum(right))
@@ -163,7 +167,7 @@ def merge_sums_kernel(
             total(_load_partials(rows + 2 * channels + channel, step, splits, live, BLOCK_SPLITS, DOUBLE), False),
         )
         invstd, lead = load(table + plane, at, live, DOUBLE), load(table + 2 * plane, at, live, DOUBLE)
-        scale = scaled(invstd, weight, own_index(at, channel, PER_SAMPLE[1]), live, DOUBLE)
+        scale = scaled(invstd, weight, own_index(at, channel, PER_SAMPLE.parameters), live, DOUBLE)
         store_gradients(merged + at, plane, sums, weighted, (scale, invstd, lead), positions, group_width, live)
 
 
@@ -208,7 +212,7 @@ def parameters_kernel(
 ) -> None:
     plane = samples.to(tl.int64) * channels
     await_predecessor(DEPENDENT)
-    _finish(merged, doffset, samples, channels, PER_SAMPLE[0], BLOCK_SAMPLES, BLOCK, DOUBLE)
-    _finish(merged + plane, dweight, samples, channels, PER_SAMPLE[1], BLOCK_SAMPLES, BLOCK, DOUBLE)
-    _finish(merged + 2 * plane, dbias, samples, channels, PER_SAMPLE[1], BLOCK_SAMPLES, BLOCK, DOUBLE)
+    _finish(merged, doffset, samples, channels, PER_SAMPLE.offset, BLOCK_SAMPLES, BLOCK, DOUBLE)
+    _finish(merged + plane, dweight, samples, channels, PER_SAMPLE.parameters, BLOCK_SAMPLES, BLOCK, DOUBLE)
+    _finish(merged + 2 * plane, dbias, samples, channels, PER_SAMPLE.parameters, BLOCK_SAMPLES, BLOCK, DOUBLE)
     _finish(merged + 3 * plane, dslopes, samples, channels, False, BLOCK_SAMPLES, BLOCK, DOUBLE)

@@ -6,16 +6,32 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
-from normfuse.ops.chain.spec import ChainSpec, Gradients, Operands
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.layout.form import has_channels_last, strides_of
 from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, same_places
 from normfuse.ops.shared.registered import like_needed
 from normfuse.ops.shared.samples import Samples, Walk
-from normfuse.runtime.compat.tensors import group_norm_keeps_format, suggests_channels_last
+from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
+
+_ANY = "group instance float32_out input_bias embedding modulated residual activation prelu dtype"
+
+
+class GroupSaved(NamedTuple):
+    table: Tensor
+    """For each sample and channel: the centre, invstd, a deviation that backward needs, variance and bias."""
+    mask: Any
+
+
+class PerSample(NamedTuple):
+    """Whether these have a row for each sample."""
+
+    offset: bool
+    parameters: bool
 
 
 class Steps(NamedTuple):
@@ -31,16 +47,17 @@ class Steps(NamedTuple):
 def output_strides(spec: ChainSpec, x: Tensor) -> tuple[int, ...]:
     channels_last = has_channels_last(x)
     if channels_last and not spec.keeps_order:
-        channels_last = spec.norm.kind == "group" and suggests_channels_last(x) and group_norm_keeps_format(x.device)
+        channels_last = suggests_channels_last(x) and spec.norm.row.keeps_format(x.device)
     kept = spec.keeps_order and same_places(x.shape, x.stride(), strides_of(x.shape, channels_last))
     return x.stride() if kept else strides_of(x.shape, channels_last)
 
 
 class GroupNormPlan(Plan):
-    stages = ("relay", "input bias", "ending", "norm")
-    norms = ("group", "instance")
-    extras = frozenset({"dtype", "fork_dtype", "prelu"})
-    description = "by sample"
+    takes = (
+        Takes("by_sample training", f"{_ANY} fork fork_dtype destination"),
+        Takes("by_sample training", f"{_ANY} passes_input"),
+    )
+    saved_type, description = GroupSaved, "by sample"
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -48,15 +65,13 @@ class GroupNormPlan(Plan):
         self.shape = t.x.shape
         self.strides = self.input_strides = output_strides(self.spec, t.x)
         self.takes_slices = not request.traced and t.x.dim() > 2
-        self.group_width = self.shape[1] // norm.groups if norm.kind == "group" else 1
+        self.group_width = self.shape[1] // norm.groups if norm.groups else 1
         self.accumulator = accumulator(self.dtype)
-        self._per_sample = (t.conv_bias is not None and t.conv_bias.dim() == 2, self.spec.modulated)
+        self._per_sample = PerSample(t.input_bias is not None and t.input_bias.dim() == 2, self.spec.modulated)
         self._masked = self.differentiable and self.spec.residual and activations.is_masked(self.activation)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
-        if not request.spec.norm.by_sample or request.spec.pool:
-            return Declined(None)
         plan = cls(request)
         reason = plan.why_not_added(request.operands.residual)
         return Declined(reason) if reason else plan
@@ -77,55 +92,56 @@ class GroupNormPlan(Plan):
 
     def allocate(self, out: Tensor | None = None) -> tuple[Any, Saved]:
         mask = self.new_output(torch.uint8) if self._masked else None
-        return self.new_output() if out is None else out, (self.scratch(5), mask)
+        return self.new_output() if out is None else out, GroupSaved(self.scratch(5), mask)
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
-        out, (table, mask) = self.allocate(self.destination(t))
-        pitch, second, scalars = self.pitch(out), self.new_copy(), (t.eps, t.slope)
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        out, saved = self.allocate(self.destination(t))
+        pitch, second = self.pitch(out), self.new_copy()
         if pitch not in self._forward_steps:
             self._forward_steps[pitch] = self._plan(False, out_pitch=pitch)
         reduce, merge, apply, splits, _ = self._forward_steps[pitch]
         if reduce and merge:
             partials = self.scratch(2 * splits)
-            reduce((t.x, partials, *[None] * 9), scalars)
-            merge((partials, t.conv_bias, table), (t.eps,))
-        apply((t.x, None, table, t.conv_bias, t.weight, t.bias, t.slopes, t.residual, out, second, mask), scalars)
+            reduce(x=t.x, partials=partials, eps=t.eps, slope=t.slope)
+            merge(partials=partials, offset=t.input_bias, table=saved.table, eps=t.eps)
+        apply(
+            x=t.x, table=saved.table, offset=t.input_bias, weight=t.weight, bias=t.bias, slopes=t.slopes,
+            residual=t.residual, out=out, second=second, mask_bytes=saved.mask, eps=t.eps, slope=t.slope,
+        )  # fmt: skip
         if t.running_mean is not None:
-            self._move_averages(t, table)
-        return out if second is None else (out, second), (table, mask, self.scratch(0)) if self.spec.passes_input else (
-            table,
-            mask,
-        )
+            self._move_averages(t, saved.table)
+        return Result(out, second, moments=self.scratch(0) if self.spec.passes_input else None), saved
 
     def _move_averages(self, t: Operands, table: Tensor) -> None:
-        mean, count = table[0] if t.conv_bias is None else table[0] + t.conv_bias.detach(), self.samples.positions
-        for average, values in ((t.running_mean, mean), (t.running_var, table[3] * (count / (count - 1)))):
+        (centre, _, _, variance, _), count = table, self.samples.positions
+        mean = centre if t.input_bias is None else centre + t.input_bias.detach()
+        for average, values in ((t.running_mean, mean), (t.running_var, variance * (count / (count - 1)))):
             average.data.copy_((1 - t.momentum) * average.to(values.dtype) + t.momentum * values.mean(0))
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        (table, mask, *_), key = saved, (needs, fork_grad is not None, self.pitch(grad), self.pitch(fork_grad))
+        key = (needs, fork_grad is not None, self.pitch(grad), self.pitch(fork_grad))
         steps = self._backward_steps.get(key) or self._backward_steps.setdefault(key, self._plan_backward(*key))
         dx = self.new_output(self.dtype) if needs.x else None
         # The gradient before the activation is the residual's. Once stored, it is all that the second pass needs.
-        dz = self.new_output(self.residual_dtype) if needs.residual else None
-        merged, numbers = self.scratch(6), (table, t.weight, t.slopes)
-        sources = (grad, fork_grad, t.x, t.residual, mask)
+        dz, merged = self.new_output(self.residual_dtype) if needs.residual else None, self.scratch(6)
+        common = {"x": t.x, "table": saved.table, "weight": t.weight, "slopes": t.slopes, "slope": t.slope}
+        sources = {"grad": grad, "fork_grad": fork_grad, "residual": t.residual, "mask_bytes": saved.mask}
         if steps.reduce and steps.merge:
             partials = self.scratch(3 * steps.splits)
-            steps.reduce((*sources, *numbers, partials, None, dz, None), (t.slope,))
-            steps.merge((partials, t.weight, table, merged))
+            steps.reduce(**common, **sources, partials=partials, dresidual=dz)
+            steps.merge(partials=partials, weight=t.weight, table=saved.table, merged=merged)
             if dz is not None:
-                sources = (dz, fork_grad if self.spec.passes_input else None, t.x, None, None)
+                sources = {"grad": dz, "fork_grad": fork_grad if self.spec.passes_input else None}
             if needs.x:
-                steps.apply((*sources, *numbers, None, merged, None, dx), (t.slope,))
+                steps.apply(**common, **sources, merged=merged, dx=dx)
         else:
-            steps.apply((*sources, *numbers, None, merged, dz, dx), (t.slope,))
-        found = like_needed((t.conv_bias, t.weight, t.bias, t.slopes), (*needs[2:5], needs.slopes))
+            steps.apply(**common, **sources, merged=merged, dresidual=dz, dx=dx)
+        d = Gradients(*like_needed(t.inputs, needs._replace(x=False, residual=False)))
         if steps.parameters:
-            steps.parameters((merged, *found))
-        return Gradients(dx, None, found[0], found[1], found[2], dz, found[3])
+            steps.parameters(merged=merged, doffset=d.input_bias, dweight=d.weight, dbias=d.bias, dslopes=d.slopes)
+        return d._replace(x=dx, residual=dz)
 
     def _plan_backward(self, needs: Gradients, forked: bool, pitch: int, fork_pitch: int) -> Steps:
         from normfuse.ops.routes.group_norm.kernels_groups import parameters_kernel
@@ -133,7 +149,7 @@ class GroupNormPlan(Plan):
         steps = self._plan(
             True, needs.residual, forked and self.spec.passes_input, grad_pitch=pitch, fork_pitch=fork_pitch
         )
-        if not any((*needs[2:5], needs.slopes)):
+        if not (needs.input_bias or needs.weight or needs.bias or needs.slopes):
             return steps
         rows = 16 if self.samples.count <= 64 else 128
         parameters = self._launch(
@@ -165,7 +181,7 @@ class GroupNormPlan(Plan):
             reduce = over_data(schedule.reduce, None, out_pitch=0)
         if samples.numel * samples.itemsize >= tuning.ONE_WAVE_BYTES:
             reduce.options.pop("launch_pdl", None)
-        splits, run = reduce.argument("splits"), reduce.argument("span") * reduce.argument("TILING")[2]
+        splits, run = reduce.argument("splits"), reduce.argument("span") * reduce.argument("TILING").rows
         rows = max(ceil_power_of_2(splits), 16)
         columns = min(ceil_power_of_2(self.group_width), max(2048 // rows, 1))
         merge = self._launch(
@@ -188,7 +204,8 @@ class GroupNormPlan(Plan):
 
     def biases(self, saved: Saved) -> tuple[Tensor | None, Tensor]:
         """The centre is the input's bias, negated, plus a number for each group, which the norm takes away."""
-        return -saved[0][0], saved[0][4]
+        centre, *_, bias = saved.table
+        return -centre, bias
 
     def mask(self, saved: Saved) -> Tensor | None:
-        return saved[1].bool() if self._masked else None
+        return saved.mask.bool() if self._masked else None

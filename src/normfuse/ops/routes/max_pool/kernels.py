@@ -18,8 +18,9 @@ _DIVISIONS = ["column_magic", "column_shift", "line_magic", "line_shift"]
 @triton.jit
 def _coordinates(pixel: tl.tensor, height: tl.tensor, width: tl.tensor, divisions: tl.tuple) -> tl.tuple:
     """The image, line and column of each pixel."""
-    line = ((pixel.to(tl.int64) * divisions[0]) >> divisions[1]).to(tl.int32)
-    image = ((line.to(tl.int64) * divisions[2]) >> divisions[3]).to(tl.int32)
+    column_magic, column_shift, line_magic, line_shift = divisions
+    line = ((pixel.to(tl.int64) * column_magic) >> column_shift).to(tl.int32)
+    image = ((line.to(tl.int64) * line_magic) >> line_shift).to(tl.int32)
     return image, line - image * height, pixel - line * width
 
 
@@ -72,11 +73,11 @@ def pool_kernel(
         image, top, left = _coordinates(
             pixel, height_out, width_out, (column_magic, column_shift, line_magic, line_shift)
         )
-        top, left = top * WINDOW[2] - WINDOW[4], left * WINDOW[3] - WINDOW[5]
+        top, left = top * WINDOW.step_down - WINDOW.top, left * WINDOW.step_across - WINDOW.left
         best = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         winner, choice, unseen = best, tl.zeros(best.shape, tl.int32), pixel >= 0
-        for place in tl.static_range(tl.constexpr(WINDOW[0] * WINDOW[1])):
-            line, column = top + place // WINDOW[1], left + place % WINDOW[1]
+        for place in tl.static_range(tl.constexpr(WINDOW.height * WINDOW.width)):
+            line, column = top + place // WINDOW.width, left + place % WINDOW.width
             inside = (pixel < pixels) & (line >= 0) & (line < height_in) & (column >= 0) & (column < width_in)
             start = ((image * height_in + line) * width_in + column) * width + first
             offsets, mask = spread(start, inside, room, VECTOR, BLOCK_COLUMNS)
@@ -124,8 +125,8 @@ def unpool_kernel(
 ) -> None:
     """Each input pixel gathers `dz`, the pooled gradient before the activation, from the windows that chose it."""
     split, first, room, channel, _, live = locate(blocks, width, channels, 1, "rows", VECTOR, BLOCK_COLUMNS, False)
-    DOWN: tl.constexpr = (WINDOW[0] + WINDOW[2] - 1) // WINDOW[2]
-    ACROSS: tl.constexpr = (WINDOW[1] + WINDOW[3] - 1) // WINDOW[3]
+    DOWN: tl.constexpr = (WINDOW.height + WINDOW.step_down - 1) // WINDOW.step_down
+    ACROSS: tl.constexpr = (WINDOW.width + WINDOW.step_across - 1) // WINDOW.step_across
     await_predecessor(DEPENDENT)
     scale = load(table + 2 * channels, channel, live, DOUBLE)
     if TRAINING:
@@ -139,18 +140,18 @@ def unpool_kernel(
         image, line, column = _coordinates(
             pixel, height_in, width_in, (column_magic, column_shift, line_magic, line_shift)
         )
-        line, column = line + WINDOW[4], column + WINDOW[5]
+        line, column = line + WINDOW.top, column + WINDOW.left
         own, exists = spread(pixel * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
         total = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
         if TRAINING:
             total = -mean_dz - (load(x, own, exists, DOUBLE) - mean) * projection
         for window in tl.static_range(DOWN * ACROSS):
-            top, left = line // WINDOW[2] - window // ACROSS, column // WINDOW[3] - window % ACROSS
-            down, across = line - top * WINDOW[2], column - left * WINDOW[3]
-            covers = (pixel < pixels) & (down < WINDOW[0]) & (across < WINDOW[1])
+            top, left = line // WINDOW.step_down - window // ACROSS, column // WINDOW.step_across - window % ACROSS
+            down, across = line - top * WINDOW.step_down, column - left * WINDOW.step_across
+            covers = (pixel < pixels) & (down < WINDOW.height) & (across < WINDOW.width)
             covers &= (top >= 0) & (top < height_out) & (left >= 0) & (left < width_out)
             start = ((image * height_out + top) * width_out + left) * width + first
             offsets, mask = spread(start, covers, room, VECTOR, BLOCK_COLUMNS)
-            chosen = tl.load(choices + _bytes(offsets, VECTOR), mask, other=0) == down * WINDOW[1] + across
+            chosen = tl.load(choices + _bytes(offsets, VECTOR), mask, other=0) == down * WINDOW.width + across
             total += tl.where(chosen, load(dz, offsets, mask, DOUBLE), 0)
         store(dx, own, total * scale, exists)

@@ -1,22 +1,30 @@
 """Tiles and launches for batch norm with a max-pool."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
-from normfuse.ops.chain.spec import GLOBAL_POOL
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.batch_norm.layout import division
-from normfuse.ops.routes.max_pool.base import PoolPlan
+from normfuse.ops.routes.max_pool.base import BEFORE_A_POOL, PoolPlan
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, same_places
 from normfuse.runtime.launch import Launch
 
 LARGEST_WINDOW = 25
 """The kernels unroll a window."""
 WARPS = 4
+
+
+class Window(NamedTuple):
+    height: int
+    width: int
+    step_down: int
+    step_across: int
+    top: int
+    left: int
 
 
 def choose_run(backward: bool) -> int:
@@ -36,29 +44,26 @@ def _pooled(length: int, size: int, stride: int, padding: int, ceil_mode: bool) 
 
 
 class MaxPoolPlan(PoolPlan):
-    description = "pooled"
+    takes, description = (Takes("pool", BEFORE_A_POOL),), "pooled"
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         x, pool = request.operands.x, request.spec.pool
         assert pool is not None
         size, stride, padding = map(_pair, (pool.kernel_size, pool.stride or pool.kernel_size, pool.padding))
-        self.window, self.dilation = (*size, *stride, *padding), _pair(pool.dilation)
+        self.window, self.dilation = Window(*size, *stride, *padding), _pair(pool.dilation)
         self.input_shape, self.input_strides = x.shape, strides_of(x.shape, True)
         self.shape = (*x.shape[:2], *map(_pooled, x.shape[2:], size, stride, padding, [pool.ceil_mode] * 2))
         self.strides = strides_of(self.shape, True)
-        self.plan_norms(request)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
         x = request.operands.x
-        if request.spec.pool == GLOBAL_POOL:
-            return Declined(None)
         # With one channel or one pixel, the strides do not tell the format.
         if not same_places(x.shape, x.stride(), strides_of(x.shape, True)) or x.is_contiguous():
             return Declined("the max-pool's input is not channels-last")
         plan = cls(request)
-        if plan.dilation != (1, 1) or plan.window[0] * plan.window[1] > LARGEST_WINDOW:
+        if plan.dilation != (1, 1) or plan.window.height * plan.window.width > LARGEST_WINDOW:
             return Declined(f"the max-pool's window is dilated, or has more than {LARGEST_WINDOW} pixels")
         if plan.profile.needs_int64(x.numel()) or plan.profile.needs_int64(math.prod(plan.shape)):
             return Declined("the max-pool's kernels use 32-bit offsets")
@@ -87,7 +92,7 @@ class MaxPoolPlan(PoolPlan):
         )  # fmt: skip
 
     def before_pool(self, grad: Tensor, saved: Saved) -> Tensor:
-        choices, (_, size, step_down, step_across, top, left) = saved[2], self.window
+        choices, (_, size, step_down, step_across, top, left) = saved.choices, self.window
         lines, columns = (torch.arange(count, device=self.device) for count in self.shape[2:])
         line = lines[:, None] * step_down - top + choices // size
         column = columns * step_across - left + choices % size

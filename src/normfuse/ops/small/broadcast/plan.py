@@ -53,5 +53,5 @@ class Plan:
         if other is not None:
             dtype = self.dtype if splits == 1 and self._per_channel else accumulator(self.dtype)
             sums = torch.empty((self.shape[0], splits, self.shape[1]), dtype=dtype, device=self.device)
-        launch((x, factor, addend, other, out, sums), (1 / self.pixels,))
+        launch(x=x, factor=factor, addend=addend, other=other, out=out, sums=sums, share=1 / self.pixels)
         return out, None if sums is None else sums.sum(1) if splits > 1 else sums[:, 0]

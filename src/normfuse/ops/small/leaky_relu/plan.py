@@ -43,10 +43,10 @@ class Plan:
         """The output, and for backward one bit an element."""
         out = x if in_place else self._new_output()
         mask_bits = torch.empty(self.mask_size, dtype=torch.uint8, device=self.device) if self.differentiable else None
-        self._forward((x, out, mask_bits), (slope,))
+        self._forward(source=x, target=out, mask_bits=mask_bits, slope=slope)
         return out, mask_bits
 
     def backward(self, grad: Tensor, mask_bits: Tensor, slope: float) -> Tensor:
         dx = self._new_output()
-        self._backward((grad, dx, mask_bits), (slope,))
+        self._backward(source=grad, target=dx, mask_bits=mask_bits, slope=slope)
         return dx

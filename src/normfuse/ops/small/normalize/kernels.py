@@ -23,25 +23,24 @@ def _blend(
     b: tl.tensor,
     gate: tl.tensor,
     places: tl.tuple,
-    piece: tl.tuple,
+    part: tl.tuple,
     A: tl.constexpr,
     B: tl.constexpr,
     GATE: tl.constexpr,
     DOUBLE: tl.constexpr,
     AGAIN: tl.constexpr = False,
 ) -> tl.tuple:
-    """`v`, which is 0 outside the piece's mask, and for backward the gate and `a - b`."""
-    v = operand(a, places[0], piece, A, DOUBLE, AGAIN)
+    """`v`, which is 0 outside the part's mask, and for backward the gate and `a - b`."""
+    a_place, b_place, gate_place = places
+    v = operand(a, a_place, part, A, DOUBLE, AGAIN)
     if gate is None:
         weight, difference = 1, 0
     else:
-        other, weight = (
-            operand(b, places[1], piece, B, DOUBLE, AGAIN),
-            operand(gate, places[2], piece, GATE, DOUBLE, AGAIN),
-        )
+        other = operand(b, b_place, part, B, DOUBLE, AGAIN)
+        weight = operand(gate, gate_place, part, GATE, DOUBLE, AGAIN)
         v, difference = weight * v + (1 - weight) * other, v - other
     if A != "full" or (gate is not None and (B != "full" or GATE != "full")):
-        v = tl.where(piece[5], v, 0)
+        v = tl.where(part.mask, v, 0)
     return v, weight, difference
 
 
@@ -49,7 +48,7 @@ def _blend(
 def _row_sum(
     partial: tl.tensor,
     partials: tl.tensor,
-    piece: tl.tuple,
+    part: tl.tuple,
     chunk: tl.tensor,
     chunks: tl.tensor,
     ROUTE: tl.constexpr,
@@ -58,7 +57,7 @@ def _row_sum(
     DOUBLE: tl.constexpr,
 ) -> tl.tensor:
     """The sum over the whole row, from this chunk's."""
-    row, exists = piece[0], piece[2]
+    row, exists = part.row, part.row_exists
     if ROUTE == "reduce":
         store(partials, row * chunks + chunk, partial, exists)
     elif ROUTE == "apply":
@@ -109,7 +108,7 @@ def _sqrt(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sum(tile: tl.tensor) -> tl.tensor:
-    if tile.shape[0] == 1:  # A scalar has no layout, which the compiler would otherwise force on the narrow piece.
+    if tile.shape[0] == 1:  # A scalar has no layout, which the compiler would otherwise force on the narrow part.
         return tl.sum(tile)
     else:
         return tl.sum(tile, 1, keep_dims=True)
@@ -171,47 +170,45 @@ def forward_kernel(
     # A loop that is known to run once vanishes, and with it a third of the registers.
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-        piece = middle(row, column, sizes, LAYOUT, VECTOR)
-        v = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE)[0]
+        part = middle(row, column, sizes, LAYOUT, VECTOR)
+        v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE)[0]
         if LAYOUT == "ragged":
             rim = edges(row, chunk, sizes, VECTOR)
             rim_v = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)[0]
             squares = _sum(v * v) + _sum(rim_v * rim_v)
         else:
             squares = _sum(v * v)
-        squares = _row_sum(squares, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        squares = _row_sum(squares, partials, part, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
         if saved is not None:
-            store(saved, row, squares, piece[2] & (chunk == 0))
+            store(saved, row, squares, part.row_exists & (chunk == 0))
         if out is not None:
             inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
             if REREAD:
-                v = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE, True)[0]
-            store(out, piece[4], v * inverse, piece[5])
+                v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE, True)[0]
+            store(out, part.offsets, v * inverse, part.mask)
             if LAYOUT == "ragged":
-                store(out, rim[4], rim_v * inverse, rim[5])
+                store(out, rim.offsets, rim_v * inverse, rim.mask)
 
 
 @triton.jit
-def _emit(
-    pointer: tl.tensor, gradient: tl.tensor, carried: tl.tensor, piece: tl.tuple, KIND: tl.constexpr
-) -> tl.tensor:
-    """Stores a piece of an operand's gradient, or adds it to the sum that is `carried` for a broadcast operand."""
+def _emit(pointer: tl.tensor, gradient: tl.tensor, carried: tl.tensor, part: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
+    """Stores a part of an operand's gradient, or adds it to the sum that is `carried` for a broadcast operand."""
     if pointer is not None:
         if KIND == "row":
-            carried += _sum(tl.where(piece[5], gradient, 0))
+            carried += _sum(tl.where(part.mask, gradient, 0))
         elif KIND == "column":
-            carried += tl.where(piece[5], gradient, 0)
+            carried += tl.where(part.mask, gradient, 0)
         else:
-            store(pointer, piece[4], gradient, piece[5])
+            store(pointer, part.offsets, gradient, part.mask)
     return carried
 
 
 @triton.jit
 def _end_of_rows(
-    pointer: tl.tensor, carried: tl.tensor, piece: tl.tuple, chunk: tl.tensor, chunks: tl.tensor, KIND: tl.constexpr
+    pointer: tl.tensor, carried: tl.tensor, part: tl.tuple, chunk: tl.tensor, chunks: tl.tensor, KIND: tl.constexpr
 ) -> tl.tensor:
     if pointer is not None and KIND == "row":
-        store(pointer, piece[0] * chunks + chunk, carried, piece[2])
+        store(pointer, part.row * chunks + chunk, carried, part.row_exists)
         carried = tl.zeros_like(carried)
     return carried
 
@@ -283,15 +280,15 @@ def backward_kernel(
         fetch_ahead(grad, later, "full")
     for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
         row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-        piece = middle(row, column, sizes, LAYOUT, VECTOR)
-        dy = load(grad, piece[4], piece[5], DOUBLE)
-        v, weight, difference = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE)
+        part = middle(row, column, sizes, LAYOUT, VECTOR)
+        dy = load(grad, part.offsets, part.mask, DOUBLE)
+        v, weight, difference = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE)
         if LAYOUT == "ragged":
             rim = edges(row, chunk, sizes, VECTOR)
-            rim_dy = load(grad, rim[4], rim[5], DOUBLE)
+            rim_dy = load(grad, rim.offsets, rim.mask, DOUBLE)
             rim_v, rim_weight, rim_difference = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)
         if saved is not None:
-            squares = load(saved, row, piece[2], DOUBLE)
+            squares = load(saved, row, part.row_exists, DOUBLE)
         elif LAYOUT == "ragged":
             squares = _sum(v * v) + _sum(rim_v * rim_v)
         else:
@@ -299,27 +296,27 @@ def backward_kernel(
         dot = _sum(dy * v)
         if LAYOUT == "ragged":
             dot += _sum(rim_dy * rim_v)
-        dot = _row_sum(dot, partials, piece, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        dot = _row_sum(dot, partials, part, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
         inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
         projection = dot * inverse * inverse
         if CLAMP:  # A clamped norm is a constant.
             projection = tl.where(_sqrt(squares) < scalar(eps, DOUBLE), 0, projection)
 
         if REREAD:
-            dy = load(grad, piece[4], piece[5], DOUBLE, True)
-            v, weight, difference = _blend(a, b, gate, places, piece, A, B, GATE, DOUBLE, True)
+            dy = load(grad, part.offsets, part.mask, DOUBLE, True)
+            v, weight, difference = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE, True)
         dv = (dy - v * projection) * inverse
-        sum_a = _emit(da, dv * weight, sum_a, piece, A)
-        sum_b = _emit(db, dv * (1 - weight), sum_b, piece, B)
-        sum_gate = _emit(dgate, dv * difference, sum_gate, piece, GATE)
+        sum_a = _emit(da, dv * weight, sum_a, part, A)
+        sum_b = _emit(db, dv * (1 - weight), sum_b, part, B)
+        sum_gate = _emit(dgate, dv * difference, sum_gate, part, GATE)
         if LAYOUT == "ragged":
             rim_dv = (rim_dy - rim_v * projection) * inverse
             sum_a = _emit(da, rim_dv * rim_weight, sum_a, rim, A)
             sum_b = _emit(db, rim_dv * (1 - rim_weight), sum_b, rim, B)
             sum_gate = _emit(dgate, rim_dv * rim_difference, sum_gate, rim, GATE)
-        sum_a = _end_of_rows(da, sum_a, piece, chunk, chunks, A)
-        sum_b = _end_of_rows(db, sum_b, piece, chunk, chunks, B)
-        sum_gate = _end_of_rows(dgate, sum_gate, piece, chunk, chunks, GATE)
+        sum_a = _end_of_rows(da, sum_a, part, chunk, chunks, A)
+        sum_b = _end_of_rows(db, sum_b, part, chunk, chunks, B)
+        sum_gate = _end_of_rows(dgate, sum_gate, part, chunk, chunks, GATE)
 
     _end_of_program(da, sum_a, split, column, elements, A)
     _end_of_program(db, sum_b, split, column, elements, B)

@@ -1,11 +1,13 @@
-"""Device code that finds and loads the pieces of rows. A row is the elements that are normalized together.
+"""Device code that finds and loads the parts of rows. A row is the elements that are normalized together.
 
 A tile is (rows, elements of a row). Where rows are contiguous but not whole 16-byte vectors, the tile holds a row's
-aligned middle, and a second, narrow piece holds the few elements before and after it.
+aligned middle, and a second, narrow part holds the few elements before and after it.
 
 An operand's KIND is "full" (laid out as the output), "row" (one value a row), "column" (the same for every row) or
 "strided". Its `index_map` finds a row's start, and its `step` is the stride along a row.
 """
+
+import collections
 
 import triton
 import triton.language as tl
@@ -15,10 +17,12 @@ from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("normalize")
 
+Part = collections.namedtuple("Part", "row column row_exists column_exists offsets mask")
+"""Of a tile: its rows and columns, which of each exist, and its offsets and mask in the output."""
+
 
 @triton.jit
 def middle(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, LAYOUT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """A piece: its rows and columns, which of each exist, and its offsets and mask in the output."""
     rows, length, inner = sizes
     # Multiplying by VECTOR last proves alignment to the compiler.
     if LAYOUT == "columns":
@@ -31,18 +35,18 @@ def middle(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, LAYOUT: tl.conste
         first, last = tl.cdiv(row * length, VECTOR), (row + 1) * length // VECTOR
         row_exists, column_exists = row < rows, column < (last - first) * VECTOR
         offsets = first * VECTOR + column
-    return row, column, row_exists, column_exists, offsets, row_exists & column_exists
+    return Part(row, column, row_exists, column_exists, offsets, row_exists & column_exists)
 
 
 @triton.jit
 def edges(row: tl.tensor, chunk: tl.tensor, sizes: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
-    """The piece that `middle` leaves out in the "ragged" layout. It belongs to a row's first chunk."""
+    """The part that `middle` leaves out in the "ragged" layout. It belongs to a row's first chunk."""
     rows, length, _ = sizes
     lane, start = tl.arange(0, 2 * VECTOR)[None, :], row * length
     before, after = (VECTOR - start % VECTOR) % VECTOR, (start + length) % VECTOR
     column = tl.where(lane < VECTOR, lane, length - 2 * VECTOR + lane)
     column_exists = ((lane < before) | (lane >= 2 * VECTOR - after)) & (chunk == 0)
-    return row, column, row < rows, column_exists, start + column, (row < rows) & column_exists
+    return Part(row, column, row < rows, column_exists, start + column, (row < rows) & column_exists)
 
 
 @triton.jit
@@ -58,15 +62,16 @@ def later_range(
 def fetch_ahead(pointer: tl.tensor, later: tl.tuple, KIND: tl.constexpr) -> None:
     """Where registers leave room for too few programs to keep the memory busy, each prefetches for a later one."""
     if KIND == "full":
-        prefetch(pointer, later[0], later[1])
+        offset, count = later
+        prefetch(pointer, offset, count)
 
 
 @triton.jit
 def operand(
-    pointer: tl.tensor, place: tl.tuple, piece: tl.tuple, KIND: tl.constexpr, DOUBLE: tl.constexpr, AGAIN: tl.constexpr
+    pointer: tl.tensor, place: tl.tuple, part: tl.tuple, KIND: tl.constexpr, DOUBLE: tl.constexpr, AGAIN: tl.constexpr
 ) -> tl.tensor:
     index_map, step = place
-    row, column, row_exists, column_exists, offsets, mask = piece
+    row, column, row_exists, column_exists, offsets, mask = part
     if KIND == "full":
         return load(pointer, offsets, mask, DOUBLE, AGAIN)
     elif KIND == "row":

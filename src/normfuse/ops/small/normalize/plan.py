@@ -23,10 +23,10 @@ class Steps(NamedTuple):
     chunks: int
     repair: Launch | None = None
 
-    def finish(self, tensors: tuple[Tensor | None, ...], eps: float) -> None:
-        self.apply(tensors, (eps,))
+    def finish(self, **given: Any) -> None:
+        self.apply(**given)
         if self.repair:
-            self.repair(tensors, (eps,))
+            self.repair(**given)
 
 
 class Plan:
@@ -154,41 +154,40 @@ class Plan:
     def _scratch(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=accumulator(self.dtype), device=self.device)
 
-    def _partials(
-        self, steps: Steps, before: tuple[Tensor | None, ...], after: tuple[Tensor | None, ...], eps: float
-    ) -> Tensor | None:
-        """What the last launch needs to find each row's sum. `before` and `after` are its neighbouring arguments."""
+    def _partials(self, steps: Steps, **given: Any) -> Tensor | None:
+        """What the last launch needs to find each row's sum."""
         if steps.route == "shared":  # Whether a wait timed out, then a slot for each chunk.
             return torch.full((1 + self.rows * steps.chunks,), -1, dtype=torch.int32, device=self.device)
         if steps.reduce is None:
             return None
         partials = self._scratch(self.rows, steps.chunks)
-        steps.reduce((*before, partials, *after), (eps,))
+        steps.reduce(partials=partials, **given)
         return partials.sum(1)
 
     def forward(self, operands: tuple[Tensor | None, ...], eps: float) -> tuple[Tensor, Tensor | None]:
         """The output, and each row's sum of squares if backward needs it."""
-        partials = self._partials(self._forward, operands, (None, None), eps)
+        a, b, gate = operands
+        partials = self._partials(self._forward, a=a, b=b, gate=gate, eps=eps)
         out, saved = self._new(self.dtype), self._scratch(self.rows) if self._saves else None
-        self._forward.finish((*operands, partials, saved, out), eps)
+        self._forward.finish(a=a, b=b, gate=gate, partials=partials, saved=saved, out=out, eps=eps)
         return out, saved
 
     def backward(
         self, operands: tuple[Tensor | None, ...], saved: Tensor | None, grad: Tensor, eps: float
     ) -> list[Tensor | None]:
         """Gradients that autograd finishes: it sums over the dimensions that still broadcast, and then rounds."""
-        steps = self._backward
+        steps, (a, b, gate) = self._backward, operands
         assert steps is not None
         if self._plain:
-            gradients = like_needed(operands, self.needs_grad)
-            steps.apply((*operands, grad, None, None, *gradients), (eps,))
+            da, db, dgate = gradients = like_needed(operands, self.needs_grad)
+            steps.apply(a=a, b=b, gate=gate, grad=grad, da=da, db=db, dgate=dgate, eps=eps)
             return gradients
-        partials = self._partials(steps, (*operands, grad), (saved, None, None, None), eps)
-        gradients = [
+        partials = self._partials(steps, a=a, b=b, gate=gate, grad=grad, saved=saved, eps=eps)
+        da, db, dgate = gradients = [
             self._new_gradient(tensor, kind, steps) if needs_grad and tensor is not None else None
             for tensor, kind, needs_grad in zip(operands, self.kinds, self.needs_grad, strict=True)
         ]
-        steps.finish((*operands, grad, partials, saved, *gradients), eps)
+        steps.finish(a=a, b=b, gate=gate, grad=grad, partials=partials, saved=saved, da=da, db=db, dgate=dgate, eps=eps)
         for index, (tensor, kind, gradient) in enumerate(zip(operands, self.kinds, gradients, strict=True)):
             if tensor is not None and gradient is not None and kind == "column":
                 gradients[index] = gradient.sum(0).view(tensor.shape)

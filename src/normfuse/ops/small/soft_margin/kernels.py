@@ -42,7 +42,8 @@ def _log1p(u: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 def _operands(
     x: tl.tensor, target: tl.tensor, index: tl.tensor, mask: tl.tensor, walks: tl.tuple, DOUBLE: tl.constexpr
 ) -> tl.tuple:
-    return load(x, strided(index, walks[0]), mask, DOUBLE), load(target, strided(index, walks[1]), mask, DOUBLE)
+    x_walk, target_walk = walks
+    return load(x, strided(index, x_walk), mask, DOUBLE), load(target, strided(index, target_walk), mask, DOUBLE)
 
 
 @triton.jit

@@ -61,18 +61,8 @@ class Plan:
             block, warps, per_core, _ = choose_tiles(numel, x.element_size(), summing)
             block, limit = min(block, profile.max_tile), max(per_core * profile.cores, 1) if summing else numel
             programs = min(cdiv(numel, block), limit, profile.max_grid)
-            return Launch(
-                kernel,
-                profile,
-                x.device,
-                programs=programs,
-                warps=warps,
-                tile=block,
-                double=double,
-                BLOCK=block,
-                **fixed,
-                **more,
-            )
+            grid: dict[str, Any] = {"programs": programs, "warps": warps, "tile": block, "BLOCK": block}
+            return Launch(kernel, profile, x.device, double=double, **grid, **fixed, **more)
 
         stages = choose_tiles(numel, x.element_size(), summing).stages
         self._forward = launch(kernels.forward_kernel, summing, STAGES=stages, DEPENDENT=profile.dependent_launch)
@@ -95,24 +85,21 @@ class Plan:
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         if self.reduction == "none":
             losses = self._new(self.dtype)
-            self._forward((x, target, losses, None, None), (1.0,))
+            self._forward(x=x, target=target, losses=losses, share=1.0)
             return losses
         total = torch.empty((), dtype=self.dtype, device=self.device)
         if self._total is None:
-            self._forward((x, target, None, None, total), (self.share,))
+            self._forward(x=x, target=target, total=total, share=self.share)
         else:
             partials = torch.empty(2 * self._forward.programs, dtype=accumulator(self.dtype), device=self.device)
-            self._forward((x, target, None, partials, None), (self.share,))
-            self._total((partials, total), (self.share,))
+            self._forward(x=x, target=target, partials=partials, share=self.share)
+            self._total(partials=partials, total=total, share=self.share)
         return total
 
     def backward(self, x: Tensor, target: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Autograd itself sums the gradient of a broadcast target, and rounds it."""
-        dx = self._new(x.dtype) if self.needs_grad[0] else None
-        dtarget = (
-            self._new(target.dtype if target.shape == x.shape else accumulator(self.dtype))
-            if self.needs_grad[1]
-            else None
-        )
-        self._backward((x, target, grad, dx, dtarget), (self.share,))
+        (needs_dx, needs_dtarget), is_whole = self.needs_grad, target.shape == x.shape
+        dx = self._new(x.dtype) if needs_dx else None
+        dtarget = self._new(target.dtype if is_whole else accumulator(self.dtype)) if needs_dtarget else None
+        self._backward(x=x, target=target, grad=grad, dx=dx, dtarget=dtarget, share=self.share)
         return dx, dtarget

@@ -1,25 +1,32 @@
 """The epilogue route's launches."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain.plan import Request, Saved
-from normfuse.ops.chain.spec import Gradients, Operands
-from normfuse.ops.routes.batch_norm.plan import BatchNormPlan
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import Request, Saved, Takes
+from normfuse.ops.routes.batch_norm.normalizer import Normalizer
 from normfuse.ops.routes.conv1x1 import tuning
-from normfuse.ops.routes.conv1x1.plan import PointwisePlan
+from normfuse.ops.routes.conv1x1.plan import Conv1x1Plan
 from normfuse.ops.shared.memory import cdiv
 
 
-class EpiloguePlan(PointwisePlan):
+class EpilogueSaved(NamedTuple):
+    table: Tensor
+    mask: Any
+    narrowed: Tensor
+    y: Tensor
+
+
+class EpiloguePlan(Conv1x1Plan):
+    takes = (Takes("conv batch training", "residual activation fork destination"),)
     name, description = "epilogue", "statistics in the epilogue"
-    takes_slices = True
+    saved_type, takes_slices = EpilogueSaved, True
 
     def serves(self, request: Request) -> bool:
-        fits = self.k <= tuning.GRAM_K and self.index_map == (1,)
-        return super().serves(request) and self.training and not request.traced and fits
+        return self.k <= tuning.GRAM_K and self.index_map == (1,) and not request.traced
 
     def build(self) -> None:
         from normfuse.ops.routes.conv1x1.epilogue.kernels import moments_kernel
@@ -31,21 +38,19 @@ class EpiloguePlan(PointwisePlan):
             moments_kernel, blocks * splits, tiles.warps,
             splits=splits, BLOCK_ROWS=tiles.rows, BLOCK_N=tiles.n, BLOCK_K=tiles.k, STAGES=tiles.stages,
         )  # fmt: skip
-        after = Request(self.spec._replace(conv=None), Operands(self.placeholder()), self.profile, self.differentiable)
-        self._norm = BatchNormPlan(after, self.strides)
-        self._norm.build(given_moments=splits)
+        self._norm = Normalizer(self, given_moments=splits)
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
         narrowed = t.conv_weight.flatten(1).to(self.dtype).contiguous()
-        y, partials = self.new_output(), self._norm.scratch(3 * self._splits + 1)
-        self._moments((t.x, narrowed, t.conv_bias, y, partials))
-        out, saved = self._norm.forward(t._replace(x=y), partials)
-        return out, (*saved, narrowed, y)
+        y, partials = self.new_output(), self._norm.statistics.scratch(3 * self._splits + 1)
+        self._moments(x=t.x, conv_weight=narrowed, conv_bias=t.conv_bias, y=y, partials=partials)
+        result, saved = self._norm.forward(t._replace(x=y), partials)
+        return result, EpilogueSaved(saved.table, saved.mask, narrowed, y)
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        (*_, narrowed, y), dx, dconv_weight = saved, None, None
+        narrowed, y, dx, dconv_weight = saved.narrowed, saved.y, None, None
         after = self._norm.backward(
             grad, fork_grad, t._replace(x=y), saved, needs._replace(x=needs.x or needs.conv_weight)
         )

@@ -126,8 +126,8 @@ def sums_kernel(
     """CENTRED has the rows, columns and stages of the tiles in which flagged channels are summed again."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    ROWS: tl.constexpr = 128 if INTERPRETED else CENTRED[0]  # The interpreter's time goes by the number of tiles.
-    CHUNK: tl.constexpr = CENTRED[1]
+    ROWS: tl.constexpr = 128 if INTERPRETED else CENTRED.rows  # The interpreter's time goes by the number of tiles.
+    CHUNK: tl.constexpr = CENTRED.k
     head, split = tl.program_id(0) % BLOCKS * BLOCK_N, tl.program_id(0) // BLOCKS
     channel, line, column = across(head, BLOCK_N), down(head, BLOCK_N), across(0, BLOCK_K)
     await_predecessor(DEPENDENT)
@@ -160,7 +160,7 @@ def sums_kernel(
                 for edge in range(0, K, CHUNK):
                     some = across(edge, CHUNK)
                     total, pivot = zeros(BLOCK_N, CHUNK, False), _pivot(table, some, K, N, DTYPE)
-                    for first in tl.range(split * ROWS, rows, splits * ROWS, num_stages=CENTRED[2]):
+                    for first in tl.range(split * ROWS, rows, splits * ROWS, num_stages=CENTRED.stages):
                         row = down(first, ROWS)
                         centred = tl.where(row < rows, input_tile(x, row, rows, index_map, some, K) - pivot, 0)
                         high, low = _split(centred, DTYPE)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain.plan import Deferred, Plan, Request, Saved
-from normfuse.ops.chain.spec import Gradients, Operands
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import Deferred, Plan, Request, Saved, Takes
 from normfuse.ops.routes.conv1x1 import tuning
-from normfuse.ops.routes.conv1x1.plan import PointwisePlan
+from normfuse.ops.routes.conv1x1.plan import Conv1x1Plan
 from normfuse.ops.shared.memory import cdiv
 from normfuse.ops.shared.registered import like_needed
 from normfuse.runtime.launch import Launch
@@ -26,8 +26,20 @@ class _Backward(NamedTuple):
     scratch: int
 
 
-class GramPlan(PointwisePlan):
-    name, extras = "gram", frozenset({"drops"})
+class GramSaved(NamedTuple):
+    table: Tensor
+    narrowed: Any
+    """The weight as the kernels read it, unless it is that already."""
+    mask: Any
+
+
+class GramPlan(Conv1x1Plan):
+    takes = (
+        Takes("conv batch", "training eval drop_path residual activation fork destination"),
+        Takes("conv batch deferred", "training eval"),
+        Takes("conv batch adds_deferred residual", "training eval activation fork"),
+    )
+    name, saved_type = "gram", GramSaved
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -63,46 +75,46 @@ class GramPlan(PointwisePlan):
             self._scratch_size = k + (splits + 1) * size
 
     def allocate(self, out: Tensor | None = None) -> tuple[Any, Saved]:
-        """The table, the weight as the kernels read it unless it is that already, and the mask's words."""
         k, n = self.k, self.n
         table = self.scratch(4 * n + ((n + 2) * k + n + 1 if self.training else 0))
         narrowed = self.scratch(n * k, self.dtype) if self._narrows else None
         mask = self.scratch(cdiv(n, 32) * self.rows, torch.int32) if self.differentiable and self._masked else None
-        return None if self.spec.role == "deferred" else self.new_output() if out is None else out, (
-            table,
-            narrowed,
-            mask,
-        )
+        out = self.new_output() if out is None and self.spec.role != "deferred" else out
+        return out, GramSaved(table, narrowed, mask)
 
-    def forward(self, t: Operands) -> tuple[Any, Saved]:
-        out, (table, narrowed, mask) = result = self.allocate(self.destination(t))
+    def _weight(self, t: Operands, saved: Saved) -> Tensor:
+        return saved.narrowed if self._narrows else t.conv_weight
+
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        out, saved = self.allocate(self.destination(t))
         scratch = self.scratch(self._scratch_size) if self.training else None
         if self.training:
-            self._gram((t.x, scratch))
-            self._sum((scratch,))
-        parameters = (t.conv_weight, t.conv_bias, t.weight, t.bias)
-        self._table((t.x, scratch, *parameters, *t.buffers, table, narrowed), (t.momentum, t.eps))
+            self._gram(x=t.x, scratch=scratch)
+            self._sum(scratch=scratch)
+        self._table(
+            x=t.x, scratch=scratch, conv_weight=t.conv_weight, conv_bias=t.conv_bias, weight=t.weight, bias=t.bias,
+            running_mean=t.running_mean, running_var=t.running_var, counter=t.counter, table=saved.table,
+            narrowed=saved.narrowed, momentum=t.momentum, eps=t.eps,
+        )  # fmt: skip
         if out is not None:
-            added, other = (t.residual, None, None), t.deferred
-            kind: tuple[Any, ...] = (self.pitch(out) or self.n,)
-            if other is not None:
-                added = (other.source, other.conv_weight, other.table)
-                kind += (0 if other.conv_weight is None else other.source.shape[1], other.index_map)
+            other = t.deferred or Deferred(t.residual, None)  # type: ignore[arg-type]
+            kind = self.pitch(out) or self.n, 0 if other.conv_weight is None else other.source.shape[1], other.index_map
             apply = self._applies.get(kind) or self._applies.setdefault(kind, self._plan_apply(*kind))
             apply(
-                (t.x, narrowed if self._narrows else t.conv_weight, table, *added, out, mask, t.drop_scale), (t.slope,)
-            )
-        return result
+                x=t.x, conv_weight=self._weight(t, saved), table=saved.table, residual=other.source,
+                shortcut_weight=other.conv_weight, shortcut_table=other.table, out=out, mask_bits=saved.mask,
+                drop_scale=t.drop_scale, slope=t.slope,
+            )  # fmt: skip
+        return Result(out), saved
 
-    def defer(self, t: Operands, saved: Saved) -> tuple[Tensor, Deferred]:
-        table, narrowed, _ = saved
-        return self.placeholder(), Deferred(t.x, table, narrowed if self._narrows else t.conv_weight, self.index_map)
+    def defer(self, t: Operands, saved: Saved) -> Result:
+        return Result(self.placeholder(), deferred=Deferred(t.x, saved.table, self._weight(t, saved), self.index_map))
 
     def accepts(self, deferred: Plan) -> bool:
         fits = deferred.spec.conv is None or tuning.holds_both(self.k, deferred.k)  # type: ignore[attr-defined]
         return fits and super().accepts(deferred)
 
-    def _plan_apply(self, pitch: int, shortcut_k: int = 0, shortcut_index_map: tuple[int, ...] = (1,)) -> Launch:
+    def _plan_apply(self, pitch: int, shortcut_k: int, shortcut_index_map: tuple[int, ...]) -> Launch:
         from normfuse.ops.routes.conv1x1.gram.kernels_apply import apply_kernel
 
         tiles = tuning.apply_tiles(self.k, self.n, self.spec.residual, shortcut_k)
@@ -118,25 +130,30 @@ class GramPlan(PointwisePlan):
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        (table, narrowed, mask), forked = saved, fork_grad is not None
-        weight = narrowed if self._narrows else t.conv_weight
+        forked = fork_grad is not None
         # The mask turns `grad` into `dz` a second time at no cost in traffic. Any other way, `dz` is stored.
         stores_dz = needs.residual or (needs.x and (forked or self._smooth))
         key = (needs, forked, self.pitch(grad) or self.n, self.pitch(fork_grad) or self.n)
-        steps = self._backwards.get(key) or self._backwards.setdefault(key, self._plan_backward(*key[1:], stores_dz))
+        steps = self._backwards.get(key) or self._backwards.setdefault(key, self._plan_backward(*key, stores_dz))
         scratch, dz = self.scratch(steps.scratch), self.new_output() if stores_dz else None
-        steps.sums((grad, fork_grad, t.x, weight, table, t.residual, mask, dz, scratch, t.drop_scale), (t.slope,))
-        parameters = like_needed((t.conv_weight, t.conv_bias, t.weight, t.bias), needs[1:5])
-        steps.parameters((scratch, weight, table, *parameters))
+        common = {"scratch": scratch, "conv_weight": self._weight(t, saved), "table": saved.table}
+        steps.sums(
+            **common, grad=grad, fork_grad=fork_grad, x=t.x, residual=t.residual, mask_bits=saved.mask, stored_dz=dz,
+            drop_scale=t.drop_scale, slope=t.slope,
+        )  # fmt: skip
+        d = Gradients(*like_needed(t.inputs, needs._replace(x=False, residual=False)))
+        steps.parameters(**common, dconv_weight=d.conv_weight, dconv_bias=d.conv_bias, dweight=d.weight, dbias=d.bias)
         dx = self.new_input_gradient(t.x) if needs.x else None
         if needs.x:
             factors = self.scratch((self.n + 2 * self.k) * self.k, self.dtype)
-            steps.factors((scratch, weight, table, factors))
-            source = (dz, None) if stores_dz else (grad, mask)
-            steps.input_gradient((*source, t.x, scratch, factors, dx, t.drop_scale), (t.slope,))
-        return Gradients._make((dx, *parameters, dz if needs.residual else None, None, None))
+            steps.factors(**common, factors=factors)
+            steps.input_gradient(
+                grad=dz if stores_dz else grad, mask_bits=None if stores_dz else saved.mask, x=t.x, scratch=scratch,
+                factors=factors, dx=dx, drop_scale=t.drop_scale, slope=t.slope,
+            )  # fmt: skip
+        return d._replace(x=dx, residual=dz if needs.residual else None)
 
-    def _plan_backward(self, forked: bool, pitch: int, fork_pitch: int, stores_dz: bool) -> _Backward:
+    def _plan_backward(self, needs: Gradients, forked: bool, pitch: int, fork_pitch: int, stores_dz: bool) -> _Backward:
         from normfuse.ops.routes.conv1x1.gram import kernels_backward as kernels
 
         k, n = self.k, self.n
@@ -168,5 +185,5 @@ class GramPlan(PointwisePlan):
     def mask(self, saved: Saved) -> Tensor | None:
         if not self._masked:
             return None
-        bits = saved[2].view(-1, self.rows).t()[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self.device)
+        bits = saved.mask.view(-1, self.rows).t()[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self.device)
         return (bits & 1).bool().flatten(1)[:, : self.n].contiguous().as_strided(self.shape, self.strides)

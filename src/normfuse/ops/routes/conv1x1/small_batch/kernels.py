@@ -29,9 +29,9 @@ def _thin_product(
     The tile is too small to share among warps, so each of SPLIT groups of warps takes its own part of the depth.
     """
     DTYPE: tl.constexpr = a.dtype.element_ty
-    BLOCK: tl.constexpr = tiles[0]
-    SPLIT: tl.constexpr = tiles[1]
-    STAGES: tl.constexpr = tiles[2]
+    BLOCK: tl.constexpr = tiles.depth
+    SPLIT: tl.constexpr = tiles.split
+    STAGES: tl.constexpr = tiles.stages
     # Three bfloat16 parts hold all 24 bits of a float32, so this keeps its precision, and is faster than "ieee".
     PRECISION: tl.constexpr = "bf16x6" if DTYPE.is_fp32() and not INTERPRETED else "ieee"
     if SPLIT == 1:
@@ -51,7 +51,7 @@ def _thin_product(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def whole_forward_kernel(
+def small_batch_forward_kernel(
     x: tl.tensor,
     conv_weight: tl.tensor,
     conv_bias: tl.tensor,
@@ -116,7 +116,7 @@ def whole_forward_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def whole_backward_kernel(
+def small_batch_backward_kernel(
     grad: tl.tensor,
     fork_grad: tl.tensor,
     x: tl.tensor,
@@ -180,7 +180,7 @@ def whole_backward_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def whole_input_gradient_kernel(
+def small_batch_input_gradient_kernel(
     dy: tl.tensor,
     conv_weight: tl.tensor,
     dx: tl.tensor,

@@ -1,0 +1,81 @@
+"""The rewritten graphs that Dynamo calls, and what `status` says of those that a call ran."""
+
+import copy
+import weakref
+from typing import Any
+
+from torch.fx import GraphModule
+
+from normfuse.graph.capture.losses import is_only_arithmetic, must_run_as_written
+from normfuse.graph.capture.precompile import precompiler
+from normfuse.graph.ir.fusion import fusions, is_fused
+from normfuse.graph.options import Options
+from normfuse.graph.passes import pipeline
+from normfuse.graph.replay import eligibility
+from normfuse.graph.replay.policy import REPLAYED, Replays
+from normfuse.runtime import launch
+from normfuse.runtime.compat.fx import forward_of
+
+
+class FusedGraph:
+    """What Dynamo calls. Its caches outlive the model, so this refers to the runner only weakly."""
+
+    def __init__(self, runner: "weakref.ref[Any]", module: GraphModule, options: Options) -> None:
+        graphs = pipeline.rewrite(module, options)
+        self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
+        self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
+        self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
+        self.launches = False
+        """Whether any of those has been seen to run a kernel."""
+        self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
+        self.device, owner = traits.device, runner()
+        self._run = owner.replays.wrap(forward_of(module), traits) if owner else forward_of(module)
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._precompile()
+        before, result = launch.count[0], self._run(*arguments)
+        self.launches |= launch.count[0] != before
+        if runner := self._runner():
+            runner.ran.graphs.append(self)
+        return result
+
+
+class LossGraph:
+    """A graph that has only pieces to gain from. It is neither replayed nor timed."""
+
+    def __init__(self, runner: "weakref.ref[Any]", module: GraphModule, options: Options) -> None:
+        self._runner, self._original = runner, forward_of(GraphModule(module, copy.deepcopy(module.graph)))
+        graphs = pipeline.rewrite(module, options) if is_only_arithmetic(module.graph) else []
+        self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
+        self.operators, self._run = len(self.pieces), forward_of(module)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if must_run_as_written():
+            return self._original(*arguments)
+        if runner := self._runner():
+            runner.ran.losses.append(self)
+        return self._run(*arguments)
+
+
+class Ran:
+    """The graphs of one call."""
+
+    def __init__(self) -> None:
+        self.graphs: list[FusedGraph] = []
+        self.losses: list[LossGraph] = []
+
+    def describe(self, why_not_traced: str | None, replays: Replays) -> str:
+        graphs = [graph for graph in self.graphs if graph.operators]
+        count = sum(piece.reason is None for loss in self.losses for piece in loss.pieces)
+        losses = f", with {count} of its losses' pieces compiled by Inductor" * bool(count)
+        if not graphs:
+            return f"plain Python{losses}: {why_not_traced or 'none of its norms ran in a graph'}"
+        reasons = [piece.reason for graph in graphs for piece in graph.pieces]
+        left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
+        if not any(graph.launches for graph in graphs):
+            return f"captured, but PyTorch ran every operator{left or '; normfuse.explain says why'}"
+        outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in replays.latest)
+        where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
+        fused = sum(graph.operators for graph in graphs) - len(reasons)
+        compiled = f" and {reasons.count(None)} compiled by Inductor" * (None in reasons)
+        return f"{fused} fused{compiled}{where}{losses}, {'; '.join(outcomes)}{left}"

@@ -1,0 +1,148 @@
+"""Decides which of a region's frames Dynamo traces, and when it stops trying."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from normfuse.graph.capture.losses import Losses
+from normfuse.graph.capture.norms import calls_norms_itself, is_holder
+from normfuse.graph.passes.canonical.checkpoints import LeaveAlone
+from normfuse.runtime import progress
+from normfuse.runtime.compat import dynamo, names
+from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.python import without_collections
+
+MOST_TRACES = 10
+CALLS_A_TRACE = 256
+"""A region is given up once it has been traced on more than `MOST_TRACES` calls, less one for each run of this many."""
+
+
+class _Call:
+    """What one call of a region came across. It refers to the model only while it runs."""
+
+    def __init__(self, model: nn.Module | None = None, refresh: Callable[[], None] | None = None) -> None:
+        self.training = model is not None and model.training
+        self.model, self.refresh = model, refresh
+        self.traced = False
+        self.progress: contextlib.ExitStack | None = None
+        self.failure: Exception | None = None
+        self.broken: set[dynamo.Place] = set()
+        self.operators = 0
+        """In the graphs of the frame that is being traced."""
+        self.is_in_loss = False
+        """Whether that frame may be a loss."""
+
+    def end(self) -> Exception | None:
+        """Returns the first trace's failure, if any failed."""
+        if self.progress is not None:
+            self.progress.close()
+        failure, self.failure, self.model, self.refresh = self.failure, None, None, None
+        return failure
+
+
+class Policy:
+    """Whatever it stops tracing, the region goes on using the graphs that it has."""
+
+    def __init__(self, finds_losses: bool) -> None:
+        self.closed: dict[bool, str] = {}
+        """In training mode and in eval mode: why `forward` is no longer traced."""
+        self.latest = _Call()
+        self._shapes: dict[Any, torch.Size] = {}
+        self._traces = 0.0
+        self._has_graphs = False
+        self._broken: set[dynamo.Place] = set()
+        """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
+        self._useless: set[dynamo.Place] = set()
+        self._gave_up = False
+        self._losses = Losses() if finds_losses else None
+
+    def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
+        """None if the call has no need of Dynamo."""
+        if model.training in self.closed and not self._has_graphs:
+            self.latest.training, self.latest.traced = model.training, False
+            return None
+        call = self.latest = _Call(model, refresh)
+        return call
+
+    def judge(self, model: nn.Module, call: _Call, failure: Exception | None) -> None:
+        """After a call that returned. Its input was good, so any failure was the trace's own."""
+        self._broken |= call.broken
+        self._traces = self._traces + 1 if call.traced else max(self._traces - 1 / CALLS_A_TRACE, 0)
+        if call.traced and self._traces > MOST_TRACES:
+            self._give_up(model, "it keeps being traced anew; TORCH_LOGS=recompiles shows why")
+        elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
+            self._give_up(model, f"{dynamo.summary(failure)}; {names.versions()}")
+        elif failure is not None:
+            self.closed.setdefault(call.training, dynamo.summary(failure))
+        elif call.traced and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
+            # Not under a checkpoint, which must recompute with the same graph.
+            self.closed[call.training] = "it has nothing to fuse"
+
+    def _give_up(self, model: nn.Module, reason: str) -> None:
+        self._gave_up, self.closed = True, dict.fromkeys((True, False), reason)
+        message = f"normfuse: {type(model).__name__} is no longer traced, only its parts are: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def how_to_trace(self, place: dynamo.Place, variables: Mapping[str, Any], is_first: bool) -> Any:
+        call, owner = self.latest, variables.get("self")
+        model = variables["model"] if is_first else call.model
+        if model is None or getattr(type(owner), "is_entry", False):  # A region inside decides for itself.
+            return dynamo.PLAIN
+        by_methods = bool(call.broken) or call.training in self.closed
+        is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
+        # Replicas share `latest`, so one thread could take another's frame for its own.
+        is_alone = threading.current_thread() is threading.main_thread()
+        call.operators, call.is_in_loss = 0, by_methods and not is_first and owner is not model and is_alone
+        if call.is_in_loss and self._losses and not self._gave_up:
+            how = self._losses.how_to_trace(place, variables, searches=bool(call.broken) and torch.is_grad_enabled())
+            return dynamo.PASS if is_broken and how is dynamo.PLAIN else how
+        if is_broken:
+            return dynamo.PASS
+        if self._gave_up or place in self._useless:
+            return dynamo.PLAIN
+        # Around a norm's own neighbours, pieces keep whole chains. Anywhere else the children are the better regions.
+        in_pieces = not by_methods and calls_norms_itself(model)
+        if is_first and call.refresh is not None:
+            call.refresh()
+        # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
+        if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
+            return dynamo.PASS if in_pieces else dynamo.PLAIN
+        if call.progress is None and call.model is not None:
+            call.progress = contextlib.ExitStack()
+            call.progress.enter_context(progress.compiling())
+            # Tracing makes so many objects that the collector would take a sixth of its time.
+            call.progress.enter_context(without_collections())
+        return dynamo.Trace(in_pieces, self._resized(place, variables))
+
+    def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
+        """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""
+        named: dict[str, Any] = {}
+        for name, value in variables.items():
+            items = enumerate(value) if type(value) is tuple else value.items() if type(value) is dict else ()
+            named |= {f"L[{name!r}]": value} | {f"L[{name!r}][{key!r}]": item for key, item in items}
+        sizes = {source: value.shape[2:] for source, value in named.items() if isinstance(value, torch.Tensor)}
+        return tuple(source for source, size in sizes.items() if self._shapes.setdefault((place, source), size) != size)
+
+    def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:
+        """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
+        call = self.latest
+        if call.is_in_loss and self._losses:
+            if failure is not None and not (dynamo.is_dynamos(failure) or isinstance(failure, LeaveAlone)):
+                call.failure = failure
+            how = self._losses.was_traced(failure is None and call.operators > 0)
+            self._has_graphs = self._has_graphs or how is None
+            return how
+        call.traced, call.failure = True, call.failure or failure
+        if failure is not None:
+            call.broken |= {place} | dynamo.places(failure)
+            return dynamo.PASS if dynamo.is_graph_break(failure, LeaveAlone) else dynamo.PLAIN
+        if not (is_first or call.operators) and (call.broken or call.training in self.closed):
+            self._useless.add(place)
+            return dynamo.PLAIN
+        self._has_graphs = self._has_graphs or bool(call.operators) or not is_first
+        return None

@@ -1,0 +1,108 @@
+"""Whatever a chain's spec holds, the dispatcher computes all of it: in a route that lists it, or stage by stage."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, channels_last, randn
+
+from normfuse.ops.chain import dispatch, reference
+from normfuse.ops.chain.norms import NORMS, Norm
+from normfuse.ops.chain.operands import BUFFERS, Gradients, Operands
+from normfuse.ops.chain.plan import Declined
+from normfuse.ops.chain.residual_unit import unit_reference
+from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv, Pool
+from normfuse.ops.routes.table import ROUTES
+
+SHAPE = (3, 8, 4, 4)
+FIELDS = {
+    "conv": [Conv("conv"), Conv("conv", padding=1, groups=8), Conv("conv", padding=1)],
+    "activation": ["relu", "silu", "prelu"],
+    "pool": [Pool(2), GLOBAL_POOL],
+    "pre_activation": [("leaky_relu", 0.2)],
+    "dtype": ["float32"],
+    "fork_dtype": ["float32"],
+    **{name: [True] for name, default in ChainSpec._field_defaults.items() if default is False},
+}
+
+
+@st.composite
+def specs(draw):
+    kind = draw(st.sampled_from(["batch", *NORMS]))
+    training = kind == "group" or (kind != "frozen_batch" and draw(st.booleans()))
+    cumulative = kind == "batch" and training and draw(st.booleans())
+    names = draw(st.sets(st.sampled_from(sorted(FIELDS)), max_size=5))
+    names |= {other for name, other in (("fork_dtype", "fork"), ("embedding", "input_bias")) if name in names}
+    fields = {name: draw(st.sampled_from(FIELDS[name])) for name in sorted(names)}
+    return ChainSpec(Norm(kind, training, cumulative, groups=2 * (kind == "group")), **fields)
+
+
+def operands(spec):
+    def values(*shape):
+        return randn(*shape, dtype=torch.float32)
+
+    rows = SHAPE[:2] if spec.modulated else SHAPE[1:2]
+    made = {"x": channels_last(values(*SHAPE)), "weight": values(*rows), "bias": values(*rows)}
+    if spec.conv:
+        side = 1 + 2 * spec.conv.padding
+        made |= {"conv_weight": values(8, 8 // spec.conv.groups, side, side), "conv_bias": values(8)}
+    made |= {"input_bias": values(*SHAPE[1 - spec.embedding : 2])} if spec.input_bias else {}
+    made |= {"residual": channels_last(values(*SHAPE))} if spec.residual and not spec.shortcut else {}
+    made |= {"slopes": values(8)} if spec.activation == "prelu" else {}
+    frozen = ("weight", "bias") if spec.norm.row.is_frozen else ()
+    made = {name: value.requires_grad_(name not in frozen) for name, value in made.items()}
+    made |= {"drop_scale": values(3)} if spec.drop_path else {}
+    made |= {"running_mean": values(8), "running_var": values(8).abs() + 1} if spec.norm.kind != "group" else {}
+    made |= {"counter": torch.ones((), dtype=torch.int64, device=DEVICE)} if spec.norm.cumulative else {}
+    return Operands(**made, momentum=0.3, eps=1e-3, slope=0.1)
+
+
+def results(function, spec):
+    """The outputs, gradients and buffers."""
+    torch.manual_seed(0)
+    branches = [operands(one) for one in (spec, spec.shortcut) if one]
+    outputs = function(spec, *branches)
+    outputs = [out for out in (outputs if isinstance(outputs, tuple) else [outputs]) if out.dim() == len(SHAPE)]
+    given = [getattr(t, name) for t in branches for name in (*Gradients._fields, *BUFFERS)]
+    leaves = [value for value in given if value is not None and value.requires_grad]
+    grads = torch.autograd.grad(outputs, leaves, [randn(*out.shape, dtype=out.dtype) for out in outputs])
+    return outputs, grads, [value for value in given if value is not None]
+
+
+def plainly(spec, t, *side):
+    return unit_reference(spec, t, *side) if side else reference.forward(spec, t).outputs(spec)
+
+
+def compare(spec, launches):
+    launches.clear()
+    torch.testing.assert_close(results(dispatch.run, spec), results(plainly, spec), rtol=1e-3, atol=1e-3)
+    assert launches or spec.modulated
+
+
+@settings(max_examples=150)
+@given(specs())
+def test_the_dispatcher_equals_the_reference_and_says_why_it_declines(launches, spec):
+    compare(spec, launches)
+    op = dispatch.chain_op(spec)
+    decision = op.decide(operands(spec))
+    assert not isinstance(decision, Declined) or decision.reason or op.stage.is_free
+    assert isinstance(decision, Declined) or dispatch.why_not(spec) is None
+
+
+@settings(max_examples=20)
+@given(specs(), specs())
+def test_so_does_a_residual_unit(launches, main, side):
+    activation = None if main.activation == "prelu" else main.activation
+    side = ChainSpec(side.norm, side.conv, input_bias=side.input_bias, pre_activation=side.pre_activation)
+    compare(ChainSpec(main.norm, main.conv, True, activation, shortcut=side, drop_path=main.drop_path), launches)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)
+def test_a_route_lists_only_words_that_mean_something(route):
+    words = {*ChainSpec._fields, *Norm._fields, *NORMS, "eval", "by_sample", "prelu", "global"}
+    words |= {"deferred", "adds_deferred", "destination", "sliced"}
+    assert {word for takes in route.takes for word in " ".join(takes).split()} <= words
+
+
+def test_a_new_field_of_the_spec_is_drawn():
+    assert set(ChainSpec._fields) - FIELDS.keys() == {"norm", "shortcut", "role"}
