@@ -35,6 +35,11 @@ def forked(x, mean, variance, weight, bias, training, momentum, eps, activation,
 INPUTS = ("x", "weight", "bias", "residual")
 
 
+def aligned(t):
+    """cuDNN's batch norm may end the CUDA context on an address that is no multiple of 16."""
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).copy_(t) if t.data_ptr() % 16 else t
+
+
 def compare(
     x, launches, *, activation="relu", residual=None, training=True, affine=True, fork=False, wanted=INPUTS,
     arrange_grad=arranged, parameter_dtype=None,
@@ -84,7 +89,7 @@ def compare(
         assert all(torch.equal(again, ours[name]) for name, again in run(fused).items())
     assert all(map(torch.equal, given, before))
 
-    pytorch, exact = run(reference), run(reference, lambda t: t.double())
+    pytorch, exact = run(reference, aligned), run(reference, lambda t: t.double())
     assert placed_alike(ours["out"], pytorch["out"])
     terms = (z.numel() / channels) ** 0.5
     invstd = (x.double().transpose(0, 1).flatten(1).var(1, unbiased=False) + 1e-4).rsqrt().max().item()

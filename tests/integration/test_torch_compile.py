@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
+from normfuse.ops.chain.operands import Gradients
 from normfuse.ops.shared.registered import Operator
 
 HALF = torch.float16
@@ -177,7 +178,8 @@ def test_a_registered_operator_refuses_strides_that_it_did_not_trace(registered_
     model, inputs = CASES["batch_norm"]()
     step(torch.compile(model.to(DEVICE), backend="aot_eager"), inputs(3))
     tensors, *others = registered_calls[torch.ops.normfuse.chain.default]
-    tensors[5] = tensors[5].contiguous()
+    place = Gradients._fields.index("residual")
+    tensors[place] = tensors[place].contiguous()
     with pytest.raises(RuntimeError, match="passed strides"):
         torch.ops.normfuse.chain(tensors, *others)
 

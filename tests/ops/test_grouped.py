@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support import assert_accurate, channels_last, compare_function, randn
 
@@ -38,7 +38,9 @@ def test_it_is_accurate(launches, dtype):
     assert {one.kernel.__name__ for one in launches} == {"repair_kernel"}
 
 
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@example((12, 2), (1, 1), ((1, 1),) * 3, torch.float16, torch.inf)
+@example((12, 2), (1, 1), ((1, 1),) * 3, torch.float16, -torch.inf)
 @given(
     st.sampled_from([(12, 2), (24, 3), (48, 2), (120, 2)]),
     PAIRS(1, 3),
@@ -47,6 +49,7 @@ def test_it_is_accurate(launches, dtype):
     st.sampled_from([torch.nan, torch.inf]),
 )
 def test_what_is_not_finite_stays_in_its_group_in_both_directions(launches, form, size, geometry, dtype, value):
+    torch.manual_seed(0)
     x, weight, bias = operands(*form, size, dtype)
     x.data[0, -1, ::2, ::3] = x.data[1, 0, 4, 4] = value
     grad = randn(*eager(x, weight, bias, geometry, form[1]).shape, dtype=dtype)

@@ -35,7 +35,7 @@ class ChainOp:
         """`make` gives the operator for a part of this chain."""
         self.spec, self.stage = spec, stages.outermost(spec)
         self._routes = _routes_for(spec)
-        self._untaken = Declined(None if self.stage.is_free else _no_kernel(spec))
+        self._untaken = Declined(None if self.stage.is_free else _why_untaken(spec))
         self._rest = functools.cache(lambda: make(stages.outermost(spec).without(spec)).run)
 
     def __call__(self, t: Operands) -> Any:
@@ -115,7 +115,7 @@ def _routes_for(spec: ChainSpec, *wanted: str) -> list[type[Plan]]:
     return [route for route in ROUTES if any(takes.holds(features) for takes in route.takes)]
 
 
-def _no_kernel(spec: ChainSpec) -> str:
+def _why_untaken(spec: ChainSpec) -> str:
     return f"the kernels do not have {' + '.join(map(str, spec.stage_names))} in this form"
 
 
@@ -131,13 +131,13 @@ def why_not(spec: ChainSpec, *wanted: str) -> str | None:
     if spec.shortcut is not None:
         main, side = branches(spec)
         parts = [main._replace(conv=None, role="adds_deferred"), side._replace(conv=None, role="deferred")]
-    return None if all(_routes_for(part, *wanted) for part in parts) else _no_kernel(spec)
+    return None if all(_routes_for(part, *wanted) for part in parts) else _why_untaken(spec)
 
 
 def why_conv_is_left_out(spec: ChainSpec, x: Any, weight: Any, y: Any, differentiable: bool) -> str | None:
     """Why no route would take a convolution with these example values, whatever else a call brings."""
     reasons = [route.why_never(spec, x, weight, y, differentiable) for route in _routes_for(_costly(spec))]
-    return min(reasons, key=OTHER_CONVOLUTION.__eq__, default=_no_kernel(spec)) if all(reasons) else None
+    return min(reasons, key=OTHER_CONVOLUTION.__eq__, default=_why_untaken(spec)) if all(reasons) else None
 
 
 def new_op(spec: ChainSpec, make: Callable[[ChainSpec], Any], kind: Callable[..., ChainOp] = ChainOp) -> Any:

@@ -1,7 +1,7 @@
 """A convolution of few groups as one dense convolution, with zeros between the groups.
 
-Zero times infinity is NaN, which would reach the other groups. So a kernel then looks at one channel of each pixel, and
-computes those that are not finite again, group by group. The weight's gradient never mixes groups.
+Zero times infinity is NaN, which would reach the other groups. So a kernel then looks at two channels of each pixel,
+and computes those that are not finite again, group by group. The weight's gradient never mixes groups.
 """
 
 import functools

@@ -50,7 +50,11 @@ def repair_kernel(
     """Both tensors are dense and channels-last. With BACKWARD, they are the gradients of the input and the output."""
     channels = GROUPS * GROUP_WIDTH
     pixel = down(tl.program_id(0).to(tl.int64) * BLOCK, BLOCK)
-    spoiled = ~(tl.abs(load(target, pixel * channels, pixel < pixels, False)) < float("inf"))
+    # One of cuDNN's float16 kernels loses negative infinities. Of two groups, at least one then shows a NaN.
+    LARGEST: tl.constexpr = 65504.0 if target.dtype.element_ty.is_fp16() else float("inf")
+    head = load(target, pixel * channels, pixel < pixels, False)
+    tail = load(target + channels - 1, pixel * channels, pixel < pixels, False)
+    spoiled = ~((tl.abs(head) < LARGEST) & (tl.abs(tail) < LARGEST))
     if tl.max(spoiled.to(tl.int32)) != 0:
         image, row, column = pixel // (height * width), pixel // width % height, pixel % width
         inner, line = across(0, BLOCK_WIDTH), down(0, BLOCK_WIDTH)
