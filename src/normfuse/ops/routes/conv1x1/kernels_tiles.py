@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.shared.kernels import INTERPRETED, load, narrow, store, strided
+from normfuse.runtime.compat.triton import require_tuples
+
+require_tuples("a convolution's kernel")
 
 
 @triton.jit
