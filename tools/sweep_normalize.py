@@ -7,6 +7,7 @@ import torch
 from sweeping import sweep
 
 from normfuse.ops.shared.memory import ceil_power_of_2
+from normfuse.ops.shared.registered import dtype_name
 from normfuse.ops.small.normalize import tuning
 from normfuse.ops.small.normalize.plan import Plan
 from normfuse.ops.small.normalize.tuning import Tiles
@@ -28,8 +29,9 @@ def choices(length):
 
 def steps(operands, grad, tiles):
     needs_grad = tuple(operand is not None for operand in operands)
+    plan = Plan(operands, grad.shape, grad.stride(), dtype_name(grad.dtype), needs_grad, dim=1, clamp=False)
     with mock.patch.object(tuning, "choose_tiles", lambda *_: tiles):
-        plan = Plan(kernel_profile(grad.device), operands, grad.shape, grad.stride(), grad.dtype, 1, False, needs_grad)
+        plan.build(kernel_profile(grad.device), operands)
     saved = plan.forward(operands, 1e-6)[1]
     yield "forward", lambda: plan.forward(operands, 1e-6)
     yield "backward", lambda: plan.backward(operands, saved, grad, 1e-6)

@@ -12,7 +12,8 @@ from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.small.leaky_relu.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize.normalize import check_eps_mode, gate_blend_normalize, normalize
-from normfuse.ops.small.soft_margin.soft_margin import check_reduction, soft_margin_loss
+from normfuse.ops.small.soft_margin.plan import check_reduction
+from normfuse.ops.small.soft_margin.soft_margin import soft_margin_loss
 from normfuse.runtime.compat.modules import has_hooks, is_batch_norm, is_instance_norm
 
 __all__ = [

@@ -47,7 +47,7 @@ def test_the_layouts_of_large_tensors(spec, shape, layout, launches):
 def test_drop_path_in_rows_that_hold_several_pixels(launches):
     x = channels_last(randn(6, 3, 250, 236))
     compare(ChainSpec(TRAINING, drop_path=True), x, launches)
-    assert launches[0].argument("LAYOUT") == "columns"
+    assert launches[0].argument("TILING").layout == "columns"
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

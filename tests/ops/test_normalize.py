@@ -64,7 +64,7 @@ def test_every_route_layout_and_gate_agrees_with_float64(monkeypatch, fresh_plan
         size if gate == "full" or gate == ("column" if d == dim else "row") else 1 for d, size in enumerate(shape)
     ]
     compare(operands(shape, gate_shape), launches, dim)
-    routes = {value for launch in launches for value in launch.fixed} & {"whole", "shared", "repair", "reduce", "apply"}
+    routes = {launch.argument("WALK").route for launch in launches}
     assert routes == {"whole": {"whole"}, "two launches": {"reduce", "apply"}}.get(route, {"shared", "repair"})
 
 
@@ -242,7 +242,7 @@ def test_a_wait_that_times_out_changes_no_bit(monkeypatch, fresh_plans, launches
     expected = results()
     make_waits_time_out(monkeypatch)
     assert all(map(torch.equal, results(), expected))
-    assert sum("repair" in launch.fixed for launch in launches) == 4
+    assert sum(launch.argument("WALK").route == "repair" for launch in launches) == 4
 
 
 ON_16_CORES = """

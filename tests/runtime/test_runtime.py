@@ -155,7 +155,7 @@ def assert_within_limits(launches, name):
             launch.options.keys() == {"num_warps", *["enable_fp_fusion"] * (name == "amd")}
             and launch.options["num_warps"] in profile.warps
         )
-        assert not fixed.get("DEPENDENT") and fixed.get("ROUTE") != "shared"
+        assert not fixed.get("DEPENDENT") and "shared" not in fixed.get("WALK", ())
         assert profile.float64 or not fixed.get("DOUBLE")
         if name == "mlu":
             assert launch.options["num_warps"] in (1, 4) and launch.programs <= profile.cores

@@ -92,7 +92,8 @@ def _finalize(given: tuple, training: bool, momentum: float, eps: float, unbiase
     first = next(tensor for tensor in flat if tensor is not None)
     scalars, launch = (float(momentum), float(eps)), _plan(tensors, count, first, unbiased, dtype, momentum, eps)
     inputs = first, flat.sum, flat.sum_of_squares, on_device, flat.weight, flat.bias
-    call = Call(inputs, (unbiased, dtype_name(dtype)), scalars, (on_host,), (flat.running_mean, flat.running_var, None))
+    options = {"unbiased": unbiased, "dtype": dtype_name(dtype)}
+    call = Call(inputs, options, scalars, (on_host,), (flat.running_mean, flat.running_var, None))
     if isinstance(launch, str):
         values = _reference(flat, count, *scalars, unbiased)
         results = [value.to(to, copy=True) for value, to in zip(values, _dtypes(call), strict=True)]
@@ -108,7 +109,7 @@ def _finalize(given: tuple, training: bool, momentum: float, eps: float, unbiase
 
 
 def _dtypes(call: Call) -> list[torch.dtype]:
-    return [accumulator(call.tensors[0].dtype)] * 2 + [getattr(torch, call.options[1])] * 2
+    return [accumulator(call.tensors[0].dtype)] * 2 + [getattr(torch, call.options["dtype"])] * 2
 
 
 def _allocate(call: Call) -> list[Tensor]:
@@ -131,7 +132,7 @@ def _run(launch: Launch, call: Call) -> list[Tensor]:
 _REGISTERED = Operator(
     "batch_norm_finalize",
     4,
-    lambda call: _launch(call.profile, call.tensors[0], call.options[0]),
+    lambda call: _launch(call.profile, call.tensors[0], call.options["unbiased"]),
     _run,
     _allocate,
     has_buffers=True,

@@ -14,6 +14,7 @@ from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+_address: Any = torch.Tensor.data_ptr
 _TENSORS = (torch.Tensor, tuple, type(None))
 count = [0]
 """Of launches so far, by which a caller can tell that a kernel ran."""
@@ -44,7 +45,7 @@ def only_compiling() -> Iterator[None]:
 
 
 def _flat(values: Iterable[Any]) -> list[Any]:
-    return [item for value in values for item in (value if type(value) is tuple else [value])]
+    return [item for value in values for item in (value if type(value) is tuple else [value]) if item is not None]
 
 
 class Launch:
@@ -93,9 +94,8 @@ class Launch:
     def __call__(self, **given: Any) -> None:
         count[0] += 1
         if self._direct:
-            tensors: Any = map(given.get, self._tensors)
-            tensors = _flat(tensors) if self._in_tuples else tensors
-            pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            tensors = map(given.get, self._tensors)
+            pointers = [*map(_address, _flat(tensors) if self._in_tuples else tensors)]
             # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
             if gcd(16, *pointers) == 16 and _current_device() == self._index:
                 return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
@@ -106,7 +106,7 @@ class Launch:
             from normfuse.runtime.compat import triton as triton_compat
 
             self._floats = [name for name in self._varying if type(given.get(name)) is float]
-            self._tensors = [name for name in self._varying if name not in self._floats]
+            self._tensors = [name for name in self._varying if name not in self._floats and given.get(name) is not None]
             self._in_tuples = tuple in map(type, arguments)
             self._direct = triton_compat.direct_launcher(compiled, self._device, self.programs, self.fixed)
 

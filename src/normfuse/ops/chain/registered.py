@@ -21,7 +21,7 @@ class Registered:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._options = type(plan).__name__, literal(plan.spec), plan.differentiable
+        self._options = {"route": type(plan).__name__, "spec": literal(plan.spec), "grad": plan.differentiable}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plan, name)
@@ -36,8 +36,8 @@ class Registered:
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
     ) -> Gradients:
-        call = Call((*t.inputs, grad, fork_grad, *saved), (*self._options, tuple(needs)), t.scalars, (self.mask_size,))
-        return Gradients(*_BACKWARD(call))
+        options = self._options | {"needs": tuple(needs)}
+        return Gradients(*_BACKWARD(Call((*t.inputs, grad, fork_grad, *saved), options, t.scalars, (self.mask_size,))))
 
 
 def _operands(call: Call) -> Operands:
@@ -50,9 +50,8 @@ def _saved(plan: Plan, tensors: list[Any]) -> Saved:
 
 
 def _described(call: Call) -> Plan:
-    (name, spec, differentiable, *_), t = call.options, _operands(call)
-    route = next(route for route in ROUTES if route.__name__ == name)
-    plan = route(Request(from_literal(spec), t, call.profile, differentiable))
+    route = next(route for route in ROUTES if route.__name__ == call.options["route"])
+    plan = route(Request(from_literal(call.options["spec"]), _operands(call), call.profile, call.options["grad"]))
     plan.mask_size = call.sizes[0]
     return plan
 
@@ -78,7 +77,7 @@ def _forward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
 
 def _backward(plan: Plan, call: Call) -> Gradients:
     grad, fork_grad, *saved = call.tensors[_INPUTS:]
-    return plan.backward(grad, fork_grad, _operands(call), _saved(plan, saved), Gradients(*call.options[-1]))
+    return plan.backward(grad, fork_grad, _operands(call), _saved(plan, saved), Gradients(*call.options["needs"]))
 
 
 _FORWARD = Operator(
@@ -89,5 +88,5 @@ _BACKWARD = Operator(
     _INPUTS,
     lambda call: _built(call, *call.tensors[_INPUTS : _INPUTS + 2]),
     _backward,
-    lambda call: like_needed(_operands(call)._replace(residual=call.tensors[_INPUTS]).inputs, call.options[-1]),
+    lambda call: like_needed(_operands(call)._replace(residual=call.tensors[_INPUTS]).inputs, call.options["needs"]),
 )

@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
     tensors: Sequence[Any]
     """The first is never None."""
-    options: tuple[Any, ...]
+    options: dict[str, Any]
     """Python literals."""
     scalars: Sequence[float] = ()
     sizes: Sequence[int] = ()

@@ -130,6 +130,8 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         modes.capture(),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
+        # For a log line it would flush the CPU's caches and time the guards, in 40 ms a frame.
+        mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True),
         watch.installed(),
         modes.restored_on_error(),
     ):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import operator
 import os
 import pkgutil
 import sys
@@ -25,7 +26,7 @@ DIRECT_LAUNCH_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 _USED_LATER = ("triton:AsyncCompileMode", "triton:FutureKernel", "triton.runtime._async_compile:active_mode")
 
 Direct = Callable[..., None]
-"""Takes a stream, and then the addresses and numbers that vary from call to call, with no tuples."""
+"""Takes a stream, and then the addresses and numbers that vary from call to call, with no tuple or None."""
 _functions: dict[Any, int] = {}
 _starting = threading.Lock()
 
@@ -109,7 +110,10 @@ def _driver_launch(compiled: Any, device: torch.device, programs: int, fixed: Se
     values = [
         v.data_ptr() if isinstance(v, torch.Tensor) else v for v in _flat(fixed, types[len(types) - len(fixed) :])
     ]
-    return DriverLaunch(_load(compiled, device), device.index, programs, compiled.metadata, _flat(types, types), values)
+    flat = _flat(types, types)
+    varying = [name for name in flat[: len(flat) - len(values)] if name != "constexpr"]
+    slots = varying + flat[len(flat) - len(values) :]
+    return DriverLaunch(_load(compiled, device), device.index, programs, compiled.metadata, slots, values)
 
 
 def launch(kernel: Any, device: torch.device, programs: int, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -132,16 +136,19 @@ def direct_launcher(compiled: Any, device: torch.device, programs: int, fixed: S
     # The Nones stand for a profiler's launch metadata and its two hooks.
     run, head = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     types = list(compiled.src.signature.values())
-    lengths = [len(name) if isinstance(name, tuple) else 0 for name in types[: len(types) - len(fixed)]]
-    if not any(lengths):
-        return lambda stream, *arguments: run(programs, 1, 1, stream, *head, *arguments, *fixed)
+    places = itertools.count(1)
 
-    def with_tuples(stream: int, *arguments: Any) -> None:
-        given = iter(arguments)
-        grouped = [tuple(itertools.islice(given, length)) if length else next(given) for length in lengths]
-        run(programs, 1, 1, stream, *head, *grouped, *fixed)
+    def picker(name: Any) -> Callable[[tuple], Any]:
+        if isinstance(name, tuple):
+            parts = list(map(picker, name))
+            return lambda given: tuple([part(given) for part in parts])
+        return operator.itemgetter(0 if name == "constexpr" else next(places))
 
-    return with_tuples
+    varying = tuple(types[: len(types) - len(fixed)])
+    pick = picker(varying)
+    if len(varying) > 1 and tuple not in map(type, varying):  # The same in one call.
+        pick = operator.itemgetter(*pick(tuple(range(next(places)))))
+    return lambda stream, *arguments: run(programs, 1, 1, stream, *head, *pick((None, *arguments)), *fixed)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from normfuse.graph.passes.layout.examples import is_floating
 from normfuse.ops.small.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize import normalize
 from normfuse.ops.small.soft_margin import soft_margin
+from normfuse.ops.small.soft_margin.plan import REDUCTIONS
 from normfuse.runtime.compat.fx import example_value, module_path
 
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch references.
@@ -76,7 +77,7 @@ def _match(node: Node, hazards: Hazards) -> Match | None:
 def _soft_margin(
     node: Node, input: Any, target: Any, size_average: Any = None, reduce: Any = None, reduction: Any = "mean"
 ) -> Match | None:
-    if (size_average, reduce) != (None, None) or reduction not in soft_margin.REDUCTIONS:
+    if (size_average, reduce) != (None, None) or reduction not in REDUCTIONS:
         return None
     if not (is_floating(input) and is_floating(target)) or not effects.same_shape(input, target):
         return None

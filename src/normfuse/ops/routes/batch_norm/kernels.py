@@ -12,16 +12,7 @@ In full it computes `activate(keep * norm(BEFORE(x + offset)) + residual)`. BEFO
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.batch_norm.kernels_layout import (
-    is_own,
-    locate,
-    pixels,
-    row_starts,
-    spread,
-    spread_bits,
-    store_own,
-    with_gaps,
-)
+from normfuse.ops.routes.batch_norm.kernels_layout import is_own, locate, spread_bits, store_own, tile_at, with_gaps
 from normfuse.ops.routes.batch_norm.kernels_statistics import (
     add_vectors,
     choose_pivot,
@@ -32,56 +23,34 @@ from normfuse.ops.routes.batch_norm.kernels_statistics import (
     move_average,
     scaled,
 )
-from normfuse.ops.shared.kernels import (
-    await_predecessor,
-    inverse_sqrt,
-    load,
-    pack_bits,
-    scalar,
-    store,
-    zeros,
-)
+from normfuse.ops.shared.kernels import await_predecessor, inverse_sqrt, load, pack_bits, scalar, store, zeros
 from normfuse.ops.shared.kernels_activations import activate, passes_gradient
 
-SIZES = [
-    "rows",
-    "width",
-    "positions",
-    "copies",
-    "magic",
-    "shift",
-    "blocks",
-    "depth",
-    "span",
-    "reach",
-    "step",
-    "sample",
-    "x_gap",
-    "vectors_per_sample",
-]
+SIZES = ["rows", "width", "positions", "copies", "magic", "shift", "blocks", "depth", "span", "reach", "step", "sample"]
+SIZES += ["x_gap", "vectors_per_sample"]
 
 
 @triton.jit
 def load_input(
     x: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
+    tile: tl.tuple,
+    gap: tl.tensor,
     added: tl.tensor,
     BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
+    TILING: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tensor:
-    value = load(x, offsets, mask, DOUBLE)
-    if BEFORE is not None:
-        value = activate(value + added, BEFORE_SLOPE, BEFORE)
+    value = load(x, with_gaps(tile, gap, TILING), tile.mask, DOUBLE)
+    if BEFORE.name is not None:
+        value = activate(value + added, BEFORE.slope, tl.constexpr(BEFORE.name))
     return value
 
 
 @triton.jit
-def kept(value: tl.tensor, drop_scale: tl.tensor, start: tl.tensor, exists: tl.tensor, vectors: tl.tensor) -> tl.tensor:
+def kept(value: tl.tensor, drop_scale: tl.tensor, tile: tl.tuple, vectors: tl.tensor) -> tl.tensor:
     """Each row of a tile lies in one sample, which has this many `vectors`."""
     if drop_scale is not None:
-        value *= load(drop_scale, start // vectors, exists, value.dtype == tl.float64)
+        value *= load(drop_scale, tile.start // vectors, tile.exists, value.dtype == tl.float64)
     return value
 
 
@@ -128,15 +97,9 @@ def forward_kernel(
     TRAINING: tl.constexpr,
     RANKS: tl.constexpr,
     BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
+    TILING: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -147,18 +110,19 @@ def forward_kernel(
     `earlier` has the merged moments of the first `known` channels, and `partials` then only those of the others.
     `second` gets the output too, in a dtype of its own.
     """
+    LAYOUT: tl.constexpr = TILING.layout
     split, first, room, channel, copy, live = locate(
-        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+        blocks, width, channels, positions, LAYOUT, TILING.vector, TILING.columns, TILING.int64
     )
     PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "ragged"
-    geometry = (first, rows, width, channels, positions, magic, shift)
-    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    geometry = (first, room, rows, width, channels, positions, copies, magic, shift)
+    tiles = tl.cdiv(rows, TILING.rows)
     begin = split * span
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
     added = load_bias(offset, channel, live, DOUBLE)
-    FINALIZED: tl.constexpr = partials is not None and BLOCK_DEPTH == 1
+    FINALIZED: tl.constexpr = partials is not None and TILING.depth == 1
     # Asked for only when the statistics are known, each of these would add a trip to memory to a short program.
     EARLY: tl.constexpr = PLANES and TRAINING and merged is None and not FINALIZED
     if EARLY:
@@ -173,7 +137,7 @@ def forward_kernel(
     elif earlier is not None:
         old, new = channel < known, live & (channel >= known)
         count, mean, m2 = merge_partials(
-            partials, depth, channel - known, new, channels - known, eps, False, BLOCK_DEPTH, DOUBLE
+            partials, depth, channel - known, new, channels - known, eps, False, TILING.depth, DOUBLE
         )
         count = tl.where(old, load(earlier, channel, old, DOUBLE), count)
         mean = tl.where(old, load(earlier + known, channel, old, DOUBLE), mean)
@@ -181,36 +145,28 @@ def forward_kernel(
     elif partials is not None:
         GATHERED: tl.constexpr = RANKS and merged is None
         count, mean, m2 = merge_partials(
-            partials, depth, channel, live, channels, eps, GATHERED, BLOCK_DEPTH, DOUBLE, merged is not None
+            partials, depth, channel, live, channels, eps, GATHERED, TILING.depth, DOUBLE, merged is not None
         )
     else:
         heads = channel if LAYOUT == "rows" else channel * positions
-        apart = sample.to(tl.int64 if INT64 else tl.int32) * (1 if LAYOUT == "ragged" else VECTOR)
+        apart = sample.to(tl.int64 if TILING.int64 else tl.int32) * (1 if LAYOUT == "ragged" else TILING.vector)
         pivot = choose_pivot(x, apart, heads, live, DOUBLE)
-        if BEFORE is not None:
-            pivot = tl.where(pivot == 0, 0, activate(pivot + added, BEFORE_SLOPE, BEFORE))
+        if BEFORE.name is not None:
+            pivot = tl.where(pivot == 0, 0, activate(pivot + added, BEFORE.slope, tl.constexpr(BEFORE.name)))
         # Welford's update in every lane. Only the last tile is ragged, so the lanes share one divisor.
-        count, mean = (
-            zeros(BLOCK_ROWS, 1, DOUBLE),
-            zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE),
-        )
-        m2, seen = mean, zeros(1, 1, DOUBLE)
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, size = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
-            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-            pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            value = (
-                load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
-                - pivot
-            )
+        mean = zeros(TILING.rows, 1 if LAYOUT == "ragged" else TILING.columns, DOUBLE)
+        count, m2, seen = zeros(TILING.rows, 1, DOUBLE), mean, zeros(1, 1, DOUBLE)
+        for index in tl.range(begin, end, step, num_stages=STAGES):
+            tile = tile_at(index, geometry, TILING)
+            value = load_input(x, tile, x_gap, added, BEFORE, TILING, DOUBLE) - pivot
             if LAYOUT == "ragged":
-                count, mean, m2 = add_vectors(count, mean, m2, value, is_own(own, VECTOR), size)
+                count, mean, m2 = add_vectors(count, mean, m2, value, is_own(tile.own, TILING.vector), tile.size)
             else:
                 seen += 1
-                delta = tl.where(exists, value - mean, 0)
+                delta = tl.where(tile.exists, value - mean, 0)
                 mean += delta * (1 / seen)
                 m2 += delta * (value - mean)
-                count += exists.to(count.dtype)
+                count += tile.exists.to(count.dtype)
         count, mean, m2 = merge_lanes(count, mean, m2, PLANES)
         if merged is None:
             mean += pivot
@@ -263,20 +219,18 @@ def forward_kernel(
             residual_mean = load(shortcut, channel, live, DOUBLE)
             residual_scale = load(shortcut + 2 * channels, channel, live, DOUBLE)
             beta += load(shortcut + 3 * channels, channel, live, DOUBLE)
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
-            offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-            pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            z = load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE)
-            z = kept(tl.fma(z - mean, scale, beta), drop_scale, start, exists, vectors_per_sample)
+        for index in tl.range(begin, end, step, num_stages=STAGES):
+            tile = tile_at(tiles - 1 - index, geometry, TILING)
+            z = load_input(x, tile, x_gap, added, BEFORE, TILING, DOUBLE)
+            z = kept(tl.fma(z - mean, scale, beta), drop_scale, tile, vectors_per_sample)
             if shortcut is not None:
-                z += (load(residual, offsets, mask, DOUBLE) - residual_mean) * residual_scale
+                z += (load(residual, tile.offsets, tile.mask, DOUBLE) - residual_mean) * residual_scale
             elif residual is not None:
-                z += load(residual, offsets, mask, DOUBLE)
+                z += load(residual, tile.offsets, tile.mask, DOUBLE)
             result = activate(z, leak, ACTIVATION)
-            store_own(out, with_gaps(offsets, pixel, out_gap, VECTOR), result, mask, own, LAYOUT)
+            store_own(out, with_gaps(tile, out_gap, TILING), result, tile, TILING)
             if second is not None:
-                store_own(second, offsets, result, mask, own, LAYOUT)
+                store_own(second, tile.offsets, result, tile, TILING)
             if mask_bits is not None:
-                bit_offsets, bit_mask = spread_bits(byte, exists, room, BLOCK_COLUMNS // VECTOR)
-                tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), VECTOR), bit_mask)
+                bit_offsets, bit_mask = spread_bits(tile, room, TILING)
+                tl.store(mask_bits + bit_offsets, pack_bits(passes_gradient(z, ACTIVATION), TILING.vector), bit_mask)

@@ -4,45 +4,26 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels import SIZES, kept, load_input
-from normfuse.ops.routes.batch_norm.kernels_layout import (
-    is_own,
-    locate,
-    pixels,
-    row_starts,
-    spread,
-    spread_bits,
-    store_own,
-    with_gaps,
-)
-from normfuse.ops.routes.batch_norm.kernels_statistics import (
-    load_bias,
-    scaled,
-    sum_partials,
-    total,
-)
-from normfuse.ops.shared.kernels import (
-    await_predecessor,
-    load,
-    scalar,
-    store,
-    unpack_bits,
-    zeros,
-)
+from normfuse.ops.routes.batch_norm.kernels_layout import is_own, locate, spread_bits, store_own, tile_at, with_gaps
+from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, scaled, sum_partials, total
+from normfuse.ops.shared.kernels import await_predecessor, load, scalar, store, unpack_bits, zeros
 from normfuse.ops.shared.kernels_activations import gradient, masked_gradient
 
 
 @triton.jit
-def _own_total(tile: tl.tensor, own: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def _own_total(values: tl.tensor, tile: tl.tuple, TILING: tl.constexpr, MASKS: tl.constexpr = True) -> tl.tensor:
     """What a tile adds to the sums of its lanes."""
-    if LAYOUT == "ragged":
-        return tl.sum(tl.where(is_own(own, tile.shape[1]), tile, 0), 1, keep_dims=True)
+    if TILING.layout == "ragged":
+        return tl.sum(tl.where(is_own(tile.own, TILING.vector), values, 0), 1, keep_dims=True)
+    elif MASKS:
+        return tl.where(tile.mask, values, 0)
     else:
-        return tl.where(mask, tile, 0)
+        return values
 
 
 @triton.jit
-def _load_mask_bits(mask_bits: tl.tensor, starts: tl.tuple, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
-    offsets, mask = spread_bits(starts[2], starts[1], room, VECTORS)
+def _load_mask_bits(mask_bits: tl.tensor, tile: tl.tuple, room: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    offsets, mask = spread_bits(tile, room, TILING)
     return tl.load(mask_bits + offsets, mask)
 
 
@@ -54,54 +35,45 @@ def _load_gradient(
     residual: tl.tensor,
     packed: tl.tensor,
     drop_scale: tl.tensor,
-    place: tl.tuple,
+    tile: tl.tuple,
     numbers: tl.tuple,
+    vectors_per_sample: tl.tensor,
     x_gap: tl.tensor,
     grad_gap: tl.tensor,
     fork_gap: tl.tensor,
     BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tuple:
-    """For one tile: the gradient before the activation, `x - mean`, the terms of a slope's gradient, offsets, mask."""
-    start, exists, room, pixel, vectors_per_sample = place
+    """For one tile: the gradient before the activation, `x - mean`, and the terms of a slope's gradient."""
     mean, scale, beta, leak, added = numbers
-    offsets, mask = spread(start, exists, room, VECTOR, BLOCK_COLUMNS)
-    dz = load(grad, with_gaps(offsets, pixel, grad_gap, VECTOR), mask, DOUBLE)
+    dz = load(grad, with_gaps(tile, grad_gap, TILING), tile.mask, DOUBLE)
     if fork_grad is not None:
-        dz += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
+        dz += load(fork_grad, with_gaps(tile, fork_gap, TILING), tile.mask, DOUBLE)
     centred, sloped = tl.zeros_like(dz), dz
     if x is not None:
-        centred = (
-            load_input(x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE, DOUBLE) - mean
-        )
+        centred = load_input(x, tile, x_gap, added, BEFORE, TILING, DOUBLE) - mean
     if packed is not None:
-        dz = masked_gradient(dz, unpack_bits(packed, VECTOR), leak, ACTIVATION)
+        dz = masked_gradient(dz, unpack_bits(packed, TILING.vector), leak, ACTIVATION)
     else:
         # The same bits as in forward, so that both see a kink alike.
-        z = kept(tl.fma(centred, scale, beta), drop_scale, start, exists, vectors_per_sample)
+        z = kept(tl.fma(centred, scale, beta), drop_scale, tile, vectors_per_sample)
         if residual is not None:
-            z += load(residual, offsets, mask, DOUBLE)
+            z += load(residual, tile.offsets, tile.mask, DOUBLE)
         dz, sloped = gradient(dz, z, leak, ACTIVATION), tl.where(z > 0, 0, dz * z)
-    return dz, centred, sloped, offsets, mask
+    return dz, centred, sloped
 
 
 @triton.jit
 def _through_before(
-    grad: tl.tensor,
-    x: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    added: tl.tensor,
-    BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
+    grad: tl.tensor, x: tl.tensor, offsets: tl.tensor, mask: tl.tensor, added: tl.tensor, BEFORE: tl.constexpr
 ) -> tl.tensor:
     """The compiler merges this load of `x` with the one for the norm."""
-    if BEFORE is not None:
-        grad = gradient(grad, load(x, offsets, mask, grad.dtype == tl.float64) + added, BEFORE_SLOPE, BEFORE)
+    if BEFORE.name is not None:
+        grad = gradient(
+            grad, load(x, offsets, mask, grad.dtype == tl.float64) + added, BEFORE.slope, tl.constexpr(BEFORE.name)
+        )
     return grad
 
 
@@ -149,15 +121,9 @@ def backward_kernel(
     FROZEN: tl.constexpr,
     RANKS: tl.constexpr,
     BEFORE: tl.constexpr,
-    BEFORE_SLOPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
+    TILING: tl.constexpr,
     STAGES: tl.constexpr,
-    INT64: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -165,17 +131,17 @@ def backward_kernel(
 
     `offset_sums` and `slope_sums` get each program's part of those gradients.
     """
+    LAYOUT: tl.constexpr = TILING.layout
     split, first, room, channel, copy, live = locate(
-        blocks, width, channels, positions, LAYOUT, VECTOR, BLOCK_COLUMNS, INT64
+        blocks, width, channels, positions, LAYOUT, TILING.vector, TILING.columns, TILING.int64
     )
     PLANES: tl.constexpr = LAYOUT == "planes" or LAYOUT == "ragged"
-    geometry = (first, rows, width, channels, positions, magic, shift)
-    tiles = tl.cdiv(rows, BLOCK_ROWS)
+    geometry = (first, room, rows, width, channels, positions, copies, magic, shift)
+    tiles = tl.cdiv(rows, TILING.rows)
     begin = split * span
     end = tl.minimum(begin + reach, tiles)
     await_predecessor(DEPENDENT)
 
-    VECTORS: tl.constexpr = BLOCK_COLUMNS // VECTOR
     invstd = load(saved + channels, channel, live, DOUBLE)
     scale = (
         load(saved + 2 * channels, channel, live, DOUBLE) if FROZEN else scaled(invstd, weight, channel, live, DOUBLE)
@@ -184,49 +150,37 @@ def backward_kernel(
     leak = scalar(slope, DOUBLE) if slopes is None else load(slopes, channel, live, DOUBLE)
     added = load_bias(offset, channel, live, DOUBLE)
     numbers = (load(saved, channel, live, DOUBLE), scale, beta, leak, added)
-    sum_dx = zeros(BLOCK_ROWS, 1 if LAYOUT == "ragged" else BLOCK_COLUMNS, DOUBLE)
+    sum_dx = zeros(TILING.rows, 1 if LAYOUT == "ragged" else TILING.columns, DOUBLE)
 
     if partials is not None:
-        sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, BLOCK_DEPTH, DOUBLE)
+        sum_dz, sum_product = sum_partials(partials, depth, channel, live, channels, TILING.depth, DOUBLE)
     else:
         sum_dz, sum_product, sum_sloped = sum_dx, sum_dx, sum_dx
         if mask_bits is not None:
-            ahead = _load_mask_bits(
-                mask_bits, row_starts(begin, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
-            )
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, _ = row_starts(tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
+            ahead = _load_mask_bits(mask_bits, tile_at(begin, geometry, TILING), room, TILING)
+        for index in tl.range(begin, end, step, num_stages=STAGES):
+            tile = tile_at(index, geometry, TILING)
             if mask_bits is not None:  # Triton does not pipeline single bytes, so fetch them a tile ahead.
                 packed = ahead
-                ahead = _load_mask_bits(
-                    mask_bits, row_starts(tile + step, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64), room, VECTORS
-                )
-            pixel = pixels(tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, sloped, offsets, mask = _load_gradient(
+                ahead = _load_mask_bits(mask_bits, tile_at(index + step, geometry, TILING), room, TILING)
+            dz, centred, sloped = _load_gradient(
                 grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, drop_scale,
-                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
-                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+                tile, numbers, vectors_per_sample, x_gap, grad_gap, fork_gap, BEFORE, ACTIVATION, TILING, DOUBLE,
             )  # fmt: skip
             if dresidual is not None:
-                store_own(dresidual, offsets, dz, mask, own, LAYOUT)
+                store_own(dresidual, tile.offsets, dz, tile, TILING)
             if slope_sums is not None:
-                sum_sloped += _own_total(sloped, own, mask, LAYOUT)
-            dz = kept(dz, drop_scale, start, exists, vectors_per_sample)
+                sum_sloped += _own_total(sloped, tile, TILING)
+            dz = kept(dz, drop_scale, tile, vectors_per_sample)
             if not TRAINING and dx is not None:
-                result = _through_before(
-                    dz * scale, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
-                )
+                result = _through_before(dz * scale, x, with_gaps(tile, x_gap, TILING), tile.mask, added, BEFORE)
                 if offset_sums is not None:
-                    sum_dx += _own_total(result, own, mask, LAYOUT)
+                    sum_dx += _own_total(result, tile, TILING)
                 if RELAYS:
-                    result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-                store_own(dx, offsets, result, mask, own, LAYOUT)
-            if LAYOUT == "ragged":
-                sum_dz += tl.sum(tl.where(is_own(own, VECTOR), dz, 0), 1, keep_dims=True)
-                sum_product += tl.sum(tl.where(is_own(own, VECTOR), dz * centred, 0), 1, keep_dims=True)
-            else:
-                sum_dz += dz
-                sum_product += dz * centred
+                    result += load(fork_grad, with_gaps(tile, fork_gap, TILING), tile.mask, DOUBLE)
+                store_own(dx, tile.offsets, result, tile, TILING)
+            sum_dz += _own_total(dz, tile, TILING, False)
+            sum_product += _own_total(dz * centred, tile, TILING, False)
         sum_dz, sum_product = total(sum_dz, PLANES), total(sum_product, PLANES)
         if slope_sums is not None:
             store(slope_sums, (split * copies + copy) * channels + channel, total(sum_sloped, PLANES), live)
@@ -243,24 +197,20 @@ def backward_kernel(
     if TRAINING and dx is not None:
         part = 1 / load(saved + 2 * channels, channel, live, DOUBLE) if RANKS else scalar(share, DOUBLE)
         mean_dz, projection = sum_dz * part, sum_product * part * invstd * invstd
-        for tile in tl.range(begin, end, step, num_stages=STAGES):
-            start, exists, byte, own, _size = row_starts(tiles - 1 - tile, geometry, LAYOUT, VECTOR, BLOCK_ROWS, INT64)
+        for index in tl.range(begin, end, step, num_stages=STAGES):
+            tile = tile_at(tiles - 1 - index, geometry, TILING)
             if mask_bits is not None:
-                packed = _load_mask_bits(mask_bits, (start, exists, byte), room, VECTORS)
-            pixel = pixels(tiles - 1 - tile, first, channels, copies, LAYOUT, VECTOR, BLOCK_ROWS, BLOCK_COLUMNS)
-            dz, centred, _sloped, offsets, mask = _load_gradient(
+                packed = _load_mask_bits(mask_bits, tile, room, TILING)
+            dz, centred, _sloped = _load_gradient(
                 grad, None if RELAYS else fork_grad, x, residual, None if mask_bits is None else packed, drop_scale,
-                (start, exists, room, pixel, vectors_per_sample), numbers, x_gap, grad_gap, fork_gap,
-                BEFORE, BEFORE_SLOPE, ACTIVATION, VECTOR, BLOCK_COLUMNS, DOUBLE,
+                tile, numbers, vectors_per_sample, x_gap, grad_gap, fork_gap, BEFORE, ACTIVATION, TILING, DOUBLE,
             )  # fmt: skip
-            result = (kept(dz, drop_scale, start, exists, vectors_per_sample) - mean_dz - centred * projection) * scale
-            result = _through_before(
-                result, x, with_gaps(offsets, pixel, x_gap, VECTOR), mask, added, BEFORE, BEFORE_SLOPE
-            )
+            result = (kept(dz, drop_scale, tile, vectors_per_sample) - mean_dz - centred * projection) * scale
+            result = _through_before(result, x, with_gaps(tile, x_gap, TILING), tile.mask, added, BEFORE)
             if offset_sums is not None:
-                sum_dx += _own_total(result, own, mask, LAYOUT)
+                sum_dx += _own_total(result, tile, TILING)
             if RELAYS:
-                result += load(fork_grad, with_gaps(offsets, pixel, fork_gap, VECTOR), mask, DOUBLE)
-            store_own(dx, offsets, result, mask, own, LAYOUT)
+                result += load(fork_grad, with_gaps(tile, fork_gap, TILING), tile.mask, DOUBLE)
+            store_own(dx, tile.offsets, result, tile, TILING)
     if offset_sums is not None:
         store(offset_sums, (split * copies + copy) * channels + channel, total(sum_dx, PLANES), live)

@@ -4,6 +4,8 @@ Addresses are counted in vectors of VECTOR elements and multiplied out last, whi
 compiler for sizes that Triton would not specialize.
 """
 
+import collections
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,10 @@ from normfuse.ops.shared.kernels import program, store
 from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("batch norm")
+
+Tile = collections.namedtuple("Tile", "start exists byte own size pixel offsets mask")
+"""For each row: the vector at which this program's part starts, whether it exists, and its first mask byte. If ragged,
+a bit for each element of this program's channel, and their number. Then its elements' pixels, offsets and mask."""
 
 
 @triton.jit
@@ -47,35 +53,30 @@ def locate(
 
 
 @triton.jit
-def row_starts(
-    tile: tl.tensor,
-    geometry: tl.tuple,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    INT64: tl.constexpr,
-) -> tl.tuple:
-    """For each row of a tile: the vector at which this program's part starts, and whether the row exists.
-
-    Then the row's first mask byte. If ragged, also a bit for each element of this program's channel, and their number.
-    """
-    first, rows, width, channels, positions, magic, shift = geometry
-    row = tl.cast(tile, tl.int64 if INT64 else tl.int32) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    if INT64:
+def tile_at(index: tl.tensor, geometry: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    first, room, rows, width, channels, positions, copies, magic, shift = geometry
+    VECTOR: tl.constexpr = TILING.vector
+    row = tl.cast(index, tl.int64 if TILING.int64 else tl.int32) * TILING.rows + tl.arange(0, TILING.rows)[:, None]
+    if TILING.int64:
         plane = row // width
     else:
         plane = ((row.to(tl.int64) * magic) >> shift).to(tl.int32)
-    if LAYOUT == "ragged":
+    if TILING.layout == "ragged":
         head, turn = (plane * channels + first) * positions, row - plane * width
         skipped = (head & (VECTOR - 1)) - turn * VECTOR
         low, high = tl.maximum(skipped, 0).to(tl.int32), tl.minimum(skipped + positions, VECTOR).to(tl.int32)
         exists = (row < rows) & (high > 0)
         size = tl.where(exists, high - low, 0)
         start = (head >> (3 if VECTOR == 8 else VECTOR // 2)) + turn
-        return start, exists, first * rows + row, ((1 << size) - 1) << low, size
+        byte, own = first * rows + row, ((1 << size) - 1) << low
     else:
-        start = first + (row + plane * ((channels - 1) * width) if LAYOUT == "planes" else row * width)
-        return start, row < rows, start, 0, 0
+        start = first + (row + plane * ((channels - 1) * width) if TILING.layout == "planes" else row * width)
+        exists, byte, own, size = row < rows, start, 0, 0
+    offsets, mask = spread(start, exists, room, VECTOR, TILING.columns)
+    pixel = row
+    if TILING.layout == "columns":  # A folded row holds several pixels.
+        pixel = row * copies + (first + tl.arange(0, TILING.columns)[None, :] // VECTOR) // (channels // VECTOR)
+    return Tile(start, exists, byte, own, size, pixel, offsets, mask)
 
 
 @triton.jit
@@ -84,12 +85,11 @@ def is_own(own: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_own(
-    pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor, own: tl.tensor, LAYOUT: tl.constexpr
-) -> None:
+def store_own(pointer: tl.tensor, offsets: tl.tensor, value: tl.tensor, tile: tl.tuple, TILING: tl.constexpr) -> None:
     """Stores a tile. Of a vector that two channels share, it stores this program's part in fours, pairs and ones."""
-    if LAYOUT == "ragged":
-        VECTOR: tl.constexpr = value.shape[1]
+    if TILING.layout == "ragged":
+        VECTOR: tl.constexpr = TILING.vector
+        own = tile.own
         whole, column = own + 1 == tl.full((), 1, tl.int32) << VECTOR, tl.arange(0, VECTOR)[None, :]
         store(pointer, offsets, value, whole)
         rest = tl.where(whole, 0, own)
@@ -101,7 +101,7 @@ def store_own(
         store(pointer, offsets, value, ((pairs >> (column // 2 * 2)) & 1) != 0)
         store(pointer, offsets, value, is_own(rest - pairs * 3, VECTOR))
     else:
-        store(pointer, offsets, value, mask)
+        store(pointer, offsets, value, tile.mask)
 
 
 @triton.jit
@@ -114,34 +114,18 @@ def spread(
 
 
 @triton.jit
-def pixels(
-    tile: tl.tensor,
-    first: tl.tensor,
-    channels: tl.tensor,
-    copies: tl.tensor,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """In a channels-last tensor, the pixel of each of a tile's elements. A folded row holds several."""
-    row = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    if LAYOUT == "columns":
-        row = row * copies + (first + tl.arange(0, BLOCK_COLUMNS)[None, :] // VECTOR) // (channels // VECTOR)
-    return row
-
-
-@triton.jit
-def with_gaps(offsets: tl.tensor, pixel: tl.tensor, gap: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """The same elements in a slice of a wider tensor, which has `gap` more vectors for each pixel."""
+def with_gaps(tile: tl.tuple, gap: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """A tile's offsets in a slice of a wider tensor, which has `gap` more vectors for each pixel."""
+    offsets = tile.offsets
     if gap is not None:
-        offsets += pixel * gap * VECTOR
+        offsets += tile.pixel * gap * TILING.vector
     return offsets
 
 
 @triton.jit
-def spread_bits(start: tl.tensor, exists: tl.tensor, room: tl.tensor, VECTORS: tl.constexpr) -> tl.tuple:
+def spread_bits(tile: tl.tuple, room: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """The offsets and mask of a tile's mask bits, which take a byte for each vector."""
-    offsets, mask = spread(start, exists, room, 1, VECTORS)
+    VECTORS: tl.constexpr = TILING.columns // TILING.vector
+    offsets, mask = spread(tile.byte, tile.exists, room, 1, VECTORS)
     # Wider accesses would give each byte to another thread than its vector's, at the price of a barrier a tile.
     return tl.max_contiguous(offsets, (1, 2 if VECTORS > 1 else 1)), mask

@@ -1,5 +1,6 @@
 """Schedules the kernels that take a tensor's statistics by channel, and in backward their gradient's sums."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ class Pitches(NamedTuple):
 
 
 _DENSE = Pitches()
+Tiling = collections.namedtuple("Tiling", "layout vector rows columns depth int64")
+Before = collections.namedtuple("Before", "name slope", defaults=(None, None))
 
 
 class Statistics:
@@ -143,16 +146,15 @@ class Statistics:
         own: dict[str, Any] = {"out_gap": out_gap, "known": known}
         if backward:
             own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": passes_input, "FROZEN": spec.norm.row.is_frozen}
-        (before, before_slope), double = spec.pre_activation or (None, None), self.dtype == torch.float64
+        int64 = profile.needs_int64(max(layout.numel, 4 * depth * layout.channels, 4 * splits * layout.columns))
+        block_depth, double = max(merged_at_once, 2) if depth else 1, self.dtype == torch.float64
         return Launch(
             kernels_backward.backward_kernel if backward else kernels.forward_kernel, profile, self.device,
             programs=blocks * splits, warps=tiles.warps, tile=block_rows * block_columns, double=double,
             rows=layout.rows, width=layout.width, channels=layout.channels, positions=layout.positions,
             copies=layout.copies, magic=magic, shift=shift, blocks=blocks, depth=depth, **walk,
             sample=layout.sample(pitches.x), x_gap=x_gap, vectors_per_sample=self._vectors_per_sample, **own,
-            TRAINING=spec.norm.training, RANKS=self.world > 1, BEFORE=before, BEFORE_SLOPE=before_slope,
-            ACTIVATION=activation, LAYOUT=layout.kind, VECTOR=layout.vector, BLOCK_ROWS=block_rows,
-            BLOCK_COLUMNS=block_columns, BLOCK_DEPTH=max(merged_at_once, 2) if depth else 1, STAGES=tiles.stages,
-            INT64=profile.needs_int64(max(layout.numel, 4 * depth * layout.channels, 4 * splits * layout.columns)),
-            DOUBLE=double, DEPENDENT=profile.dependent_launch,
+            TRAINING=spec.norm.training, RANKS=self.world > 1, BEFORE=Before(*spec.pre_activation or ()),
+            TILING=Tiling(layout.kind, layout.vector, block_rows, block_columns, block_depth, int64),
+            ACTIVATION=activation, STAGES=tiles.stages, DOUBLE=double, DEPENDENT=profile.dependent_launch,
         )  # fmt: skip

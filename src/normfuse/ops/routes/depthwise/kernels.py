@@ -145,7 +145,8 @@ def store_rows(
 def add_row(moments: tl.tuple, part: tl.tuple, row: tl.tensor, values: tl.tuple) -> tl.tuple:
     """Deviations from a thread's mean so far, which starts at a value of the data, do not cancel."""
     count, mean, m2 = moments
-    masks = locate(part, row, 0, len(values))[1]
+    _, masks = locate(part, row, 0, len(values))
+    _, column, width, _, _ = part
     mean = tl.where((count == 0) & masks[0], values[0], mean)
     deviations = tl.where(masks[0], values[0] - mean, 0.0)
     squares = deviations * deviations
@@ -153,7 +154,7 @@ def add_row(moments: tl.tuple, part: tl.tuple, row: tl.tensor, values: tl.tuple)
         deviation = tl.where(masks[c], values[c] - mean, 0.0)
         deviations += deviation
         squares = tl.fma(deviation, deviation, squares)
-    count += tl.where(masks[0], tl.minimum(part[2] - part[1], len(values)).to(tl.float32), 0.0)
+    count += tl.where(masks[0], tl.minimum(width - column, len(values)).to(tl.float32), 0.0)
     root = tl.rsqrt(tl.maximum(count, 1.0))  # One instruction, where a division takes six.
     move = deviations * (root * root)
     return count, mean + move, m2 + (squares - deviations * move)
@@ -243,5 +244,5 @@ def depthwise_forward_kernel(
             if MOMENTS:
                 moments = add_row(moments, target, row, widened(stored, VECTOR))
     if MOMENTS:
-        merged = merge_lanes(moments[0], moments[1], moments[2], False, DTYPE.is_fp32())
-        store_moments(partials, split, channel, channels, merged)
+        count, mean, m2 = moments
+        store_moments(partials, split, channel, channels, merge_lanes(count, mean, m2, False, DTYPE.is_fp32()))

@@ -31,7 +31,8 @@ def _load_gradients(
     """A row of the gradient, and then the same pixels of `outputs`, if there are any."""
     values = load_rows(part, row, channels, 1, SPAN)
     if outputs is not None:
-        values += load_rows((outputs, part[1], part[2], part[3], part[4]), row, channels, 1, SPAN)
+        _, column, width, top, bottom = part
+        values += load_rows((outputs, column, width, top, bottom), row, channels, 1, SPAN)
     return values
 
 
@@ -44,7 +45,8 @@ def _before_norm(
     if norm is not None:
         SPAN: tl.constexpr = len(loaded) // 2
         mean, scale, beta, leak, mean_dz, projection = norm
-        masks, found = locate(part, row, 0, SPAN)[1], ()
+        _, masks = locate(part, row, 0, SPAN)
+        found = ()
         for c in tl.static_range(SPAN):
             centred = values[SPAN + c] - mean
             # The same bits as in forward, so that both see a kink alike.

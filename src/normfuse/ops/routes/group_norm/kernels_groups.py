@@ -44,9 +44,10 @@ def store_gradients(
     """`sums` are a channel's, and `weighted` its group's first two, each times its weight. Returns shift and pull."""
     sum_dz, sum_product, dslope = sums
     scale, invstd, lead = numbers
+    group_dz, group_product = weighted
     number = positions.to(invstd.dtype)
     share = invstd / (number * group_width)
-    shift, pull = weighted[0] * share, weighted[1] * share * invstd * invstd
+    shift, pull = group_dz * share, group_product * share * invstd * invstd
     # A group of one channel takes its offset away again.
     doffset = tl.where(group_width == 1, 0, scale * sum_dz - number * (shift + pull * lead))
     store_table(first, plane, (doffset, sum_product * invstd, sum_dz, dslope, shift, pull), live)

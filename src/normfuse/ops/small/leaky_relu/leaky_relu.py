@@ -6,20 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.ops.shared import checks
+from normfuse.ops.shared.autograd import unpack_bits
 from normfuse.ops.shared.memory import conform
-from normfuse.ops.small.leaky_relu import function
+from normfuse.ops.small import frame
 from normfuse.ops.small.leaky_relu.plan import SMALL_BYTES, Plan
-from normfuse.ops.small.leaky_relu.registered import RegisteredPlan
 from normfuse.runtime import backend, tracing
 from normfuse.runtime.compat import tensors
-from normfuse.runtime.compat.modes import is_traced, size_hint
-from normfuse.runtime.compat.tensors import is_view
-from normfuse.runtime.plans import PlanCache, signature
-from normfuse.runtime.profiles import Profile, Unsupported
+from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 
 _ALWAYS_SMALL = SMALL_BYTES // 8
-_plans: PlanCache[Plan | str] = PlanCache()
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -30,19 +25,12 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
             if backend.is_default():
                 return (F.leaky_relu_ if inplace else tensors.leaky_relu)(input, negative_slope)
         except (TypeError, RuntimeError):
-            _check(input, negative_slope)
+            Plan.check(input, negative_slope)
             raise
-    if not is_traced():
-        key = (signature(input), type(negative_slope), torch.is_grad_enabled(), backend.settings())
-        plan = _plans.get(key) or _plans.remember(key, _make_plan(Plan, input, negative_slope))
-    elif tracing.records((input,), negative_slope):
-        plan = _make_plan(RegisteredPlan, input, negative_slope)
-    else:
-        _check(input, negative_slope)
+    plan = frame.find_plan(Plan, (input,), negative_slope)
+    if isinstance(plan, str):
         if tracing.keeps_whole(input, negative_slope):
             return tracing.call("leaky_relu", input, negative_slope, inplace)
-        plan = backend.TRACED
-    if isinstance(plan, str):
         return F.leaky_relu(input, negative_slope, inplace)
     slope = float(negative_slope)
     if inplace and not _may_overwrite(input, plan):
@@ -50,11 +38,11 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
             return F.leaky_relu(input, slope, inplace=True)
         return input.copy_(leaky_relu(input, slope))
     x = conform(input, plan.strides)
-    if plan.differentiable:
-        return function.apply(x, plan, slope, inplace)[0]
+    if any(plan.needs_grad):
+        return _apply(x, plan, slope, bool(inplace))[0]
     if inplace:
         torch.autograd.graph.increment_version(x)
-    return plan.forward(x, slope, inplace)[0]
+    return plan.forward((x,), slope, *[x] * bool(inplace))[0]
 
 
 tracing.OPERATORS["leaky_relu"] = leaky_relu
@@ -62,22 +50,31 @@ tracing.OPERATORS["leaky_relu"] = leaky_relu
 
 def _may_overwrite(x: Tensor, plan: Plan) -> bool:
     """False where PyTorch might refuse the write, which it does for an autograd function only after it has run."""
-    if not plan.dense or x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
+    if not plan.is_dense or x.is_neg() or (x.is_inference() and not torch.is_inference_mode_enabled()):
         return False
-    return not (plan.differentiable and (x.is_leaf or is_view(x)))
+    return not (any(plan.needs_grad) and (x.is_leaf or tensors.is_view(x)))
 
 
-def _check(input: Tensor, negative_slope: float) -> None:
-    checks.floating("input", input)
-    checks.number("negative_slope", negative_slope)
+class FusedLeakyReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan, slope: float, in_place: bool) -> tuple[Tensor, Tensor]:
+        out, mask_bits = plan.forward((x,), slope, *[x] * in_place)
+        if in_place:
+            ctx.mark_dirty(x)
+        # An empty output ties dx to x, which is not saved. So a second derivative is zero, as in PyTorch, not an error.
+        link = x.new_empty(0)
+        ctx.save_for_backward(mask_bits, link)
+        ctx.call = plan, slope
+        return out, link
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (plan, slope), (mask_bits, link) = ctx.call, ctx.saved_tensors
+        if needs_reference_backward(plan, grad):
+            passing = unpack_bits(mask_bits, 8, plan.shape, plan.strides)
+            return torch.where(passing, grad, grad * slope) + link.sum().to(grad.dtype), None, None, None
+        grad = conform(grad, plan.strides)  # It stands for x too, of which only the form matters.
+        return *plan.backward((grad,), mask_bits, grad, slope), None, None, None
 
 
-def _make_plan(kind: Any, x: Tensor, negative_slope: float) -> Plan | str:
-    _check(x, negative_slope)
-
-    def make(profile: Profile) -> Plan:
-        if size_hint(x.numel()) * x.element_size() < SMALL_BYTES and backend.backend() == "auto":
-            raise Unsupported("PyTorch's own kernel is faster on a small tensor")
-        return kind(profile, x, x.requires_grad and torch.is_grad_enabled())
-
-    return backend.plan_or_reason(make, x)
+_apply = direct_apply(FusedLeakyReLU)

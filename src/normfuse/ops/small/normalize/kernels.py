@@ -1,6 +1,6 @@
 """The kernels of `gate_blend_normalize`, and with no `b` and `gate` those of `normalize`.
 
-Each direction needs one sum a row. ROUTE says where it comes from when a row is split into chunks:
+Each direction needs one sum a row. The route says where it comes from when a row is split into chunks:
 
 - "whole": there is one chunk.
 - "shared": the programs of a row keep their chunks in registers, and exchange partial sums through memory. A
@@ -10,11 +10,15 @@ Each direction needs one sum a row. ROUTE says where it comes from when a row is
 - "reduce", then "apply": two launches, which read the inputs twice.
 """
 
+import collections
+
 import triton
 import triton.language as tl
 
 from normfuse.ops.shared.kernels import at_least, await_predecessor, inverse_sqrt, load, program, scalar, store, zeros
 from normfuse.ops.small.normalize.kernels_layout import edges, fetch_ahead, later_range, middle, operand
+
+Blend = collections.namedtuple("Blend", "v weight difference")
 
 
 @triton.jit
@@ -41,7 +45,7 @@ def _blend(
         v, difference = weight * v + (1 - weight) * other, v - other
     if A != "full" or (gate is not None and (B != "full" or GATE != "full")):
         v = tl.where(part.mask, v, 0)
-    return v, weight, difference
+    return Blend(v, weight, difference)
 
 
 @triton.jit
@@ -51,26 +55,24 @@ def _row_sum(
     part: tl.tuple,
     chunk: tl.tensor,
     chunks: tl.tensor,
-    ROUTE: tl.constexpr,
-    SLOTS: tl.constexpr,
-    POLLS: tl.constexpr,
+    WALK: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tensor:
     """The sum over the whole row, from this chunk's."""
     row, exists = part.row, part.row_exists
-    if ROUTE == "reduce":
+    if WALK.route == "reduce":
         store(partials, row * chunks + chunk, partial, exists)
-    elif ROUTE == "apply":
+    elif WALK.route == "apply":
         partial = load(partials, row, exists, DOUBLE)
-    elif ROUTE != "whole":
+    elif WALK.route != "whole":
         # With at least a slot for each thread, all threads take the wait's decisions from one reduction.
-        slot = tl.arange(0, SLOTS)[None, :]
+        slot = tl.arange(0, WALK.slots)[None, :]
         slots, mask = partials + 1 + row * chunks + slot, exists & (slot < chunks)
-        if ROUTE == "shared":
+        if WALK.route == "shared":
             # A slot holds -1, a NaN that we never store, until its sum arrives. The value is its own flag: no fence.
             word = tl.where(partial != partial, 0x7FC00000, partial.to(tl.int32, bitcast=True))
             tl.atomic_xchg(partials + 1 + row * chunks + chunk, word, exists, sem="relaxed")
-            words = _await_slots(slots, mask, partials, POLLS)
+            words = _await_slots(slots, mask, partials, WALK.polls)
         else:
             words = tl.load(slots, mask, other=0)
         partial = _sum(words.to(tl.float32, bitcast=True))
@@ -137,56 +139,47 @@ def forward_kernel(
     B: tl.constexpr,
     GATE: tl.constexpr,
     CLAMP: tl.constexpr,
-    ROUTE: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    POLLS: tl.constexpr,
-    LOOPS: tl.constexpr,
-    REREAD: tl.constexpr,
-    AHEAD: tl.constexpr,
-    INT64: tl.constexpr,
+    WALK: tl.constexpr,
+    TILING: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """`saved` gets each row's sum of squares."""
     await_predecessor(DEPENDENT)
-    if ROUTE == "repair":
+    if WALK.route == "repair":
         if tl.load(partials) == -1:
             return
-    if ROUTE == "whole":
+    if WALK.route == "whole":
         chunks = 1
-    sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
-    column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    sizes, chunk, split = (rows, length, inner), program(TILING.int64) % chunks, program(TILING.int64) // chunks
+    column = chunk * TILING.columns + tl.arange(0, TILING.columns)[None, :]
     splits = tl.num_programs(0) // chunks
-    elements = length * VECTOR if LAYOUT == "rows" else length
-    if AHEAD:
-        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+    elements = length * TILING.vector if TILING.layout == "rows" else length
+    if WALK.prefetches:
+        later = later_range(split + ahead, chunk * TILING.columns, rows, elements, TILING.rows, TILING.columns)
         fetch_ahead(a, later, A)
         fetch_ahead(b, later, B)
         fetch_ahead(gate, later, GATE)
     # A loop that is known to run once vanishes, and with it a third of the registers.
-    for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
-        row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-        part = middle(row, column, sizes, LAYOUT, VECTOR)
-        v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE)[0]
-        if LAYOUT == "ragged":
-            rim = edges(row, chunk, sizes, VECTOR)
-            rim_v = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)[0]
+    for turn in range(tl.cdiv(tiles - split, splits) if WALK.loops else 1):
+        row = (split + turn * splits) * TILING.rows + tl.arange(0, TILING.rows)[:, None]
+        part = middle(row, column, sizes, TILING)
+        v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE).v
+        if TILING.layout == "ragged":
+            rim = edges(row, chunk, sizes, TILING.vector)
+            rim_v = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE).v
             squares = _sum(v * v) + _sum(rim_v * rim_v)
         else:
             squares = _sum(v * v)
-        squares = _row_sum(squares, partials, part, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        squares = _row_sum(squares, partials, part, chunk, chunks, WALK, DOUBLE)
         if saved is not None:
             store(saved, row, squares, part.row_exists & (chunk == 0))
         if out is not None:
             inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
-            if REREAD:
-                v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE, True)[0]
+            if WALK.rereads:
+                v = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE, True).v
             store(out, part.offsets, v * inverse, part.mask)
-            if LAYOUT == "ragged":
+            if TILING.layout == "ragged":
                 store(out, rim.offsets, rim_v * inverse, rim.mask)
 
 
@@ -244,72 +237,63 @@ def backward_kernel(
     B: tl.constexpr,
     GATE: tl.constexpr,
     CLAMP: tl.constexpr,
-    ROUTE: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    POLLS: tl.constexpr,
-    LOOPS: tl.constexpr,
-    REREAD: tl.constexpr,
-    AHEAD: tl.constexpr,
-    INT64: tl.constexpr,
+    WALK: tl.constexpr,
+    TILING: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A "row" operand's gradient is (rows, chunks), and a "column" operand's is (splits of the rows, length)."""
     await_predecessor(DEPENDENT)
-    if ROUTE == "repair":
+    if WALK.route == "repair":
         if tl.load(partials) == -1:
             return
-    if ROUTE == "whole":
+    if WALK.route == "whole":
         chunks = 1
-    sizes, chunk, split = (rows, length, inner), program(INT64) % chunks, program(INT64) // chunks
-    column = chunk * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    sum_a = zeros(BLOCK_ROWS, BLOCK_COLUMNS if A == "column" else 1, DOUBLE)
-    sum_b = zeros(BLOCK_ROWS, BLOCK_COLUMNS if B == "column" else 1, DOUBLE)
-    sum_gate = zeros(BLOCK_ROWS, BLOCK_COLUMNS if GATE == "column" else 1, DOUBLE)
+    sizes, chunk, split = (rows, length, inner), program(TILING.int64) % chunks, program(TILING.int64) // chunks
+    column = chunk * TILING.columns + tl.arange(0, TILING.columns)[None, :]
+    sum_a = zeros(TILING.rows, TILING.columns if A == "column" else 1, DOUBLE)
+    sum_b = zeros(TILING.rows, TILING.columns if B == "column" else 1, DOUBLE)
+    sum_gate = zeros(TILING.rows, TILING.columns if GATE == "column" else 1, DOUBLE)
     splits = tl.num_programs(0) // chunks
-    elements = length * VECTOR if LAYOUT == "rows" else length
-    if AHEAD:
-        later = later_range(split + ahead, chunk * BLOCK_COLUMNS, rows, elements, BLOCK_ROWS, BLOCK_COLUMNS)
+    elements = length * TILING.vector if TILING.layout == "rows" else length
+    if WALK.prefetches:
+        later = later_range(split + ahead, chunk * TILING.columns, rows, elements, TILING.rows, TILING.columns)
         fetch_ahead(a, later, A)
         fetch_ahead(b, later, B)
         fetch_ahead(gate, later, GATE)
         fetch_ahead(grad, later, "full")
-    for turn in range(tl.cdiv(tiles - split, splits) if LOOPS else 1):
-        row = (split + turn * splits) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-        part = middle(row, column, sizes, LAYOUT, VECTOR)
+    for turn in range(tl.cdiv(tiles - split, splits) if WALK.loops else 1):
+        row = (split + turn * splits) * TILING.rows + tl.arange(0, TILING.rows)[:, None]
+        part = middle(row, column, sizes, TILING)
         dy = load(grad, part.offsets, part.mask, DOUBLE)
         v, weight, difference = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE)
-        if LAYOUT == "ragged":
-            rim = edges(row, chunk, sizes, VECTOR)
+        if TILING.layout == "ragged":
+            rim = edges(row, chunk, sizes, TILING.vector)
             rim_dy = load(grad, rim.offsets, rim.mask, DOUBLE)
             rim_v, rim_weight, rim_difference = _blend(a, b, gate, places, rim, A, B, GATE, DOUBLE)
         if saved is not None:
             squares = load(saved, row, part.row_exists, DOUBLE)
-        elif LAYOUT == "ragged":
+        elif TILING.layout == "ragged":
             squares = _sum(v * v) + _sum(rim_v * rim_v)
         else:
             squares = _sum(v * v)
         dot = _sum(dy * v)
-        if LAYOUT == "ragged":
+        if TILING.layout == "ragged":
             dot += _sum(rim_dy * rim_v)
-        dot = _row_sum(dot, partials, part, chunk, chunks, ROUTE, SLOTS, POLLS, DOUBLE)
+        dot = _row_sum(dot, partials, part, chunk, chunks, WALK, DOUBLE)
         inverse = _inverse_norm(squares, scalar(eps, DOUBLE), CLAMP)
         projection = dot * inverse * inverse
         if CLAMP:  # A clamped norm is a constant.
             projection = tl.where(_sqrt(squares) < scalar(eps, DOUBLE), 0, projection)
 
-        if REREAD:
+        if WALK.rereads:
             dy = load(grad, part.offsets, part.mask, DOUBLE, True)
             v, weight, difference = _blend(a, b, gate, places, part, A, B, GATE, DOUBLE, True)
         dv = (dy - v * projection) * inverse
         sum_a = _emit(da, dv * weight, sum_a, part, A)
         sum_b = _emit(db, dv * (1 - weight), sum_b, part, B)
         sum_gate = _emit(dgate, dv * difference, sum_gate, part, GATE)
-        if LAYOUT == "ragged":
+        if TILING.layout == "ragged":
             rim_dv = (rim_dy - rim_v * projection) * inverse
             sum_a = _emit(da, rim_dv * rim_weight, sum_a, rim, A)
             sum_b = _emit(db, rim_dv * (1 - rim_weight), sum_b, rim, B)

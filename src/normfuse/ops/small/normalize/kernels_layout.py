@@ -22,13 +22,14 @@ Part = collections.namedtuple("Part", "row column row_exists column_exists offse
 
 
 @triton.jit
-def middle(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, LAYOUT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+def middle(row: tl.tensor, column: tl.tensor, sizes: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    VECTOR: tl.constexpr = TILING.vector
     rows, length, inner = sizes
     # Multiplying by VECTOR last proves alignment to the compiler.
-    if LAYOUT == "columns":
+    if TILING.layout == "columns":
         row_exists, column_exists = row < rows * VECTOR, column < length
         offsets = (row // (inner * VECTOR) * length + column) * (inner * VECTOR) + row % (inner * VECTOR)
-    elif LAYOUT == "rows":
+    elif TILING.layout == "rows":
         row_exists, column_exists = row < rows, column < length * VECTOR
         offsets = row * length * VECTOR + column
     else:

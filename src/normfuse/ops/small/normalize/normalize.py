@@ -1,6 +1,5 @@
 """L2 normalization, alone or after a gated blend."""
 
-import functools
 import numbers
 from typing import Any
 
@@ -9,18 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops.shared import checks
-from normfuse.ops.shared.memory import result_strides
-from normfuse.ops.small.normalize import function, reference
+from normfuse.ops.small import frame
+from normfuse.ops.small.normalize import reference
 from normfuse.ops.small.normalize.plan import Plan
-from normfuse.ops.small.normalize.registered import RegisteredPlan
-from normfuse.runtime import backend, tracing
-from normfuse.runtime.compat.modes import is_traced
-from normfuse.runtime.plans import GuardedPlans, accumulator
-from normfuse.runtime.profiles import Profile, Unsupported
+from normfuse.runtime import tracing
+from normfuse.runtime.plans import accumulator
 
 EPS_MODES = ("add", "clamp")
-
-_plans: GuardedPlans[Plan | str] = GuardedPlans()
 
 
 def gate_blend_normalize(
@@ -59,10 +53,8 @@ def blend_normalize(
     if isinstance(plan, str):
         if tracing.keeps_whole(a, eps):
             return tracing.call("normalize", a, b, gate, dim, eps, clamp, dtype)
-        return reference.blend_normalize(a, b, gate, dim, eps, clamp, dtype or _result_dtype(a, b, gate))
-    if any(plan.needs_grad):
-        return function.apply(a, b, gate, plan, float(eps))
-    return plan.forward((a, b, gate), float(eps))[0]
+        return reference.blend_normalize(a, b, gate, dim, eps, clamp, dtype or reference.result_dtype(a, b, gate))
+    return frame.run(plan, (a, b, gate), float(eps))
 
 
 tracing.OPERATORS["normalize"] = blend_normalize
@@ -84,69 +76,5 @@ def operands(a: Any, b: Any, gate: Any) -> tuple[Any, Any, Any]:
     return a.resolve_neg() if a.is_neg() else a, b, gate
 
 
-def find_plan(
-    a: Tensor, b: Tensor | None, gate: Tensor | None, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None
-) -> Plan | str:
-    """Checks the arguments and plans the call, once for each signature. A string is the reason to use PyTorch."""
-    traced = is_traced()
-    if traced and not tracing.records((a, b, gate), eps):
-        _check(a, b, gate, dim, eps)
-        return backend.TRACED
-    others = (
-        dim if type(dim) is int else repr(dim), type(eps), clamp, dtype, torch.is_grad_enabled(), checks.autocasts(a),
-        backend.settings(),
-    )  # fmt: skip
-    try:
-        if not traced:
-            return _plans.find((a, b, gate), others)
-    except LookupError:
-        pass
-    shape, dims = _check(a, b, gate, dim, eps)
-    if not shape:
-        return "the tensor is a single number"
-
-    def make(profile: Profile) -> Plan:
-        if len(dims) != 1:
-            raise Unsupported(f"dim is {dim}, and the kernels normalize along one dimension")
-        strides = result_strides(
-            shape, lambda *given: reference.blend(*given) * 1, *(t for t in (a, b, gate) if t is not None)
-        )
-        needs_grad = tuple(t is not None and t.requires_grad and torch.is_grad_enabled() for t in (a, b, gate))
-        kind: Any = RegisteredPlan if traced else Plan
-        result = (shape, strides, dtype or _result_dtype(a, b, gate))
-        return kind(profile, (a, b, gate), *result, int(dims[0]) % len(shape), bool(clamp), needs_grad)
-
-    plan = backend.plan_or_reason(make, a, b, gate)
-    return plan if traced else _plans.remember((a, b, gate), others, plan)
-
-
-def _result_dtype(a: Tensor, b: Tensor | None, gate: Tensor | None) -> torch.dtype:
-    given = [tensor for tensor in (a, b, gate) if tensor is not None and tensor.is_floating_point()]
-    # A 0-d tensor does not promote the others. On a GPU, autocast runs sums and norms in float32.
-    dtype = functools.reduce(torch.promote_types, [t.dtype for t in given if t.dim()] or [t.dtype for t in given])
-    return torch.float32 if dtype.itemsize == 2 and not a.is_cpu and checks.autocasts(a) else dtype
-
-
-def _check(a: Tensor, b: Any, gate: Any, dim: Any, eps: Any) -> tuple[torch.Size, list[int]]:
-    """Returns the result's shape and the dimensions to normalize along."""
-    checks.floating("input" if b is None else "a", a)
-    checks.number("eps", eps)
-    shape = a.shape
-    if b is not None:
-        checks.floating("b", b)
-        checks.real("gate", gate)
-        checks.same_device("b", b, "a", a)
-        checks.same_device("gate", gate, "a", a)
-        shape = checks.broadcast_shape(a=a, b=b, gate=gate)
-    rank = max(len(shape), 1)
-    dims = list(range(rank)) if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
-    for one in dims:
-        if not isinstance(one, numbers.Integral):
-            raise TypeError(f"dim is {dim!r}, but must be an int")
-        if not -rank <= int(one) < rank:
-            raise DimensionError(f"dim is {dim}, but must be in [{-rank}, {rank - 1}] for shape {tuple(shape)}")
-    return shape, dims
-
-
-class DimensionError(IndexError, ValueError):
-    """A `dim` out of range. PyTorch raises an IndexError for that, and normfuse a ValueError for bad values."""
+def find_plan(a: Tensor, b: Any, gate: Any, dim: Any, eps: float, clamp: bool, dtype: torch.dtype | None) -> Plan | str:
+    return frame.find_plan(Plan, (a, b, gate), eps, dim, clamp, dtype)

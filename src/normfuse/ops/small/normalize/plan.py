@@ -1,17 +1,33 @@
-"""Turns a call signature into kernel launches, and runs them."""
+"""The normalization's checks, tiles and launches."""
 
+import collections
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, index_map, memory_order, same_places
+from normfuse.ops.shared import checks
+from normfuse.ops.shared.memory import (
+    cdiv,
+    ceil_power_of_2,
+    extent,
+    index_map,
+    memory_order,
+    result_strides,
+    same_places,
+)
 from normfuse.ops.shared.registered import like_needed
-from normfuse.ops.small.normalize import tuning
+from normfuse.ops.small import frame
+from normfuse.ops.small.normalize import reference, tuning
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
-from normfuse.runtime.profiles import Profile
+from normfuse.runtime.profiles import Profile, Unsupported
+
+# The kernels' constants, which `kernels.py` and `kernels_layout.py` explain.
+Walk = collections.namedtuple("Walk", "route slots polls loops rereads prefetches")
+Tiling = collections.namedtuple("Tiling", "layout vector rows columns int64")
 
 
 class Steps(NamedTuple):
@@ -29,26 +45,49 @@ class Steps(NamedTuple):
             self.repair(**given)
 
 
-class Plan:
-    """The launches for one signature. Kernels read operands through their strides: none is copied or expanded."""
+class DimensionError(IndexError, ValueError):
+    """A `dim` out of range. PyTorch raises an IndexError for that, and normfuse a ValueError for bad values."""
 
-    def __init__(
-        self,
-        profile: Profile,
-        operands: tuple[Tensor | None, ...],
-        shape: torch.Size,
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        dim: int,
-        clamp: bool,
-        needs_grad: tuple[bool, ...],
-        always_saves: bool = False,
-    ) -> None:
-        given = [tensor for tensor in operands if tensor is not None]
-        self.profile, self.device = profile, given[0].device
-        self.shape, self.strides, self.dtype, self.dim, self.clamp = shape, strides, dtype, dim, clamp
-        self.operand_strides = tuple(None if tensor is None else tensor.stride() for tensor in operands)
-        self.needs_grad = needs_grad
+
+def _dims(dim: Any, rank: int) -> list[Any]:
+    return list(range(rank)) if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+
+
+class Plan(frame.Plan):
+    """Kernels read operands through their strides: none is copied or expanded."""
+
+    @staticmethod
+    def check(a: Tensor, b: Any, gate: Any, eps: Any, dim: Any, *_: Any) -> str | None:
+        checks.floating("input" if b is None else "a", a)
+        checks.number("eps", eps)
+        shape = a.shape
+        if b is not None:
+            checks.floating("b", b)
+            checks.real("gate", gate)
+            checks.same_device("b", b, "a", a)
+            checks.same_device("gate", gate, "a", a)
+            shape = checks.broadcast_shape(a=a, b=b, gate=gate)
+        rank = max(len(shape), 1)
+        for one in _dims(dim, rank):
+            if not isinstance(one, numbers.Integral):
+                raise TypeError(f"dim is {dim!r}, but must be an int")
+            if not -rank <= int(one) < rank:
+                raise DimensionError(f"dim is {dim}, but must be in [{-rank}, {rank - 1}] for shape {tuple(shape)}")
+        return None if shape else "the tensor is a single number"
+
+    @staticmethod
+    def describe(a: Tensor, b: Any, gate: Any, dim: Any, clamp: bool, dtype: torch.dtype | None) -> Any:
+        given = [tensor for tensor in (a, b, gate) if tensor is not None]
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in given))
+        if len(dims := _dims(dim, len(shape))) != 1:
+            raise Unsupported(f"dim is {dim}, and the kernels normalize along one dimension")
+        strides = result_strides(shape, lambda *small: reference.blend(*small) * 1, *given)
+        options = {"dim": int(dims[0]) % len(shape), "clamp": bool(clamp)}
+        return shape, strides, dtype or reference.result_dtype(a, b, gate), options
+
+    def build(self, profile: Profile, operands: frame.Tensors) -> None:
+        given, shape, strides = [tensor for tensor in operands if tensor is not None], self.shape, self.strides
+        self.profile, self.dim = profile, (dim := self.options["dim"])
         self.length = shape[dim]
         self.rows = shape.numel() // self.length
         self._row_dims = [other for other in memory_order(strides) if other != dim]
@@ -66,12 +105,9 @@ class Plan:
         self._forward = self._steps(backward=False)
         self._backward = self._steps(backward=True) if any(self.needs_grad) else None
         # A program that holds a whole row finds its sum of squares again for free.
-        self._saves = self._backward is not None and (always_saves or self._backward.chunks > 1)
+        self._saves = self._backward is not None and (self.traced or self._backward.chunks > 1)
         self._plain = not self._saves and set(self.kinds) <= {"full", None}
-
-    @property
-    def description(self) -> str:
-        return f"{self.layout}, {'two launches' if self._forward.reduce else 'one pass'}"
+        self.description = f"{self.layout}, {'two launches' if self._forward.reduce else 'one pass'}"
 
     def _describe(self, tensor: Tensor | None) -> tuple[str | None, tuple[tuple[int, ...], int]]:
         """An operand's kind and its place, as `kernels_layout.py` defines them."""
@@ -105,40 +141,20 @@ class Plan:
         prefetches = profile.bulk_prefetch and layout != "columns" and 0 < ahead < row_tiles == splits
 
         def launch(route: str, splits: int = splits, prefetches: bool = prefetches) -> Launch:
-            fixed: dict[str, Any] = dict(zip(("A", "B", "GATE"), self.kinds, strict=True))
+            slots = max(ceil_power_of_2(chunks), cdiv(32 * tiles.warps, rows)) if route in ("shared", "repair") else 1
+            int64 = profile.needs_int64(self._extent + 2 * ahead * rows * self.length)
+            a, b, gate = self.kinds
+            walk = Walk(route, slots, tuning.MAX_POLLS, splits < row_tiles, tiles.reread, prefetches)
             return Launch(
-                kernels.backward_kernel if backward else kernels.forward_kernel,
-                profile,
-                self.device,
-                programs=splits * chunks,
-                warps=tiles.warps,
-                tile=rows * columns,
-                double=double,
+                kernels.backward_kernel if backward else kernels.forward_kernel, profile, self.device,
+                programs=splits * chunks, warps=tiles.warps, tile=rows * columns, double=double,
                 rows=self.rows // vector if layout == "columns" else self.rows,
                 length=self.length // vector if layout == "rows" else self.length,
-                inner=self._inner // vector,
-                chunks=chunks,
-                tiles=row_tiles,
-                ahead=ahead if prefetches else 0,
-                places=self._places,
-                **fixed,
-                CLAMP=self.clamp,
-                ROUTE=route,
-                LAYOUT=layout,
-                VECTOR=vector,
-                BLOCK_ROWS=rows,
-                BLOCK_COLUMNS=columns,
-                SLOTS=max(ceil_power_of_2(chunks), cdiv(32 * tiles.warps, rows))
-                if route in ("shared", "repair")
-                else 1,
-                POLLS=tuning.MAX_POLLS,
-                LOOPS=splits < row_tiles,
-                REREAD=tiles.reread,
-                AHEAD=prefetches,
-                INT64=profile.needs_int64(self._extent + 2 * ahead * rows * self.length),
-                DOUBLE=double,
+                inner=self._inner // vector, chunks=chunks, tiles=row_tiles, ahead=ahead if prefetches else 0,
+                places=self._places, A=a, B=b, GATE=gate, CLAMP=self.options["clamp"], WALK=walk,
+                TILING=Tiling(layout, vector, rows, columns, int64), DOUBLE=double,
                 DEPENDENT=profile.dependent_launch and route == "repair",
-            )
+            )  # fmt: skip
 
         if chunks == 1:
             return Steps("whole", None, launch("whole"), 1)
@@ -148,8 +164,13 @@ class Plan:
             return Steps("shared", None, launch("shared"), chunks, repair)
         return Steps("apply", launch("reduce"), launch("apply"), chunks)
 
-    def _new(self, dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=self.device)
+    def new_saved(self) -> Tensor:
+        """Each row's sum of squares."""
+        return self._scratch(math.prod(size for dim, size in enumerate(self.shape) if dim != self.options["dim"]))
+
+    def reference(self, tensors: frame.Tensors, eps: float) -> Tensor:
+        a, b, gate = tensors
+        return reference.blend_normalize(a, b, gate, self.dim, eps, self.options["clamp"], self.dtype)
 
     def _scratch(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=accumulator(self.dtype), device=self.device)
@@ -164,18 +185,14 @@ class Plan:
         steps.reduce(partials=partials, **given)
         return partials.sum(1)
 
-    def forward(self, operands: tuple[Tensor | None, ...], eps: float) -> tuple[Tensor, Tensor | None]:
-        """The output, and each row's sum of squares if backward needs it."""
+    def forward(self, operands: frame.Tensors, eps: float) -> tuple[Tensor, Tensor | None]:
         a, b, gate = operands
         partials = self._partials(self._forward, a=a, b=b, gate=gate, eps=eps)
-        out, saved = self._new(self.dtype), self._scratch(self.rows) if self._saves else None
+        out, saved = self.new_result(), self.new_saved() if self._saves else None
         self._forward.finish(a=a, b=b, gate=gate, partials=partials, saved=saved, out=out, eps=eps)
         return out, saved
 
-    def backward(
-        self, operands: tuple[Tensor | None, ...], saved: Tensor | None, grad: Tensor, eps: float
-    ) -> list[Tensor | None]:
-        """Gradients that autograd finishes: it sums over the dimensions that still broadcast, and then rounds."""
+    def backward(self, operands: frame.Tensors, saved: Any, grad: Tensor, eps: float) -> list[Tensor | None]:
         steps, (a, b, gate) = self._backward, operands
         assert steps is not None
         if self._plain:
@@ -197,7 +214,7 @@ class Plan:
         if kind == "column":
             return self._scratch(steps.apply.programs // steps.chunks, self.length)
         if kind != "row":
-            return self._new(tensor.dtype if tensor.numel() == self.shape.numel() else accumulator(self.dtype))
+            return self.new_result(tensor.dtype if tensor.numel() == self.shape.numel() else accumulator(self.dtype))
         shape = list(self.shape)
         shape[self.dim] = steps.chunks
         strides, size = [1] * len(shape), steps.chunks
@@ -206,3 +223,6 @@ class Plan:
             size *= shape[dim]
         dtype = tensor.dtype if tensor.numel() == size else accumulator(self.dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+
+frame.register(Plan, "normalize", 3)

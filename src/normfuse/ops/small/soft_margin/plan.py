@@ -1,15 +1,19 @@
-"""Tiles and launches for the soft margin loss."""
+"""The soft margin loss's checks, tiles and launches."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, index_map, memory_order, result_strides
+from normfuse.ops.small import frame
+from normfuse.ops.small.soft_margin import reference
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
 from normfuse.runtime.profiles import Profile
 
+REDUCTIONS = ("none", "sum", "mean")
 _ONE_PROGRAM = 1 << 15
 """Up to this many elements, one program sums them all and saves a launch."""
 
@@ -28,25 +32,39 @@ def choose_tiles(numel: int, itemsize: int, summing: bool) -> Tiles:
     return Tiles(4096, 16) if numel <= _ONE_PROGRAM else Tiles(2048 // itemsize, 4, 7, 3)
 
 
-class Plan:
+def check_reduction(reduction: object) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(map(repr, REDUCTIONS))}")
+
+
+class Plan(frame.Plan):
     """Kernels read both operands through their strides, so neither is ever copied or expanded."""
 
-    def __init__(
-        self,
-        profile: Profile,
-        x: Tensor,
-        target: Tensor,
-        reduction: str,
-        dtype: torch.dtype,
-        needs_grad: tuple[bool, ...],
-    ) -> None:
+    @staticmethod
+    def check(x: Tensor, target: Tensor, _: float, reduction: str) -> str | None:
+        check_reduction(reduction)
+        checks.floating("input", x)
+        checks.real("target", target)
+        if not checks.is_host_scalar(target):
+            checks.same_device("target", target, "input", x)
+        if checks.broadcast_shape(input=x, target=target) != x.shape:
+            raise RuntimeError(
+                f"target has shape {tuple(target.shape)}, but must broadcast up to the input's {tuple(x.shape)}"
+            )
+        return None if target.device == x.device else "the target is a scalar on the CPU"
+
+    @staticmethod
+    def describe(x: Tensor, target: Tensor, reduction: str) -> Any:
+        form = (x.shape, result_strides(x.shape, torch.neg, x)) if reduction == "none" else ((), ())
+        return *form, reference.result_dtype(x), {"reduction": str(reduction)}
+
+    def build(self, profile: Profile, tensors: frame.Tensors) -> None:
         from normfuse.ops.small.soft_margin import kernels
 
-        self.shape, self.device, self.dtype, self.reduction = x.shape, x.device, dtype, reduction
-        self.operand_strides = (x.stride(), target.stride())
-        self.needs_grad = needs_grad
-        self.strides = result_strides(x.shape, torch.neg, x)
-        numel, order, summing = x.numel(), memory_order(self.strides), reduction != "none"
+        (x, target), reduction, dtype = tensors, self.options["reduction"], self.dtype
+        self._summing = summing = reduction != "none"
+        self._walked = result_strides(x.shape, torch.neg, x) if summing else self.strides
+        numel, order = x.numel(), memory_order(self._walked)
         self.share = 1 / numel if reduction == "mean" else 1.0
         double = dtype == torch.float64
         fixed: dict[str, Any] = {
@@ -74,32 +92,33 @@ class Plan:
                 count=count, BLOCK=block, DOUBLE=double, DEPENDENT=profile.dependent_launch,
             )  # fmt: skip
         self._backward = launch(kernels.backward_kernel, False, REDUCED=summing)
+        self.description = "two launches" if self._total else "one launch"
 
-    @property
-    def description(self) -> str:
-        return "two launches" if self._total else "one launch"
-
-    def _new(self, dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=self.device)
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        if self.reduction == "none":
-            losses = self._new(self.dtype)
-            self._forward(x=x, target=target, losses=losses, share=1.0)
-            return losses
-        total = torch.empty((), dtype=self.dtype, device=self.device)
-        if self._total is None:
-            self._forward(x=x, target=target, total=total, share=self.share)
+    def forward(self, tensors: frame.Tensors, _: float) -> tuple[Tensor, None]:
+        (x, target), out = tensors, self.new_result()
+        if not self._summing:
+            self._forward(x=x, target=target, losses=out, share=1.0)
+        elif self._total is None:
+            self._forward(x=x, target=target, total=out, share=self.share)
         else:
             partials = torch.empty(2 * self._forward.programs, dtype=accumulator(self.dtype), device=self.device)
             self._forward(x=x, target=target, partials=partials, share=self.share)
-            self._total(partials=partials, total=total, share=self.share)
-        return total
+            self._total(partials=partials, total=out, share=self.share)
+        return out, None
 
-    def backward(self, x: Tensor, target: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """Autograd itself sums the gradient of a broadcast target, and rounds it."""
-        (needs_dx, needs_dtarget), is_whole = self.needs_grad, target.shape == x.shape
-        dx = self._new(x.dtype) if needs_dx else None
-        dtarget = self._new(target.dtype if is_whole else accumulator(self.dtype)) if needs_dtarget else None
+    def backward(self, tensors: frame.Tensors, saved: None, grad: Tensor, _: float) -> list[Tensor | None]:
+        x, target = tensors
+        dtypes = x.dtype, target.dtype if target.shape == x.shape else accumulator(self.dtype)
+        dx, dtarget = (
+            torch.empty_strided(x.shape, self._walked, dtype=dtype, device=self.device) if needed else None
+            for dtype, needed in zip(dtypes, self.needs_grad, strict=True)
+        )
         self._backward(x=x, target=target, grad=grad, dx=dx, dtarget=dtarget, share=self.share)
-        return dx, dtarget
+        return [dx, dtarget]
+
+    def reference(self, tensors: frame.Tensors, _: float) -> Tensor:
+        x, target = tensors
+        return reference.soft_margin_loss(x, target, self.options["reduction"], self.dtype)
+
+
+frame.register(Plan, "soft_margin_loss", 2)

@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared import checks
 from normfuse.runtime.plans import accumulator
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.element_size() == 2 and checks.autocasts(x) else x.dtype
 
 
 def soft_margin_loss(x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
