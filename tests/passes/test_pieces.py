@@ -14,7 +14,7 @@ from fuse_support import Model
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layout_support import CHANNELS, STEPS, Program, assert_nothing_shows, observe, pair
-from support import DEVICE, randn, run_python
+from support import DEVICE, assert_accurate, randn, run_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -294,12 +294,22 @@ def test_shapes_are_compiled_once_they_recur(compiled):
     assert counts == [2, 2, 2, 2, 2, 4]
 
 
-@each_wiring
-def test_a_piece_is_right_for_batches_of_any_size(compiled, wiring):
-    fused, stock = pair(Model(wiring), torch.float64, inductor=True)
-    for size in (2, 3, 5, 7, 4, 6, 1, 9):
-        x = images(count=size)
-        torch.testing.assert_close(observe(fused, x)[0], observe(stock, x)[0])
+def test_in_half_precision_a_loss_is_eagers_and_its_gradient_as_accurate(traces):
+    class Focal(nn.Module):
+        def forward(self, logits, targets):
+            p, entropy = logits.sigmoid(), F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+            return (entropy * (1 - (p * targets + (1 - p) * (1 - targets))) ** 2).sum()
+
+    fused, values, gradients = normfuse.fuse(Focal(), inductor=True), [], []
+    # As at the start of training, where the rounding of `1 - p` has a bias.
+    x = (0.01 * randn(5000, 91) - 4.6).bfloat16()
+    for model, dtype in ((fused, torch.bfloat16), (Focal(), torch.bfloat16), (Focal(), torch.float64)):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float64):
+            values.append(model(leaf := x.to(dtype, copy=True).requires_grad_(), torch.zeros_like(leaf)))
+        gradients.append(torch.autograd.grad(values[-1], leaf, torch.full_like(values[-1], 0.7))[0])
+    assert abs(values[0] / values[1] - 1) < 1e-4 and abs(values[1] / values[2] - 1) > 0.1
+    assert_accurate("dx", *gradients)
+    assert reasons(traces) == [None]
 
 
 def test_equal_pieces_are_compiled_once(compiled, traces):

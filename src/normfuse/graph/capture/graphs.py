@@ -1,12 +1,10 @@
 """The rewritten graphs that Dynamo calls, and what `status` says of those that a call ran."""
 
-import copy
 import weakref
 from typing import Any
 
 from torch.fx import GraphModule
 
-from normfuse.graph.capture.losses import is_only_arithmetic, must_run_as_written
 from normfuse.graph.capture.precompile import precompiler
 from normfuse.graph.ir.fusion import fusions, is_fused
 from normfuse.graph.options import Options
@@ -40,36 +38,16 @@ class FusedGraph:
         return result
 
 
-class LossGraph:
-    """A graph that has only pieces to gain from. It is neither replayed nor timed."""
-
-    def __init__(self, runner: "weakref.ref[Any]", module: GraphModule, options: Options) -> None:
-        self._runner, self._original = runner, forward_of(GraphModule(module, copy.deepcopy(module.graph)))
-        graphs = pipeline.rewrite(module, options) if is_only_arithmetic(module.graph) else []
-        self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
-        self.operators, self._run = len(self.pieces), forward_of(module)
-
-    def __call__(self, *arguments: Any) -> Any:
-        if must_run_as_written():
-            return self._original(*arguments)
-        if runner := self._runner():
-            runner.ran.losses.append(self)
-        return self._run(*arguments)
-
-
 class Ran:
     """The graphs of one call."""
 
     def __init__(self) -> None:
         self.graphs: list[FusedGraph] = []
-        self.losses: list[LossGraph] = []
 
     def describe(self, why_not_traced: str | None, replays: Replays) -> str:
         graphs = [graph for graph in self.graphs if graph.operators]
-        count = sum(piece.reason is None for loss in self.losses for piece in loss.pieces)
-        losses = f", with {count} of its losses' pieces compiled by Inductor" * bool(count)
         if not graphs:
-            return f"plain Python{losses}: {why_not_traced or 'none of its norms ran in a graph'}"
+            return f"plain Python: {why_not_traced or 'none of its norms ran in a graph'}"
         reasons = [piece.reason for graph in graphs for piece in graph.pieces]
         left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
         if not any(graph.launches for graph in graphs):
@@ -78,4 +56,4 @@ class Ran:
         where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
         fused = sum(graph.operators for graph in graphs) - len(reasons)
         compiled = f" and {reasons.count(None)} compiled by Inductor" * (None in reasons)
-        return f"{fused} fused{compiled}{where}{losses}, {'; '.join(outcomes)}{left}"
+        return f"{fused} fused{compiled}{where}, {'; '.join(outcomes)}{left}"

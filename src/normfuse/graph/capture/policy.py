@@ -1,7 +1,6 @@
 """Decides which of a region's frames Dynamo traces, and when it stops trying."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.graph.capture.losses import Losses
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.passes.canonical.checkpoints import LeaveAlone
 from normfuse.runtime import progress
@@ -34,8 +32,6 @@ class _Call:
         self.broken: set[dynamo.Place] = set()
         self.operators = 0
         """In the graphs of the frame that is being traced."""
-        self.is_in_loss = False
-        """Whether that frame may be a loss."""
 
     def end(self) -> Exception | None:
         """Returns the first trace's failure, if any failed."""
@@ -48,7 +44,7 @@ class _Call:
 class Policy:
     """Whatever it stops tracing, the region goes on using the graphs that it has."""
 
-    def __init__(self, finds_losses: bool) -> None:
+    def __init__(self) -> None:
         self.closed: dict[bool, str] = {}
         """In training mode and in eval mode: why `forward` is no longer traced."""
         self.latest = _Call()
@@ -59,7 +55,6 @@ class Policy:
         """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
-        self._losses = Losses() if finds_losses else None
 
     def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
         """None if the call has no need of Dynamo."""
@@ -95,12 +90,7 @@ class Policy:
             return dynamo.PLAIN
         by_methods = bool(call.broken) or call.training in self.closed
         is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
-        # Replicas share `latest`, so one thread could take another's frame for its own.
-        is_alone = threading.current_thread() is threading.main_thread()
-        call.operators, call.is_in_loss = 0, by_methods and not is_first and owner is not model and is_alone
-        if call.is_in_loss and self._losses and not self._gave_up:
-            how = self._losses.how_to_trace(place, variables, searches=bool(call.broken) and torch.is_grad_enabled())
-            return dynamo.PASS if is_broken and how is dynamo.PLAIN else how
+        call.operators = 0
         if is_broken:
             return dynamo.PASS
         if self._gave_up or place in self._useless:
@@ -131,12 +121,6 @@ class Policy:
     def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:
         """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
         call = self.latest
-        if call.is_in_loss and self._losses:
-            if failure is not None and not (dynamo.is_dynamos(failure) or isinstance(failure, LeaveAlone)):
-                call.failure = failure
-            how = self._losses.was_traced(failure is None and call.operators > 0)
-            self._has_graphs = self._has_graphs or how is None
-            return how
         call.traced, call.failure = True, call.failure or failure
         if failure is not None:
             call.broken |= {place} | dynamo.places(failure)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from normfuse.graph.capture.graphs import FusedGraph, LossGraph, Ran
+from normfuse.graph.capture.graphs import FusedGraph, Ran
 from normfuse.graph.capture.policy import Policy
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
@@ -30,7 +30,7 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 class Runner:
     def __init__(self, options: Options, compiler: Callable[..., Any] | None) -> None:
-        self.policy, self.replays, self.ran = Policy(options.inductor is not False), Replays(), Ran()
+        self.policy, self.replays, self.ran = Policy(), Replays(), Ran()
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
         self.has_fused = False
         self._options, self._compiler = options, compiler
@@ -72,10 +72,8 @@ class Runner:
         )
 
         def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            owner = runner()
-            kind = LossGraph if owner and policy.latest.is_in_loss else FusedGraph
-            graph = None if compiler else kind(runner, module, options)
-            if owner:
+            graph = None if compiler else FusedGraph(runner, module, options)
+            if runner():
                 policy.latest.operators += graph.operators if graph else 1
             return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
 

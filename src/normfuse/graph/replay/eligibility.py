@@ -85,7 +85,7 @@ def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> s
             inside = _with_checkpointed(node.meta["recomputes"])
             if node.kwargs.get("use_reentrant", True) or any(map(_draws, inside)):
                 return "it has a checkpoint that is reentrant, or that draws random numbers"
-        elif not is_safe(node):
+        elif not _is_safe(node):
             return f"{effects.name(node)} is not known to be safe in a CUDA graph"
     if any(
         node.op in ("get_attr", "call_module") and not all("recomputes" in u.meta for u in node.users)
@@ -113,7 +113,7 @@ def _is_plain(example: torch.Tensor) -> bool:
     return is_plain(example) and not example.is_complex() and not depends_on_data(example)
 
 
-def is_safe(node: Node) -> bool:
+def _is_safe(node: Node) -> bool:
     if {"out", "generator"} & node.kwargs.keys():
         return False
     if not any(map(effects.is_tensor, node.all_input_nodes)) and isinstance(

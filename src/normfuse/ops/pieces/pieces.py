@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normfuse.ops.pieces.check import Differs
 from normfuse.ops.pieces.plan import Plan
-from normfuse.ops.pieces.rows import Unsuitable
+from normfuse.ops.pieces.split import Unsuitable
 from normfuse.runtime import backend, cuda_graphs, progress
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.compat.names import versions
@@ -21,8 +21,7 @@ from normfuse.runtime.python import first_line
 MOST_PLANS = 6
 """For one piece in a graph. Each is for fixed shapes and modes."""
 PATIENCE = 3
-"""Where a graph serves many shapes, a piece is compiled for those that come this often. After as many that differ
-only in their rows, it is compiled for any number of those."""
+"""Where a graph serves many shapes, a piece is compiled for those that come this often."""
 _MOST_COUNTED = 64
 
 _plans: PlanCache[Plan | str] = PlanCache()
@@ -32,28 +31,18 @@ _failures: list[str] = []
 
 
 class Piece:
-    def __init__(
-        self,
-        body: Callable[..., Any],
-        text: str,
-        exposed: frozenset[int],
-        is_static: bool,
-        varying: tuple[int, ...] = (),
-    ) -> None:
+    def __init__(self, body: Callable[..., Any], text: str, exposed: frozenset[int], is_static: bool) -> None:
         """
         Args:
             body: takes tensors and integers, and returns a tuple of new tensors.
             text: the same for two bodies only if they compute the same.
             exposed: the places, among its arguments and then its results, of those that may be overwritten later.
             is_static: whether its graph serves one set of shapes.
-            varying: the places of the arguments whose rows vary, if no other size does and it has one result.
         """
         self.__name__ = "piece"
         self.reason: str | None = None
         """Why the latest call ran in eager."""
-        self._body, self._text, self._exposed, self._varying = body, text, exposed, varying
-        self._for_any_rows: dict[tuple, Plan | str] = {}
-        self._row_counts: set[int] = set()
+        self._body, self._text, self._exposed = body, text, exposed
         self._patience = 1 if is_static else PATIENCE
         self._own: dict[tuple, Plan | str] = {}
         self._calls: collections.Counter[tuple] = collections.Counter()
@@ -69,27 +58,7 @@ class Piece:
         kind = next(value for value in arguments if isinstance(value, Tensor)).device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         key = (autocast, torch.is_grad_enabled(), *[signature(v) if isinstance(v, Tensor) else v for v in arguments])
-        return self._own.get(key) or self._find_for_any_rows(key, arguments) or self._make(key, arguments)
-
-    def _find_for_any_rows(self, key: tuple, arguments: tuple) -> Plan | None:
-        counts = {len(arguments[place]) for place in self._varying}
-        # A checkpoint must recompute in the way that it computed.
-        if len(counts) != 1 or (count := min(counts)) < 2 or has_saved_tensor_hooks() or not _are_plain(arguments):
-            return None
-        if (self._text, self._exposed, key) in _plans:
-            return None
-        key = (*key[:2], *[(s[0], s[1][place in self._varying :], *s[2:]) for place, s in enumerate(key[2:])])
-        with _lock:
-            if (plan := self._for_any_rows.get(key)) is None:
-                if len(self._row_counts) < PATIENCE:
-                    self._row_counts.add(count)
-                is_due = len(self._row_counts) == PATIENCE and len(self._for_any_rows) < MOST_PLANS
-                if not is_due or cuda_graphs.current_capture():
-                    return None
-                shared = (self._text, self._exposed, self._varying, key)
-                plan = _plans.get(shared) or _plans.remember(shared, self._compile(arguments, self._varying))
-                self._for_any_rows[key] = plan
-        return plan if isinstance(plan, Plan) and plan.rows and plan.rows.admits(count) else None
+        return self._own.get(key) or self._make(key, arguments)
 
     def _make(self, key: tuple, arguments: tuple) -> Plan | str:
         if not _are_plain(arguments):
@@ -113,10 +82,10 @@ class Piece:
         # A checkpoint must recompute in the way that it computed.
         return self._calls[key] >= self._patience or has_saved_tensor_hooks()
 
-    def _compile(self, arguments: tuple, varying: tuple[int, ...] = ()) -> Plan | str:
+    def _compile(self, arguments: tuple) -> Plan | str:
         try:
             with progress.compiling():
-                return Plan(self._body, arguments, self._exposed, varying)
+                return Plan(self._body, arguments, self._exposed)
         except Unsuitable as reason:
             return str(reason)
         except Differs as difference:

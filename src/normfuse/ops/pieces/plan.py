@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from normfuse.ops.pieces.check import check
-from normfuse.ops.pieces.rows import Rows
 from normfuse.ops.pieces.split import Split, blank
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import launch
@@ -18,13 +17,8 @@ from normfuse.runtime.compat.modes import without_autocast
 
 
 class Plan:
-    def __init__(
-        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], varying: Sequence[int] = ()
-    ) -> None:
-        """Compiles both directions, and checks them on `arguments`.
-
-        With `varying`, the places of some arguments, it serves the numbers of their rows that `rows` admits.
-        """
+    def __init__(self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int]) -> None:
+        """Compiles both directions, and checks them on `arguments`."""
         device = next(value for value in arguments if isinstance(value, Tensor)).device
         differentiable = torch.is_grad_enabled()
         with (
@@ -36,31 +30,25 @@ class Plan:
             torch.random.fork_rng([device] if device.type == "cuda" else []),  # Inductor times kernels on noise.
         ):
             given = [blank(value) if isinstance(value, Tensor) else value for value in arguments]
-            rows = self.rows = Rows(given, varying) if varying else None
-            split = self.split = Split(body, given, exposed, rows)
-            leading = rows.leading() if rows else []
+            split = self.split = Split(body, given, exposed)
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 tensors = [value for value in given if isinstance(value, Tensor)]
                 # Rounding `1 - p` to bfloat16 moves a focal loss by 3%, and users compare their losses with eager's.
                 is_loss = all(len(strides) < 2 for strides in split.strides)
-                self.forward = _Compiled(split.forward, leading + (rows.examples if rows else tensors), rounds=is_loss)
+                self.forward = _Compiled(split.forward, tensors, rounds=is_loss)
                 if split.backward is not None:
-                    self.backward = _Compiled(split.backward, leading + split.backward_inputs, split.passed_through)
-                results = self.forward(*self.leading(tensors), *tensors)
+                    self.backward = _Compiled(split.backward, split.backward_inputs, split.passed_through)
+                results = self.forward(*tensors)
                 _check_strides(results, split.strides)
                 self.saved_strides = [(*tensors, *results)[place].stride() for place in split.saved]
             del given, tensors, results
             check(self.apply, body, arguments)
 
-    def leading(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-        """What its graphs take before the tensors."""
-        return (len(tensors[self.rows.place]),) if self.rows else ()
-
     def apply(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         if self.split.backward is not None:
             return _apply(self, *[t.clone() if place in self.split.copied else t for place, t in enumerate(tensors)])
-        return tuple(self.run(self.forward, (*self.leading(tensors), *tensors)))
+        return tuple(self.run(self.forward, tensors))
 
     __call__ = apply
 
@@ -86,7 +74,7 @@ class _Compiled:
             kernel.result()
         self._compiling = []
         # Inductor drops clones, copies and products with one, even where that makes two results share memory.
-        results, memory = [], {tensor.untyped_storage().data_ptr() for tensor in tensors if type(tensor) is not int}
+        results, memory = [], {tensor.untyped_storage().data_ptr() for tensor in tensors}
         for index, result in enumerate(self._run(*tensors)):
             address = result.untyped_storage().data_ptr()
             results.append(result.clone() if address in memory and index not in self._may_alias else result)
@@ -103,8 +91,7 @@ def _check_strides(results: Sequence[Tensor], expected: Sequence[tuple[int, ...]
 class CompiledPiece(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.leading = plan.leading(tensors)
-        split, results = plan.split, plan.run(plan.forward, (*ctx.leading, *tensors))
+        split, results = plan.split, plan.run(plan.forward, tensors)
         ctx.plan, values, outputs = plan, (*tensors, *results), results[: len(split.strides)]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[values[place] for place in split.saved])
@@ -120,10 +107,10 @@ class CompiledPiece(torch.autograd.Function):
         saved, given = ctx.saved_tensors, [split.zeros(i) if grads[i] is None else grads[i] for i in split.roots]
         # Saved-tensor hooks may hand back other strides.
         if needs_reference_backward(None, *grads) or [t.stride() for t in saved] != plan.saved_strides:
-            found = plan.run(split.reference, (*ctx.leading, *saved, *given))
+            found = plan.run(split.reference, (*saved, *given))
         else:
             given = [conform(grad, split.strides[index]) for grad, index in zip(given, split.roots, strict=True)]
-            found = plan.run(plan.backward, (*ctx.leading, *saved, *given))
+            found = plan.run(plan.backward, (*saved, *given))
         return None, *[None if present.isdisjoint(roots) else found[place] for place, roots in split.gradients]
 
 

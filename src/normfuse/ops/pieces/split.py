@@ -14,12 +14,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from normfuse.ops.pieces import decompositions
-from normfuse.ops.pieces.rows import Rows, Unsuitable
 from normfuse.ops.shared.memory import dense_strides, extent, is_dense
-from normfuse.runtime.compat import symbols
 from normfuse.runtime.compat.modes import is_mutating
 
 aten = torch.ops.aten
+
+
+class Unsuitable(Exception):
+    """Compiled, this piece could not behave as it does in eager. The message says why."""
 
 
 def blank(like: Tensor) -> Tensor:
@@ -47,9 +49,7 @@ class Split:
     passed_through: set[int]
     """The indices of backward's results that are a root's gradient, or a view of it, in eager too."""
 
-    def __init__(
-        self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int], rows: Rows | None
-    ) -> None:
+    def __init__(self, body: Callable[..., Any], arguments: Sequence[Any], exposed: frozenset[int]) -> None:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
         outputs = body(*arguments)
         _check(tensors, outputs)
@@ -58,19 +58,8 @@ class Split:
         self._forms = [(out.shape, out.dtype, out.device) for out in outputs]
         largest = max(out.numel() for out in outputs)
         del outputs
-        if rows is None:
-            graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
-        else:
-            traced: Any = make_fx(lambda tensors: body(*tensors), tracing_mode="symbolic")(rows.examples)
-            examples = [node.meta["val"] for node in traced.graph.output_node().args[0]]
-            grads: Any = [torch.empty_like(examples[root]) for root in self.roots]
-            graph = _joint_graph(body, rows.examples, self.roots, grads, "symbolic")
-            if [tuple(map(symbols.as_integer, out.stride())) for out in examples] != self.strides:
-                raise Unsuitable("its strides depend on its rows")
-            if symbols.as_integer(rows.leading()[0]) is not None:
-                raise Unsuitable("an operator in it needs a fixed number of rows")
+        graph = _joint_graph(body, arguments, self.roots, list(map(self.zeros, self.roots)))
         placeholders = list(graph.find_nodes(op="placeholder"))
-        self._rows, self._leading = rows, [rows.take_as_argument(graph)] if rows else []
         results: Any = graph.output_node().args[0]
         inputs, grads = placeholders[: len(tensors)], placeholders[len(tensors) :]
         outs, found = results[: len(self.strides)], results[len(self.strides) :]
@@ -120,7 +109,7 @@ class Split:
     def _part(self, inputs: list[Node], results: Iterable[tuple[Node, Any]]) -> GraphModule:
         """`results` has nodes, each with the strides that it must have, or None."""
         part, results = Graph(), list(results)
-        copies = {node: part.placeholder(f"input_{index}") for index, node in enumerate(self._leading + inputs)}
+        copies = {node: part.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
         for node in sorted(_ancestors((node for node, _ in results), copies.__contains__) - copies.keys()):
             copies[node] = part.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.get))  # type: ignore[arg-type, misc]
 
@@ -128,9 +117,8 @@ class Split:
             if strides is None:
                 return copies[node]
             like = node.meta["val"]
-            sizes = [self._rows.spelled(size, copies[self._leading[0]]) if self._rows else size for size in like.shape]
             options = {"dtype": like.dtype, "device": like.device}
-            memory = part.call_function(aten.empty_strided.default, (sizes, list(strides)), options)
+            memory = part.call_function(aten.empty_strided.default, (list(like.shape), list(strides)), options)
             return part.call_function(aten.copy.default, (memory, copies[node]))
 
         part.output([result(*pair) for pair in results])
@@ -138,10 +126,7 @@ class Split:
 
 
 def _dense(tensor: Tensor) -> tuple[int, ...]:
-    strides = tuple(map(symbols.as_integer, dense_strides(tensor.shape, tensor.stride())))
-    if None in strides:
-        raise Unsuitable("its strides depend on its rows")
-    return strides  # type: ignore[return-value]
+    return dense_strides(tensor.shape, tensor.stride())
 
 
 def _restrided(node: Node, strides: tuple[int, ...]) -> Tensor:
@@ -156,9 +141,7 @@ def _check(tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         raise Unsuitable("a result is a view")
 
 
-def _joint_graph(
-    body: Callable[..., Any], arguments: Sequence[Any], roots: list[int], grads: list[Tensor], mode: Any = "real"
-) -> Graph:
+def _joint_graph(body: Callable[..., Any], arguments: Sequence[Any], roots: list[int], grads: list[Tensor]) -> Graph:
     """From the tensors and the roots' gradients to the outputs and the tensors' gradients."""
 
     def joint(tensors: list[Tensor], grads: list[Tensor]) -> list[Any]:
@@ -171,7 +154,7 @@ def _joint_graph(
         return [*outputs, *(next(found) if tensor.requires_grad and roots else None for tensor in tensors)]
 
     tensors = [value for value in arguments if isinstance(value, Tensor)]
-    graph = make_fx(joint, decompositions.DECOMPOSITIONS, mode)(tensors, grads).graph
+    graph = make_fx(joint, decompositions.DECOMPOSITIONS)(tensors, grads).graph
     for node in list(graph.nodes):
         if node.target is aten.detach.default:  # Autograd's own, around saved tensors.
             node.replace_all_uses_with(node.args[0])

@@ -83,11 +83,6 @@ def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
     return isinstance(error, (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, *others))
 
 
-def is_dynamos(error: Exception) -> bool:
-    """Whether the trace itself failed, and not the backend."""
-    return isinstance(error, exc.TorchDynamoException)
-
-
 def summary(error: Exception) -> str:
     stack = getattr(error, "real_stack", None)
     place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""

@@ -86,18 +86,14 @@ def compile_without_gradients(
 ) -> tuple[Callable[..., Any], list[Future]]:
     """For a graph with no matrix product. It can run once the futures are done.
 
-    Its shapes are fixed, unless `inputs` are a symbolic size and then fake tensors. With `rounds`, each
-    operator's result is rounded to its dtype, as in eager.
+    With `rounds`, each operator's result is rounded to its dtype, as in eager.
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     # Without a `ShapeEnv`, Inductor would not use its cache on disk.
     mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    sizes = [value for value in inputs if isinstance(value, torch.SymInt)]
-    mode = inputs[1].fake_mode if sizes else mode
     with mode:
-        tensors = inputs[len(sizes) :]
-        fakes = sizes + [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in inputs]
     settings = {
         "compile_threads": 1,
         "triton.autotune_pointwise": False,

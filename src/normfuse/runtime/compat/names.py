@@ -24,7 +24,7 @@ USED_LATER = {
     "torch._dynamo.guards": "GuardBuilder.add_python_lambda_leaf_guard_to_root _get_closure_vars install_guard",
     "torch._dynamo.output_graph": "OutputGraph.current_tx OutputGraph.install_global_by_id",
     "torch._dynamo.side_effects": "SideEffects.check_allowed_side_effect",
-    "torch._dynamo.source": "ConstantSource GlobalSource GlobalStateSource",
+    "torch._dynamo.source": "GlobalSource GlobalStateSource",
     "torch._dynamo.symbolic_convert": (
         "InstructionTranslatorBase.call_function InstructionTranslatorBase.exception_handler "
         "InstructionTranslatorBase.step"
@@ -43,7 +43,7 @@ USED_LATER = {
     "torch.compiler.config": "dynamic_sources",
     "torch.fx.experimental._config": "use_duck_shape",
     "torch.fx.experimental.proxy_tensor": "make_fx",
-    "torch.fx.experimental.symbolic_shapes": "DimDynamic ShapeEnv statically_known_true",
+    "torch.fx.experimental.symbolic_shapes": "ShapeEnv statically_known_true",
 }
 """By their modules, most of which `import normfuse` must not load. A piece reports Inductor's own."""
 _USED_WITH_CUDA = {

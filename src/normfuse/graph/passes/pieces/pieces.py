@@ -14,7 +14,6 @@ from normfuse.graph.passes.pieces.worth import worth_compiling
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.pieces.pieces import Piece
 from normfuse.runtime.compat.fx import example_value, set_example_value
-from normfuse.runtime.compat.symbols import as_integer
 
 
 def hand_over(graph: Graph, options: Options) -> None:
@@ -45,16 +44,7 @@ def _piece(part: Part, hazards: Hazards, visible: set[Node]) -> Piece:
     exposed = frozenset(place for place, value in enumerate((*part.inputs, *part.outputs)) if is_exposed(value))
     sizes = [size for value in part.inputs for size in getattr(example_value(value), "shape", [example_value(value)])]
     body = GraphModule({}, part.graph())
-    return Piece(body.forward, body.code, exposed, all(type(size) is int for size in sizes), _varying_rows(part))
-
-
-def _varying_rows(part: Part) -> tuple[int, ...]:
-    if len(part.outputs) > 1 or not all(map(effects.is_tensor, part.inputs)):
-        return ()
-    tensors = list(map(example_value, part.inputs))
-    if any(as_integer(size) is None for tensor in tensors for size in (*tensor.shape[1:], *tensor.stride())):
-        return ()
-    return tuple(place for place, tensor in enumerate(tensors) if tensor.dim() and as_integer(tensor.shape[0]) is None)
+    return Piece(body.forward, body.code, exposed, all(type(size) is int for size in sizes))
 
 
 def _replace(part: Part, piece: Piece, inputs: list[Node]) -> dict[Node, Node]:
