@@ -23,8 +23,13 @@ test-mlu: $(VENV)/.installed .triton-3.2/.installed .triton-3.4/.installed
 		PYTHONPATH=.triton-$$version:src $(BIN)/python tools/check_mlu.py $$mode $$version || exit; \
 	done; done
 
-demo: $(VENV)/.installed
-	$(BIN)/python examples/demo.py
+demo: .venv-demo/.installed
+	.venv-demo/bin/python examples/demo.py
+
+.venv-demo/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . torchvision
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

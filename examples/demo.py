@@ -1,6 +1,7 @@
 """Trains a stock ResNet with and without `normfuse.fuse`, and compares time, memory and results."""
 
 import copy
+import importlib.util
 import os
 import statistics
 import warnings
@@ -9,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 GPU = torch.cuda.is_available()
-if not GPU:  # Triton reads this when it is imported, which importing torchvision may do.
+INTERPRETS = not GPU and importlib.util.find_spec("triton") is not None
+if INTERPRETS:  # Triton reads this when it is imported, which importing torchvision may do.
     os.environ.update(TRITON_INTERPRET="1", NORMFUSE_BACKEND="triton")
     warnings.filterwarnings("ignore", ".* encountered in ")  # The interpreter also computes lanes that are masked.
 
@@ -51,8 +53,8 @@ def main():
         print("The first steps tune cuDNN, capture the model and compile the kernels.", flush=True)
     else:
         device, model, size, batch = "cpu", tiny_resnet(), 10, 8
-        print("No GPU found. A tiny ResNet runs through the kernels in Triton's interpreter, which shows their")
-        print("results and says nothing of their speed.\n")
+        where = "through the kernels in Triton's interpreter" if INTERPRETS else "in eager, since there is no Triton"
+        print(f"No GPU found. A tiny ResNet runs {where}.\nThat says nothing of the kernels' speed.\n")
     stock = model.to(device)
     fused = normfuse.fuse(copy.deepcopy(stock))
     images = torch.randn(batch, 3, size, size, device=device)

@@ -17,13 +17,13 @@ def first_step(name: str, peer: str) -> float:
     import torch
 
     import normfuse
-    from normfuse.bench import loading, models, timing
+    from normfuse.bench import loading, timing, trainer
 
-    workload = loading.load(name, 224)
+    workload = loading.load(name, loading.Request(size=224))
     workload.place("cuda", channels_last=peer == "compile")
     inputs, start = workload.inputs(256), time.perf_counter()
     model = {"eager": lambda model: model, "fuse": normfuse.fuse, "compile": torch.compile}[peer](workload.model)
-    models.Trainer(model, inputs, torch.bfloat16, "cuda").step()
+    trainer.Trainer(model, inputs, torch.bfloat16, "cuda").step()
     timing.synchronize()
     return time.perf_counter() - start
 

@@ -4,11 +4,13 @@ A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`, wher
 """
 
 import functools
-import json
+import itertools
 import re
 import statistics
 import sys
 from pathlib import Path
+
+from normfuse.bench import chart, report
 
 ROOT = Path(__file__).parents[1]
 ZOO = {
@@ -58,21 +60,19 @@ SCRIPTS = {
     "float16": "float16, with gradient accumulation",
 }
 DETECTORS = {
-    "yolo": "YOLO11s, the network alone, batch 32",
     "yolo_loss": "YOLO11s with its loss, batch 32",
-    "retinanet": "RetinaNet with its loss, batch 8",
     "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
 
 
 @functools.cache
 def load(name):
-    return json.loads((ROOT / "benchmarks" / f"{name}.json").read_text())
+    return report.read_json(ROOT / "benchmarks" / f"{name}.json")
 
 
 def zoo_rows(labels):
     for model, label in labels.items():
-        for row in (row for row in load("zoo/results")["rows"] if row["model"] == model):
+        for row in (row for row in load("zoo")["rows"] if row["model"] == model):
             yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
@@ -107,19 +107,8 @@ def first_steps():
 
 
 def draw_chart():
-    from normfuse.bench import chart
-
-    labels, rows = zip(*zoo_rows(ZOO), strict=True)
-    peers = {"normfuse": "fuse", "compile": "compile"}
-    speedups = [{name: row["eager"]["ms"] / row[p]["ms"] for name, p in peers.items() if p in row} for row in rows]
-    ways = {"eager": "as written", "normfuse": "as written", "compile": "channels-last, at its best"}
-    chart.plot(
-        labels,
-        [rows[0]["gpu"]],
-        speedups,
-        [{name: ways[name] for name in ("eager", *one)} for one in speedups],
-        ROOT / "docs/speedup.svg",
-    )
+    device = load("zoo")["environment"]["device"]
+    chart.plot([chart.suite_bar(label, device, row) for label, row in zoo_rows(ZOO)], ROOT / "docs/speedup.svg")
 
 
 def compiled():
@@ -129,18 +118,21 @@ def compiled():
         yield label, *(f"{peers[p]['speedup']:.2f}" if p in peers else "" for p in ("compile", "normfuse", "backend"))
 
 
+def script_rows(name, labels):
+    rows = {row["model"]: row for row in load(name)["rows"]}
+    return [(label, rows[model]) for model, label in labels.items()]
+
+
 def scripts():
-    result = load("scripts/results")
+    def cells(label, row):
+        return label, f"{row['eager']['ms']:.1f}", f"{row['fuse']['ms']:.1f}", f"{row['fuse']['speedup']:.2f}"
 
-    def rows(labels):
-        for name, label in labels.items():
-            row = result["scripts"][name]
-            yield label, f"{row['eager_ms']:.1f}", f"{row['fused_ms']:.1f}", f"{row['speedup']:.2f}"
-
+    rows = script_rows("scripts", SCRIPTS)
+    mean = statistics.geometric_mean(row["fuse"]["speedup"] for _, row in rows)
     yield "Script", "Eager ms", "Fused ms", "Speed-up"
-    yield from rows(SCRIPTS)
-    yield "Geometric mean of these", "", "", f"**{result['geometric_mean']:.2f}**"
-    yield from rows(DETECTORS)
+    yield from itertools.starmap(cells, rows)
+    yield "Geometric mean of these", "", "", f"**{mean:.2f}**"
+    yield from itertools.starmap(cells, script_rows("scripts", DETECTORS))
 
 
 def ratio(times, peer):

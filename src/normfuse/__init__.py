@@ -19,6 +19,9 @@ from normfuse.ops.finalize import batch_norm_finalize
 from normfuse.ops.small.leaky_relu.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize.normalize import gate_blend_normalize, normalize
 from normfuse.ops.small.soft_margin.soft_margin import soft_margin_loss
+from normfuse.runtime.switches import disabled
+from normfuse.verification.verdict import Verdict
+from normfuse.verification.verify import verify
 
 stored.register_moved_types()
 
@@ -27,10 +30,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Branch",
     "Report",
+    "Verdict",
     "batch_norm",
     "batch_norm_finalize",
     "batch_norm_max_pool",
     "conv_batch_norm",
+    "disabled",
     "explain",
     "fuse",
     "gate_blend_normalize",
@@ -44,4 +49,5 @@ __all__ = [
     "soft_margin_loss",
     "status",
     "unfuse",
+    "verify",
 ]

@@ -118,3 +118,50 @@ def test_a_depthwise_convolution_that_is_left_out_gets_its_own_reason():
     model = nn.Sequential(nn.Conv2d(8, 8, 3, dilation=2, groups=8), nn.BatchNorm2d(8)).to(DEVICE)
     [entry] = normfuse.explain(model, channels_last(randn(2, 8, 9, 9))).fused
     assert "dilated" in entry.reason
+
+
+class Stages(nn.Module):
+    """Its norms are reached through `zip`, and one has no parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, groups=groups) for groups in (1, 8, 1))
+        self.norms = nn.ModuleList(nn.LayerNorm(8, elementwise_affine=affine) for affine in (True, True, False))
+
+    def forward(self, x):
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = norm(conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).tanh()
+        return x
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages, self.blocks = Stages(), nn.Sequential(*(nn.BatchNorm2d(8) for _ in range(30)))
+
+    def forward(self, x):
+        y = self.blocks(self.stages(x))
+        return y if y.sum() > 0 else -y
+
+
+@pytest.mark.parametrize("inductor", [True, False])
+def test_the_summary_covers_each_source_of_gain_and_rows_are_folded(monkeypatch, inductor):
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    with torch.autocast("cpu", torch.bfloat16):
+        report = normfuse.explain(normfuse.fuse(WithLoss(), inductor=inductor, replay=False), torch.randn(2, 8, 4, 4))
+    norms = [*(f"stages.norms.{n}" for n in range(3)), *(f"blocks.{n}" for n in range(30))]
+    assert sorted(entry.name for entry in report.entries) == sorted(norms) and len(report.skipped) == 3 * (not inductor)
+    summary, lines = dict(report.summary), str(report).splitlines()
+    assert list(summary) == ["Norms", "Layouts", "Convolutions", "Pieces", "Replay", "Graph breaks"]
+    assert f"30 of 30 chains fused; 3 layer or RMS norms, of which Inductor compiles {3 * inductor}" in lines[0]
+    assert "of 3 convolutions" in summary["Layouts"] and "replay=False" in summary["Replay"]
+    [cause] = report.breaks
+    assert "Data-dependent" in cause and "test_explain.py:" in cause
+    assert len(lines) < 18 and max(map(len, lines)) <= 100
+
+
+def test_a_break_between_a_forwards_own_norms_has_its_place():
+    report = normfuse.explain(
+        Model(lambda m, x: m.bn2(m.bn(x) * len(x.nonzero().tolist()))).to(DEVICE), randn(2, 4, 2, 2)
+    )
+    assert len(report.fused) == 2 and "test_explain.py:" in report.breaks[0]

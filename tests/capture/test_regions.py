@@ -165,6 +165,36 @@ def test_status_says_what_the_latest_calls_did(monkeypatch, replays, capsys):
     assert "eager: NORMFUSE_BACKEND is torch" in normfuse.status(fused)
 
 
+def test_status_keeps_the_modes_apart_counts_traces_and_drops_stale_rows(monkeypatch):
+    fused, _ = pair(Detector())
+    for size in (2, 2, 3):
+        fused(batch(size))
+    fused.eval()(batch())
+    rows = {(row.name, row.mode): row for row in normfuse.status(fused).regions}
+    assert [(row.calls, row.traces, row.state) for key, row in rows.items() if key[0] == "backbone"] == [
+        (3, 2, "fused"),
+        (1, 1, "fused"),
+    ]
+    assert rows["", "training"].state == "plain Python" and all(row.compile_seconds > 0 for row in rows.values())
+    fused(batch())
+    assert normfuse.status(fused).regions[-1].compile_seconds == rows["backbone", "evaluation"].compile_seconds
+    with normfuse.disabled():
+        fused(batch())
+    assert {(row.name, row.mode) for row in normfuse.status(fused).regions} == rows.keys() - {
+        ("backbone", "evaluation")
+    }
+
+
+def test_mixing_fuse_and_torch_compile_points_to_the_backend(monkeypatch):
+    monkeypatch.setattr(idle, "STEPS", 1)
+    compiled = torch.compile(fused := pair(Model(two_blocks))[0], backend="eager")
+    with pytest.warns(RuntimeWarning, match='backend="normfuse"'):
+        compiled(batch()).sum().backward()
+    assert 'backend="normfuse"' in normfuse.status(fused)
+    with pytest.raises(ValueError, match='backend="normfuse"'):
+        normfuse.fuse(compiled)
+
+
 @pytest.mark.parametrize("fuses", [False, True])
 def test_it_warns_once_if_nothing_is_fused_after_some_steps(monkeypatch, fuses):
     monkeypatch.setattr(idle, "STEPS", 3)

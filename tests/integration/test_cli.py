@@ -57,7 +57,54 @@ def test_bench_model_checks_times_and_writes_json(model_file, tmp_path, capsys, 
 def test_bench_model_refuses_to_time_a_wrong_result(model_file, monkeypatch, capsys):
     monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     assert main(["bench", "model", model_file, "--no-compile"]) == 1
-    assert "the error against float64 is nan" in capsys.readouterr().err
+    assert "NaN or infinity in other places" in capsys.readouterr().err
+
+
+def test_verify_exits_with_one_on_a_mismatch(model_file, monkeypatch, capsys):
+    assert main(["verify", model_file]) == 0
+    assert "OK: " in capsys.readouterr().out
+    monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
+    assert main(["verify", model_file, "--eval"]) == 1
+    assert "skip=['bn']" in capsys.readouterr().out
+
+
+PACKAGE_FILE = """
+from torch import nn
+from .layers import norm
+
+class Net(nn.Module):
+    def __init__(self, width, kind="relu", shift=0):
+        super().__init__()
+        self.table, self.bn, self.kind, self.shift = nn.Embedding(2, width), norm(width), kind, shift
+
+    def forward(self, x, tokens):
+        return getattr(self.bn(x + self.table(tokens) + self.shift), self.kind)()
+"""
+
+
+@pytest.mark.parametrize("name", ["ours.nets.net:Net", "ours/nets/net.py:Net", "ours/loose/net.py:Net"])
+def test_a_model_may_be_in_a_package_and_take_arguments(tmp_path, monkeypatch, capsys, name):
+    for folder in ("nets", "loose"):
+        (tmp_path / "ours" / folder).mkdir(parents=True)
+        (tmp_path / "ours" / folder / "net.py").write_text(PACKAGE_FILE, encoding="utf-8-sig")
+        (tmp_path / "ours" / folder / "layers.py").write_text("from torch.nn import BatchNorm1d as norm")
+    for folder in ("ours", "ours/nets"):
+        (tmp_path / folder / "__init__.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for module in [module for module in sys.modules if module.partition(".")[0] == "ours"]:
+        del sys.modules[module]
+    arguments = ["--arg", "6", "--arg", "kind=tanh", "--arg", "shift=0.5", "--input", "5x6", "--input", "5:int64"]
+    assert main(["explain", name, *arguments]) == 0
+    assert "on 5x6, 5, " in (out := capsys.readouterr().out) and "batch_norm + tanh: bn" in out
+
+
+def test_explain_verify_and_bench_have_the_same_defaults(class_file, capsys):
+    for command in (["explain"], ["verify"], ["bench", "model", "--no-compile"]):
+        assert main([*command, f"{class_file}:Net", "--size", "4"]) == 0
+        out, err = capsys.readouterr()
+        assert ("256x3x4x4, bfloat16" if DEVICE == "cuda" else "4x3x4x4, float32") in out and "as written" in out
+    assert err.startswith("There is no GPU") == (DEVICE == "cpu")
 
 
 def test_explain_prints_the_chains(model_file, capsys):
@@ -206,7 +253,7 @@ def test_a_chart_names_the_variants_of_old_and_new_results(tmp_path, compiles):
 def test_a_class_uses_the_files_inputs(tmp_path, capsys):
     (tmp_path / "model.py").write_text(MODEL_FILE.replace("Model", "Net"))
     assert main(["explain", f"{tmp_path}/model.py:Net"]) == 0
-    assert "model.py:Net on 16x8, float32" in capsys.readouterr().out
+    assert "model.py:Net on 16x8, " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -215,7 +262,7 @@ def test_a_class_uses_the_files_inputs(tmp_path, capsys):
         ("", "try nets.py:Net, nets.py:Wide"),
         (":", "does not define a class or function ''"),
         (":net", "does not define a class or function 'net'"),
-        (":Wide", "has no get_init_inputs, raised TypeError"),
+        (":Wide", "with no --arg or get_init_inputs, raised TypeError"),
         (":number", "must be a torch.nn.Module"),
     ],
 )
@@ -233,7 +280,7 @@ def test_explain_shows_a_gpus_routes_in_the_dtype(tmp_path, monkeypatch, capsys,
     (tmp_path / "model.py").write_text(MODEL_FILE.replace("return torch.relu", f"{probe}; return torch.relu"))
     assert main(["explain", str(tmp_path / "model.py"), "--dtype", dtype, *["--eval"] * inference]) == 0
     out = capsys.readouterr().out
-    assert out.endswith("1 of 1 chains fused\n") and ("on a Hopper GPU" in out) == (DEVICE == "cpu")
+    assert "1 of 1 chains fused" in out and ("on a Hopper GPU" in out) == (DEVICE == "cpu")
 
 
 @pytest.fixture
@@ -252,7 +299,7 @@ def no_downloads(monkeypatch):
     ],
 )
 def test_torchvisions_other_models_take_their_inputs(no_downloads, name, size, shape, output):
-    workload = loading.load(f"torchvision:{name}", size)
+    workload = loading.load(f"torchvision:{name}", loading.Request(size))
     workload.place(DEVICE, channels_last=True)
     if heads := getattr(workload.model, "roi_heads", None):
         heads.fg_bg_sampler.batch_size_per_image = 4
@@ -291,7 +338,7 @@ def test_a_detector_is_explained_and_timed(tiny_detector, tmp_path, capsys, mode
 def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
     monkeypatch.setattr(Launch, "__call__", lambda *args, **named: None)
     assert main(["bench", "model", *tiny_detector, "--no-compile"]) == 1
-    assert "backbone, outputs: the error against float64 is nan" in capsys.readouterr().err
+    assert "backbone is not timed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -299,6 +346,9 @@ def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
     [
         (["explain", "resnet50"], "is not torchvision:NAME"),
         (["explain", "torchvision:resnet5"], "try resnet50"),
+        (["explain", "no.such:Net"], "no.such raised ModuleNotFoundError"),
+        (["verify", "torch.nn:Linear", "--arg", "width=3"], "torch.nn raised TypeError"),
+        (["verify", "torch.nn:ReLU", "--input", "3", "--batch", "2"], "do not apply where --input"),
         (["explain", "timm:nothing"], "timm has no model 'nothing'"),
         (["bench", "model", "missing.py"], "missing.py does not exist"),
         (["bench", "model", str(ROOT / "tests/support.py")], "does not define a class or function 'Model'"),
@@ -320,7 +370,7 @@ def test_a_wrong_detector_is_not_timed(tiny_detector, monkeypatch, capsys):
 )
 def test_a_wrong_name_gets_one_line(capsys, arguments, message):
     assert main(arguments) == 1
-    [line] = capsys.readouterr().err.splitlines()
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "no GPU here" not in line]
     assert message in line
 
 
@@ -331,7 +381,7 @@ def test_a_broken_file_gets_one_line(tmp_path, capsys, source):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
-COMMANDS = {"explain": ["explain"], "bench": ["bench", "model", "--no-compile"]}
+COMMANDS = {"explain": ["explain"], "verify": ["verify"], "bench": ["bench", "model", "--no-compile"]}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -386,8 +436,15 @@ def test_bench_ops_reports_the_share_of_copy_bandwidth(capsys):
     ids=lambda path: f"{path.parent.name}/{path.name}",
 )
 def test_stored_results_still_render(path):
-    result = json.loads(path.read_text())
-    assert (report.operator_tables if "cases" in result else report.model_tables)(result)[1].row_count > 1
+    result = report.read_json(path)
+    tables = (
+        report.operator_tables
+        if "cases" in result
+        else report.suite_tables
+        if "rows" in result
+        else report.model_tables
+    )
+    assert tables(result)[1].row_count > 1
 
 
 def test_bench_chart_draws_stored_results(tmp_path):

@@ -95,7 +95,8 @@ OTHERS = {
 
 
 def test_every_public_operator_is_covered():
-    functions = {name for name in normfuse.__all__ if name.islower()} - {"nn", "fuse", "unfuse", "explain", "status"}
+    others = {"nn", "fuse", "unfuse", "explain", "status", "verify", "disabled"}
+    functions = {name for name in normfuse.__all__ if name.islower()} - others
     assert functions == {*NORMS, *PRODUCTS, *OTHERS}
 
 

@@ -1,4 +1,4 @@
-"""Checks results against float64 before anything is timed."""
+"""Checks an operator's results against float64 before anything is timed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,16 +1,18 @@
 """Finds the model that a NAME on the command line stands for, and makes its inputs."""
 
+import ast
+import contextlib
 import copy
 import difflib
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -74,22 +76,59 @@ class Workload:
         return converted
 
 
-def load(name: str, size: int | None = None, training: bool = True) -> Workload:
-    """`size` is the height and width of the images, if not the model's usual one. In training, inputs hold targets."""
+class Request(NamedTuple):
+    """What the command line says of a model beside its name."""
+
+    size: int | None = None
+    """The height and width of the images, if not the model's usual one."""
+    training: bool = True
+    """In training, a detector's inputs hold targets."""
+    arguments: Sequence[str] = ()
+    """For its constructor: each a VALUE or NAME=VALUE."""
+    inputs: Sequence[tuple[tuple[int, ...], torch.dtype]] = ()
+
+    def constructor_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        pairs = [text.partition("=") for text in self.arguments]
+        named = {name: _literal(value) for name, equals, value in pairs if equals and name.isidentifier()}
+        return [_literal("".join(pair)) for pair in pairs if not (pair[1] and pair[0].isidentifier())], named
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def load(name: str, request: Request) -> Workload:
     torch.manual_seed(0)
-    before, colon, after = name.partition(":")
+    workload = _find(name, request)
+    if not request.inputs:
+        return workload
+    tensors = [
+        torch.randn(shape).to(dtype) if dtype.is_floating_point else torch.randint(2, shape).to(dtype)
+        for shape, dtype in request.inputs
+    ]
+    return replace(workload.with_inputs(tensors), batched=False)
+
+
+def _find(name: str, request: Request) -> Workload:
+    (before, colon, after), (args, kwargs) = name.partition(":"), request.constructor_arguments()
     if colon and before == "torchvision":
-        return _from_torchvision(after, size, training)
+        return _from_torchvision(after, request)
     if colon and before == "timm":
         timm = _library(before)
         _require_known(before, after, timm.list_models())
-        return Workload(name, _build(name, lambda: timm.create_model(after)), _images(size), batched=True)
+        model = _build(name, lambda: timm.create_model(after, *args, **kwargs))
+        return Workload(name, model, _images(request.size), batched=True)
     if name.endswith(".py") or Path(name).is_file():
-        return _from_file(Path(name), None, size)
+        return _from_module(_import_file(Path(name)), name, None, request)
     before, _, after = name.rpartition(":")
     if before.endswith(".py"):
-        return _from_file(Path(before), after, size)
-    raise BenchError(f"{name!r} is not torchvision:NAME, timm:NAME, FILE.py or FILE.py:CLASS")
+        return _from_module(_import_file(Path(before)), before, after, request)
+    if all(map(str.isidentifier, before.split("."))):
+        return _from_module(_import(before, before, Path.cwd()), before, after, request)
+    raise BenchError(f"{name!r} is not torchvision:NAME, timm:NAME, FILE.py, FILE.py:CLASS or PACKAGE.MODULE:CLASS")
 
 
 def _images(size: int | None, *frames: int) -> Callable[[int], list[Any]]:
@@ -113,11 +152,12 @@ def _require_known(library: str, architecture: str, known: list[str]) -> None:
 def _build(name: str, builder: Callable[[], nn.Module]) -> nn.Module:
     try:
         return builder()
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise BenchError(f"{name}: {error}") from None
 
 
-def _from_torchvision(architecture: str, size: int | None, training: bool) -> Workload:
+def _from_torchvision(architecture: str, request: Request) -> Workload:
+    size, (args, kwargs) = request.size, request.constructor_arguments()
     models, name = _library("torchvision").models, f"torchvision:{architecture}"
     tasks = {model: "" for model in models.list_models(models)}
     for task in ("detection", "segmentation", "video"):
@@ -126,9 +166,9 @@ def _from_torchvision(architecture: str, size: int | None, training: bool) -> Wo
     task = tasks.get(architecture, "")
     # Without this, the builders download the backbone's weights.
     options = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
-    model = _build(name, lambda: models.get_model(architecture, **options))
+    model = _build(name, lambda: models.get_model(architecture, *args, **options | kwargs))
     if task == "detection":
-        inputs = _detector_inputs(name, model, size, training)
+        inputs = _detector_inputs(name, model, size, request.training)
     elif task == "video":
         inputs = _images(size or models.get_model_weights(architecture).DEFAULT.transforms().crop_size[0], _FRAMES)
     else:
@@ -157,41 +197,58 @@ def _detector_inputs(name: str, model: Any, size: int | None, training: bool) ->
     return lambda batch: [torch.rand(batch, 3, side, side), *[[target() for _ in range(batch)]] * training]
 
 
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("benchmarked_model", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+def _import_file(path: Path) -> ModuleType:
+    """As a module of its package, so that relative imports work. A folder with no `__init__.py` counts as one."""
+    if not path.is_file() or path.suffix != ".py":
         raise BenchError(f"{path} is not a Python file" if path.exists() else f"{path} does not exist")
+    file = path.resolve()
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
+    sys.path.append(str(file.parent))  # As for a script, it can import its neighbours.
+    if root != file.parent:
+        return _import(".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), path, root)
+    package = ModuleType(f"_folder_{len(sys.modules)}")
+    package.__path__, sys.modules[package.__name__] = [str(root)], package
+    spec: Any = importlib.util.spec_from_file_location(f"{package.__name__}.{file.stem.replace('.', '_')}", file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # As for a script, so that it can import its neighbours, and does not parse this command's flags.
-    sys.path.insert(0, str(path.resolve().parent))
-    try:
-        with users_code(str(path)), mock.patch.object(sys, "argv", [str(path)]):
-            spec.loader.exec_module(module)
-    except SystemExit:
-        raise BenchError(f"{path} exits when it is imported") from None
+    with _importing(path, root):
+        spec.loader.exec_module(module)
     return module
 
 
-def _from_file(path: Path, chosen: str | None, size: int | None) -> Workload:
+def _import(name: str, shown: Any, root: Path) -> ModuleType:
+    with _importing(shown, root):
+        return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def _importing(shown: Any, root: Path) -> Iterator[None]:
+    sys.path.insert(0, str(root))
+    try:
+        with users_code(str(shown)), mock.patch.object(sys, "argv", [str(shown)]):  # It must not parse our flags.
+            yield
+    except SystemExit:
+        raise BenchError(f"{shown} exits when it is imported") from None
+
+
+def _from_module(module: Any, source: str, chosen: str | None, request: Request) -> Workload:
     """`chosen` names a class, or a function that returns a model."""
-    module, attribute = _import(path), "Model" if chosen is None else chosen
+    attribute, short = "Model" if chosen is None else chosen, Path(source).name
     builder = getattr(module, attribute, None)
     if not callable(builder) or isinstance(builder, nn.Module):
         own = [value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, nn.Module)]
-        names = [f"{path.name}:{value.__name__}" for value in own if value.__module__ == module.__name__]
+        names = [f"{short}:{value.__name__}" for value in own if value.__module__ == module.__name__]
         hint = f"; try {', '.join(names)}" if names else ""
-        raise BenchError(f"{path} does not define a class or function {attribute!r}{hint}")
-    with users_code(str(path)):
-        arguments = module.get_init_inputs() if hasattr(module, "get_init_inputs") else None
-    with users_code(f"{path}, which has no get_init_inputs," if arguments is None else str(path)):
-        model = builder(*([] if arguments is None else arguments))
+        raise BenchError(f"{source} does not define a class or function {attribute!r}{hint}")
+    (args, kwargs), has_defaults = request.constructor_arguments(), hasattr(module, "get_init_inputs")
+    with users_code(source if has_defaults or request.arguments else f"{source}, with no --arg or get_init_inputs,"):
+        model = builder(*(module.get_init_inputs() if has_defaults and not args else args), **kwargs)
     try:
         check_model(model)
     except (TypeError, ValueError) as error:
-        raise BenchError(f"{path}: {error}") from None
-    name = f"{path.name}:{chosen}" if chosen else path.name
-    if not hasattr(module, "get_inputs"):
-        return Workload(name, model, _images(size), batched=True)
-    with users_code(str(path)):
+        raise BenchError(f"{source}: {error}") from None
+    name = f"{short}:{chosen}" if chosen else short
+    if request.inputs or not hasattr(module, "get_inputs"):
+        return Workload(name, model, _images(request.size), batched=True)
+    with users_code(source):
         inputs = list(module.get_inputs())
     return Workload(name, model, lambda batch: inputs, batched=False)

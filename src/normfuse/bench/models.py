@@ -1,12 +1,10 @@
 """`bench model`: checks a fused model, then times its training step beside eager PyTorch and torch.compile."""
 
-import contextlib
 import copy
-import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,13 +16,12 @@ import normfuse
 from normfuse.bench import accuracy, timing
 from normfuse.bench.errors import BenchError, users_code
 from normfuse.bench.loading import Workload
+from normfuse.bench.trainer import Trainer, floats
 from normfuse.bench.variants import AS_WRITTEN, BEST_MODES, CHANNELS_LAST, Variant
 from normfuse.runtime import cuda_graphs
-from normfuse.runtime.compat.modules import is_batch_norm
 from normfuse.runtime.python import first_line
+from normfuse.verification.verdict import Verdict
 
-_CHECK_BATCH, _LARGE_CHECK_BATCH = 8, 4
-"""The second is for the large inputs of detection, segmentation and video."""
 _WARM_STEPS = 4
 """CUDA graphs are recorded in the first few steps."""
 
@@ -43,89 +40,16 @@ class Settings:
     """That of all peers, in which the workload already is. With None, torch.compile alone gets channels-last."""
 
 
-def _floats(value: Any) -> Iterator[Tensor]:
-    """The floating-point tensors in a nest of outputs."""
-    if isinstance(value, Tensor) and value.is_floating_point():
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _floats(item)
-
-
-class Trainer:
-    """Steps of SGD on a loss that is linear in the outputs, with the same random coefficients for every peer.
-
-    `blame` names a model that runs without normfuse, so that its exceptions are the user's.
-    """
-
-    def __init__(
-        self, model: nn.Module, inputs: list[Any], dtype: torch.dtype, device: str, blame: str | None = None
-    ) -> None:
-        self.model, self.dtype, self.device = model, dtype, device
-        self._running: Callable[[], Any] = functools.partial(users_code, blame) if blame else contextlib.nullcontext
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.inputs = inputs if parameters else copy.deepcopy(inputs)
-        self.leaves: list[Tensor] = [*parameters] or [value.requires_grad_() for value in _floats(self.inputs)]
-        if not self.leaves:
-            raise BenchError("the model has nothing to differentiate: no parameter and no floating-point input")
-        # So small a rate that no model diverges, while the optimizer still does all its work.
-        self.optimizer = torch.optim.SGD(parameters, lr=1e-7, momentum=0.9, fused=True) if parameters else None
-        self._coefficients: list[Tensor] = []
-
-    def _forward(self) -> Iterator[Tensor]:
-        with torch.autocast(self.device, self.dtype, enabled=self.dtype.itemsize == 2), self._running():
-            return _floats(self.model(*self.inputs))
-
-    def forward_and_backward(self) -> list[Tensor]:
-        for leaf in self.leaves:
-            leaf.grad = None
-        outputs = [out for out in self._forward() if out.requires_grad]
-        if not self._coefficients:
-            generator = torch.Generator().manual_seed(0)
-            self._coefficients = [(torch.randn(out.shape, generator=generator) / 256).to(out) for out in outputs]
-        with self._running():
-            torch.autograd.backward(outputs, self._coefficients)
-        return outputs
-
-    def step(self) -> list[Tensor]:
-        outputs = self.forward_and_backward()
-        if self.optimizer:
-            self.optimizer.step()
-        return [out.detach() for out in outputs]
-
-    def infer(self) -> list[Tensor]:
-        with torch.no_grad():
-            return list(self._forward())
-
-
-def check(workload: Workload, dtype: torch.dtype, device: str) -> dict[str, accuracy.Errors]:
-    """The errors of one step's outputs, gradients and buffers against a float64 copy of the stock model."""
-    inputs = workload.inputs(_LARGE_CHECK_BATCH if workload.task else _CHECK_BATCH)
-
-    def run(fused: bool, dtype: torch.dtype) -> dict[str, list[Tensor]]:
-        with users_code(f"copying {workload.name}"):
-            model, given = copy.deepcopy(workload.model), copy.deepcopy(inputs)
-        for module in model.modules():  # Dropout draws other masks in float64.
-            module.training = module.training and (is_batch_norm(module) or module is model)
-        if dtype == torch.float64:
-            for tensor in _floats(given):
-                tensor.data = tensor.data.double()
-            model.double()
-        torch.manual_seed(0)
-        blame = None if fused else workload.without_normfuse
-        trainer = Trainer(normfuse.fuse(model) if fused else model, given, dtype, device, blame)
-        outputs = [out.detach() for out in trainer.forward_and_backward()]
-        gradients = [leaf.grad for leaf in trainer.leaves if leaf.grad is not None]
-        return {"outputs": outputs, "gradients": gradients, "buffers": list(model.buffers())}
-
-    stock, exact, ours = run(False, dtype), run(False, torch.float64), run(True, dtype)
-    errors = {
-        part: accuracy.Errors(*(accuracy.relative_error(found[part], exact[part]) for found in (ours, stock)))
-        for part in exact
-    }
-    for part in errors:
-        accuracy.require(f"{workload.name}, {part}", errors[part], dtype)
-    return errors
+def verified(workload: Workload, settings: Settings) -> Verdict:
+    """An eager step comes first, so that the model's own exceptions are reported as such."""
+    if any(map(nn.parameter.is_lazy, (*workload.model.parameters(), *workload.model.buffers()))):
+        with users_code(workload.without_normfuse), torch.no_grad():
+            workload.model(*workload.inputs(settings.batch))
+    _new_step("eager", None, workload, settings)()
+    model, inputs = workload.model.train(settings.training), workload.inputs(settings.batch)
+    trainer = Trainer(model, inputs, settings.dtype, settings.device)
+    with trainer.autocast(), torch.set_grad_enabled(settings.training):
+        return normfuse.verify(model, *trainer.inputs)
 
 
 def _held_bytes(device: str) -> int:
@@ -143,7 +67,8 @@ class Started(NamedTuple):
 
 
 def _new_step(name: str, mode: str | None, workload: Workload, settings: Settings) -> Callable[[], list[Tensor]]:
-    model: Any = copy.deepcopy(workload.model).train(settings.training)
+    with users_code(f"copying {workload.name}"):
+        model: Any = copy.deepcopy(workload.model).train(settings.training)
     if name == "normfuse":
         normfuse.fuse(model)
     elif name != "eager":
@@ -196,7 +121,7 @@ def _start_compiled(name: str, layout: str, workload: Workload, settings: Settin
 
 def _best_layout(workload: Workload, settings: Settings, notes: list[str]) -> tuple[str, Workload]:
     """Channels-last, unless the model has no use for it or cannot run in it, as with a `view` that flattens."""
-    tensors = (*workload.model.parameters(), *_floats(workload.inputs(settings.batch)))
+    tensors = (*workload.model.parameters(), *floats(workload.inputs(settings.batch)))
     if not any(tensor.dim() in (4, 5) for tensor in tensors):
         return AS_WRITTEN, workload
     converted = workload.in_channels_last(settings.device)
@@ -212,9 +137,12 @@ def _best_layout(workload: Workload, settings: Settings, notes: list[str]) -> tu
 
 def run(workload: Workload, settings: Settings, progress: Callable[[str], None]) -> dict[str, Any]:
     batch, dtype, device = settings.batch, settings.dtype, settings.device
-    progress("checking against float64")
+    progress("verifying")
     checked = workload.comparable()
-    errors = check(checked, dtype, device)
+    if not (verdict := verified(checked, settings)):
+        progress(str(verdict))
+        raise BenchError(f"{checked.name} is not timed, because its results differ from eager's")
+    errors = {part: accuracy.Errors(*pair) for part, pair in verdict.errors.items()}
     inputs, layout = workload.inputs(batch), settings.layout or AS_WRITTEN
     workloads = {layout: workload.with_inputs(inputs)}
     peers: dict[str, Started] = {}
@@ -235,7 +163,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
             for name in outputs:
                 variant = peers[name].variant
                 outputs[name] = _new_step(name, variant.mode, workloads[variant.layout].comparable(), settings)()
-        # The timed batch may take other routes than the checked one. Two right results differ by both their errors.
+        # The backend is not verified, nor is cuDNN's search. Two right results differ by both their errors.
         difference = max(
             accuracy.relative_error(outputs[name], outputs["eager"]) for name in {"normfuse", "backend"} & set(outputs)
         )
@@ -271,6 +199,7 @@ def run(workload: Workload, settings: Settings, progress: Callable[[str], None])
         "mode": None if mode == "default" else mode,
         "notes": notes,
         "replay_bytes": held["normfuse"],
+        "errors_against": verdict.against,
         "errors": {part: error._asdict() for part, error in errors.items()},
         "output_difference": difference,
         "peers": {

@@ -13,6 +13,7 @@ from rich.table import Table
 
 import normfuse
 from normfuse.bench import variants
+from normfuse.bench.errors import BenchError
 
 FORMAT = 1
 """The version of the JSON layout."""
@@ -42,7 +43,44 @@ def describe(environment: dict[str, Any]) -> str:
 
 def write_json(path: Path, result: dict[str, Any]) -> None:
     rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}"))
-    path.write_text(json.dumps({"format": FORMAT, **rounded}, indent=1) + "\n")
+    path.write_text(json.dumps({"format": FORMAT, **rounded}, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A result of any release, in today's layout."""
+    result = json.loads(path.read_bytes())
+    if "rows" in result and "format" not in result:  # The zoo's, before it had a format.
+        first: Any = next((row for row in result["rows"] if "gpu" in row), {})
+        result |= {"format": 1, "environment": {"device": first.get("gpu", ""), "torch": first.get("torch")}}
+    if result["format"] > FORMAT:
+        raise BenchError(f"{path} has format {result['format']}, and needs a later normfuse")
+    if "scripts" in result:  # The training scripts', before they had rows.
+        result["rows"] = [_as_row(name, dict(script)) for name, script in result.pop("scripts").items()]
+    return result
+
+
+def _as_row(name: str, script: dict[str, Any]) -> dict[str, Any]:
+    peers = {"eager": {"ms": script.pop("eager_ms")}} if "eager_ms" in script else {}
+    if peers:
+        peers["fuse"] = {"ms": script.pop("fused_ms"), "speedup": script.pop("speedup")}
+    errors = {part: [error["fused"], error["noise"]] for part, error in script.pop("errors", {}).items()}
+    return {"model": name, **peers, "errors": errors, **script}
+
+
+def speedup(row: dict[str, Any], peer: str) -> float:
+    """Against eager: the median of the rounds' ratios, where those are known."""
+    return row[peer].get("speedup") or row["eager"]["ms"] / row[peer]["ms"]
+
+
+def suite_tables(result: dict[str, Any]) -> list[Table | str]:
+    table = _table("", "eager ms", "fuse ms", "compile ms", "vs eager", "eager GiB", "fuse GiB", "results")
+    for row in result["rows"]:
+        times = [row.get(peer, {}).get("ms") for peer in ("eager", "fuse", "compile")]
+        memory = [row.get(peer, {}).get("reserved_gib") for peer in ("eager", "fuse")]
+        numbers = [*times, all(times[:2]) and speedup(row, "fuse"), *memory]
+        verdict = "FAILED" if "failed" in row else {True: "equal", False: "DIFFERENT", None: "-"}[row.get("equal")]
+        table.add_row(f"{row['model']} {row.get('dtype', '')}", *(f"{n:.2f}" if n else "-" for n in numbers), verdict)
+    return ["One step, and the most memory that the process reserved:", table]
 
 
 def _table(*columns: str) -> Table:
@@ -102,7 +140,7 @@ def model_tables(result: dict[str, Any]) -> list[Table | str]:
         layout, mode = variants.stored(result, name)
         speed = f"{peer['step_ms']:.2f}", f"{peer['speedup']:.2f}x"
         times.add_row(name, layout, mode or "-", *speed, *sizes, f"{peer['first_step_s']:.1f}")
-    errors = _table("error against float64", "normfuse", "eager")
+    errors = _table(f"error against {result.get('errors_against', 'float64')}", "normfuse", "eager")
     for part, error in result["errors"].items():
         errors.add_row(part, f"{error['ours']:.1e}", f"{error['stock']:.1e}")
     shapes = ", ".join("x".join(map(str, shape)) for shape in result["input_shapes"])

@@ -1,5 +1,6 @@
 """Device time and wall time. Peers take turns, so that drift hits them all alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,8 +14,8 @@ _EVICTION_BYTES = 256 << 20
 
 
 def synchronize() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
 
 
 class DeviceTimer:
@@ -62,19 +63,27 @@ class DeviceTimer:
         return 2 * source.nbytes / self.microseconds({"": lambda: torch.neg(source, out=target)})[""] * 1e6
 
 
-def wall_seconds(steps: Mapping[str, Step], calls: int, rounds: int = 5) -> dict[str, list[float]]:
-    """The wall time of one call of each step, for each round."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
+def seconds_each(step: Step, calls: int) -> float:
+    step()
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def in_turns(timers: Mapping[str, Callable[[int], float]], calls: int, rounds: int = 5) -> dict[str, list[float]]:
+    """Each timer makes that many calls, in this process or in another, and returns the seconds for one."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
     for turn in range(rounds):
-        for name, step in list(steps.items())[:: -1 if turn % 2 else 1]:
-            step()
-            synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            synchronize()
-            times[name].append((time.perf_counter() - start) / calls)
+        for name, timer in list(timers.items())[:: -1 if turn % 2 else 1]:
+            times[name].append(timer(calls))
     return times
+
+
+def wall_seconds(steps: Mapping[str, Step], calls: int, rounds: int = 5) -> dict[str, list[float]]:
+    return in_turns({name: functools.partial(seconds_each, step) for name, step in steps.items()}, calls, rounds)
 
 
 def median_ratio(slow: list[float], fast: list[float]) -> float:

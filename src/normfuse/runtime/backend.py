@@ -13,11 +13,13 @@ from normfuse.runtime.compat.modes import is_fake, recording_for_compiler, trans
 from normfuse.runtime.compat.names import versions
 from normfuse.runtime.profiles import Profile, Unsupported
 from normfuse.runtime.python import first_line
+from normfuse.runtime.switches import is_disabled
 
 BACKENDS = ("auto", "triton", "torch")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
+DISABLED = "it was called inside normfuse.disabled()"
 TRACED = "PyTorch is tracing or transforming this call"
 
 P = TypeVar("P")
@@ -28,9 +30,9 @@ _ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 _BACKEND_KEY, _PROFILE_KEY = map(getattr(os.environ, "encodekey", str), ("NORMFUSE_BACKEND", "NORMFUSE_PROFILE"))
 
 
-def settings() -> tuple[object, object]:
-    """The environment's say in a plan, as part of a cache key."""
-    return _ENVIRONMENT.get(_BACKEND_KEY), _ENVIRONMENT.get(_PROFILE_KEY)
+def settings() -> tuple[object, ...]:
+    """The user's say in a plan, as part of a cache key."""
+    return _ENVIRONMENT.get(_BACKEND_KEY), _ENVIRONMENT.get(_PROFILE_KEY), is_disabled()
 
 
 def is_default() -> bool:
@@ -115,6 +117,8 @@ def plan_or_reason(make: Callable[[Profile], P], *tensors: torch.Tensor | None, 
     forced = backend() == "triton" and not optional
     if any(tensor.numel() == 0 or tensor.is_meta for tensor in given):
         return "the tensor has no data"
+    if is_disabled():
+        return DISABLED
     try:
         profile = kernel_profile(given[0].device)
         for tensor in given:

@@ -10,7 +10,7 @@ from normfuse.graph.ir.fusion import fusions, is_fused
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 from normfuse.graph.replay import eligibility
-from normfuse.graph.replay.policy import REPLAYED, Replays
+from normfuse.graph.replay.policy import REPLAYED
 from normfuse.runtime import launch
 from normfuse.runtime.compat.fx import forward_of
 
@@ -43,16 +43,25 @@ class Ran:
 
     def __init__(self) -> None:
         self.graphs: list[FusedGraph] = []
+        self.outcomes: list[str] = []
+        """For each graph: `REPLAYED`, or why not."""
+        self.why_not_traced: str | None = None
 
-    def describe(self, why_not_traced: str | None, replays: Replays) -> str:
+    @property
+    def state(self) -> str:
+        if any(graph.launches and graph.operators for graph in self.graphs):
+            return "fused"
+        return "eager" if any(graph.operators for graph in self.graphs) else "plain Python"
+
+    def __str__(self) -> str:
         graphs = [graph for graph in self.graphs if graph.operators]
         if not graphs:
-            return f"plain Python: {why_not_traced or 'none of its norms ran in a graph'}"
+            return f"plain Python: {self.why_not_traced or 'none of its norms ran in a graph'}"
         reasons = [piece.reason for graph in graphs for piece in graph.pieces]
         left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
         if not any(graph.launches for graph in graphs):
             return f"captured, but PyTorch ran every operator{left or '; normfuse.explain says why'}"
-        outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in replays.latest)
+        outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in self.outcomes)
         where = f" in {len(graphs)} graphs" * (len(graphs) > 1)
         fused = sum(graph.operators for graph in graphs) - len(reasons)
         compiled = f" and {reasons.count(None)} compiled by Inductor" * (None in reasons)

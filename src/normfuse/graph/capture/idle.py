@@ -11,6 +11,8 @@ from normfuse.runtime import backend
 from normfuse.runtime.compat import names
 
 STEPS = 10
+USE_BACKEND = 'to combine the two, use torch.compile(model, backend="normfuse") without fuse'
+UNDER_COMPILE = f"Under torch.compile, fuse does nothing: {USE_BACKEND}"
 
 
 class IdleWarning:
@@ -36,6 +38,8 @@ class IdleWarning:
         if not fused and not names.why_unsupported() and backend.why_not(parameter.device) is None:
             name = type(model).__name__
             message = f"normfuse: nothing in {name} has been fused in {STEPS} steps; normfuse.status(model) says why"
+            if not any(region.calls for region in self._regions(model).values()):
+                message += f". {UNDER_COMPILE}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     _count.only_counts = True  # type: ignore[attr-defined]

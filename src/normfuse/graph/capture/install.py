@@ -1,17 +1,18 @@
 """`fuse` and `unfuse`: the entries that they put on a model's modules, and how those follow its copies."""
 
-import contextlib
+import collections
 import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from normfuse.graph.capture.idle import IdleWarning
+from normfuse.graph.capture import skips
+from normfuse.graph.capture.idle import USE_BACKEND, IdleWarning
 from normfuse.graph.capture.norms import has_forward, holders
 from normfuse.graph.capture.region import Region, is_inside_eager
 from normfuse.graph.options import Options
@@ -24,54 +25,79 @@ from normfuse.runtime.compat.modules import (
     is_initialized,
 )
 from normfuse.runtime.compat.names import why_unsupported
+from normfuse.runtime.switches import is_skipped
 
 M = TypeVar("M", bound=nn.Module)
 
 _ENTRY = "_fused_call"
 """Copies and pickles leave `CALL_OVERRIDE` out, so the entry is kept under this name too."""
 _NOT_SCRIPTED = "__jit_ignored_attributes__"
+_entries: "weakref.WeakSet[_Entry]" = weakref.WeakSet()
 
 
-def fuse(model: M, *, inductor: bool | None = None) -> M:
+def fuse(
+    model: M,
+    *,
+    inductor: bool | None = None,
+    replay: bool | None = None,
+    layout: bool | None = None,
+    skip: skips.Skip | Iterable[skips.Skip] = (),
+) -> M:
     """Makes `model` and its parts use the fused operators. Works in place, and returns `model`.
 
-    The model keeps its class, parameters, buffers and hooks. Each `forward` is captured on its first call.
+    The model keeps its class, parameters, buffers and hooks. Each `forward` is captured on its first call. An option
+    that is None leaves the choice to normfuse. Fusing a model again replaces all its options.
 
     Args:
-        inductor: whether Inductor compiles the operators between the norms and the products. With None it gets
-            those whose bytes are worth the wait.
+        inductor: whether Inductor compiles the operators between the norms and the products.
+        replay: whether steps are recorded and replayed as CUDA graphs.
+        layout: whether activations become channels-last inside the model.
+        skip: the parts that stay in eager: modules, module classes, and names or patterns of `named_modules()`.
     """
     check_model(model)
-    if inductor is not None and not isinstance(inductor, bool):
-        raise TypeError(f"inductor is {inductor!r}, but must be True, False or None")
+    options = Options(inductor, replay, layout)
+    for name, value in options.choices.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, but must be True, False or None")
     if not CAN_INTERCEPT and why_unsupported():
         return model
-    new_region = functools.partial(Region, Options(inductor))
-    if not is_fused(model):
-        entry = _Entry(model, new_region())
-        if is_initialized(model):  # A copy is fused while it is still empty. Its parts then fuse themselves.
-            entry.warning = IdleWarning(model, regions)
-    if is_initialized(model):
-        _cover(model, new_region)
-        for entry in (vars(module)[CALL_OVERRIDE] for module in model.modules() if is_fused(module)):
-            if entry.region.options.inductor is not inductor:
-                entry.region = new_region()
+    if not is_initialized(model):  # A copy is fused while it is still empty. Its parts then fuse themselves.
+        _Entry(model, Region(options))
+        return model
+    skips.mark(model, skipped := skips.resolve(model, skip))
+    for module in skipped:
+        _remove_entry(module)
+    if not (is_fused(model) or is_skipped(model)):
+        _Entry(model, Region(options)).warning = IdleWarning(model, regions)
+    _cover(model, functools.partial(Region, options))
+    for entry in (vars(module)[CALL_OVERRIDE] for module in model.modules() if is_fused(module)):
+        if entry.region.options != options:
+            entry.region = Region(options)
     return model
 
 
 def unfuse(model: M) -> M:
-    """Undoes `fuse`, in place, and returns `model`."""
+    """Undoes `fuse`, in place, and returns `model`. A part of a fused model then stays in eager, as with `skip`."""
     _check_type(model)
-    for module in model.modules():
-        entry = vars(module).pop(_ENTRY, None)
-        if entry is not None and entry.warning is not None and entry.module() is module:
-            entry.warning.remove()
-        if is_fused(module):
-            del vars(module)[CALL_OVERRIDE]
-        ignored = set(vars(module).pop(_NOT_SCRIPTED, ())) - {CALL_OVERRIDE, _ENTRY}
-        if ignored - set(getattr(module, _NOT_SCRIPTED, ())):
-            vars(module)[_NOT_SCRIPTED] = sorted(ignored)
+    parts, seen = set(model.modules()), set[nn.Module]()
+    for module in parts:
+        _remove_entry(module)
+    for other in [entry.module() for entry in list(_entries)]:
+        if other is not None and is_initialized(other) and is_fused(other):
+            collections.deque(other.named_modules(seen), 0)
+    skips.mark(model, parts if model in seen else set())
     return model
+
+
+def _remove_entry(module: nn.Module) -> None:
+    entry = vars(module).pop(_ENTRY, None)
+    if entry is not None and entry.warning is not None and entry.module() is module:
+        entry.warning.remove()
+    if is_fused(module):
+        del vars(module)[CALL_OVERRIDE]
+    ignored = set(vars(module).pop(_NOT_SCRIPTED, ())) - {CALL_OVERRIDE, _ENTRY}
+    if ignored - set(getattr(module, _NOT_SCRIPTED, ())):
+        vars(module)[_NOT_SCRIPTED] = sorted(ignored)
 
 
 # Pickles name the function by this.
@@ -91,7 +117,7 @@ def regions(model: nn.Module) -> dict[str, Region]:
 def check_model(model: Any) -> None:
     _check_type(model)
     if is_compiled(model):
-        raise ValueError("model is already compiled or scripted, but must be a plain torch.nn.Module")
+        raise ValueError(f"model is already compiled or scripted, but must be a plain torch.nn.Module; {USE_BACKEND}")
 
 
 def _check_type(model: Any) -> None:
@@ -99,21 +125,26 @@ def _check_type(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-@contextlib.contextmanager
-def fused_meanwhile(model: nn.Module, new_region: Callable[[], Region]) -> Iterator[None]:
-    """Inside, the model has regions of the caller's own, whether or not it is fused."""
-    names = (CALL_OVERRIDE, _ENTRY, _NOT_SCRIPTED)
-    plain = [module for module in model.modules() if not is_compiled(module)]
-    before = [{name: vars(module).pop(name) for name in names if name in vars(module)} for module in plain]
-    try:
-        _Entry(model, new_region())
-        _cover(model, new_region)
-        yield
-    finally:
-        for module, attributes in zip(plain, before, strict=True):
-            for name in names:
-                vars(module).pop(name, None)
-            vars(module).update(attributes)
+def cover_anew(model: nn.Module, new_region: Callable[[Options], Region], only: nn.Module | None = None) -> None:
+    """Gives the model, or `only` that part, new regions with the options that it has. For use in a sandbox."""
+    options = {module: vars(module)[CALL_OVERRIDE].region.options for module in model.modules() if is_fused(module)}
+    # Where only some parts are fused, the others stay as they are.
+    inside = set((model if only is None else only).modules())
+    roots = [module for module in options if module in inside]
+    default = next(iter(options.values()), Options(None))
+    uncover(model)
+    for root in reversed(roots or [model if only is None else only]):
+        own = options.get(root, default)
+        if has_forward(root) and not (is_fused(root) or is_skipped(root)):
+            _Entry(root, new_region(own))
+        _cover(root, functools.partial(new_region, own))
+
+
+def uncover(model: nn.Module) -> None:
+    """Takes the entries off, and leaves them intact."""
+    for module in filter(is_fused, list(model.modules())):
+        for name in (CALL_OVERRIDE, _ENTRY):
+            vars(module).pop(name, None)
 
 
 def _cover(model: nn.Module, new_region: Callable[[], Region]) -> None:
@@ -131,6 +162,7 @@ class _Entry:
     def __init__(self, module: nn.Module, region: Region) -> None:
         self.module, self.region = weakref.ref(module), region  # So that `del model` frees it at once.
         self.warning: IdleWarning | None = None
+        _entries.add(self)
         vars(module)[CALL_OVERRIDE] = vars(module)[_ENTRY] = self
         ignored = vars(module).get(_NOT_SCRIPTED, getattr(type(module), _NOT_SCRIPTED, ()))
         vars(module)[_NOT_SCRIPTED] = sorted({*ignored, CALL_OVERRIDE, _ENTRY})
@@ -157,7 +189,7 @@ class _Entry:
         module = self.module()
         if module is None:
             return type(None), ()
-        return getattr, (_FusedAgain(module, self.region.options.inductor), CALL_OVERRIDE)
+        return getattr, (_FusedAgain(module, self.region.options.choices), CALL_OVERRIDE)
 
 
 def _refresh(module: nn.Module, region: Region) -> None:
@@ -171,8 +203,8 @@ def _refresh(module: nn.Module, region: Region) -> None:
 class _FusedAgain:
     """Becomes `fuse(module)` when copied or unpickled. The module's copy exists by then, though it is still empty."""
 
-    def __init__(self, module: nn.Module, inductor: bool | None) -> None:
-        self.module, self.inductor = module, inductor
+    def __init__(self, module: nn.Module, choices: dict[str, Any]) -> None:
+        self.module, self.choices = module, choices
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return fuse if self.inductor is None else functools.partial(fuse, inductor=self.inductor), (self.module,)
+        return functools.partial(fuse, **self.choices) if self.choices else fuse, (self.module,)

@@ -7,6 +7,7 @@ from torch import nn
 
 from normfuse.ops.chain.norms import NORMS
 from normfuse.runtime.compat.modules import is_compiled, is_convolution
+from normfuse.runtime.switches import is_skipped
 
 FEWEST_CONVOLUTIONS = 3
 """A part with no norm needs this many to gain from their layout, as a detector's head does."""
@@ -18,13 +19,13 @@ def kind_of_norm(module: nn.Module) -> str | None:
 
 
 def holders(model: nn.Module) -> list[nn.Module]:
-    """The modules in `model` that are or hold a norm, or hold convolutions. Compiled parts are not looked into."""
+    """The modules in `model` that are or hold a norm, or hold convolutions. Compiled and skipped parts do not count."""
     held: dict[nn.Module, int] = {}
 
     def visit(module: nn.Module) -> int:
         if module not in held:
             held[module] = 0
-            if not is_compiled(module):
+            if not (is_compiled(module) or is_skipped(module)):
                 held[module] = _weight(module) + sum(map(visit, module.children()))
         return held[module]
 

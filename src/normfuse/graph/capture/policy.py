@@ -13,6 +13,8 @@ from normfuse.graph.passes.canonical.checkpoints import LeaveAlone
 from normfuse.runtime import progress
 from normfuse.runtime.compat import dynamo, names
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.imitation.rules import is_left_out
+from normfuse.runtime.progress import log
 from normfuse.runtime.python import without_collections
 
 MOST_TRACES = 10
@@ -26,7 +28,7 @@ class _Call:
     def __init__(self, model: nn.Module | None = None, refresh: Callable[[], None] | None = None) -> None:
         self.training = model is not None and model.training
         self.model, self.refresh = model, refresh
-        self.traced = False
+        self.traces = 0
         self.progress: contextlib.ExitStack | None = None
         self.failure: Exception | None = None
         self.broken: set[dynamo.Place] = set()
@@ -44,7 +46,10 @@ class _Call:
 class Policy:
     """Whatever it stops tracing, the region goes on using the graphs that it has."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.breaks: dict[str, None] = {}
+        """Each graph break's cause and place."""
         self.closed: dict[bool, str] = {}
         """In training mode and in eval mode: why `forward` is no longer traced."""
         self.latest = _Call()
@@ -59,7 +64,7 @@ class Policy:
     def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
         """None if the call has no need of Dynamo."""
         if model.training in self.closed and not self._has_graphs:
-            self.latest.training, self.latest.traced = model.training, False
+            self.latest.training, self.latest.traces = model.training, 0
             return None
         call = self.latest = _Call(model, refresh)
         return call
@@ -67,26 +72,35 @@ class Policy:
     def judge(self, model: nn.Module, call: _Call, failure: Exception | None) -> None:
         """After a call that returned. Its input was good, so any failure was the trace's own."""
         self._broken |= call.broken
-        self._traces = self._traces + 1 if call.traced else max(self._traces - 1 / CALLS_A_TRACE, 0)
-        if call.traced and self._traces > MOST_TRACES:
-            self._give_up(model, "it keeps being traced anew; TORCH_LOGS=recompiles shows why")
+        self._traces = self._traces + 1 if call.traces else max(self._traces - 1 / CALLS_A_TRACE, 0)
+        if call.traces and self._traces > MOST_TRACES:
+            self._give_up("it keeps being traced anew; TORCH_LOGS=recompiles shows why")
         elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
-            self._give_up(model, f"{dynamo.summary(failure)}; {names.versions()}")
+            self._give_up(f"{dynamo.summary(failure)}; {names.versions()}")
         elif failure is not None:
             self.closed.setdefault(call.training, dynamo.summary(failure))
-        elif call.traced and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
+            self.note_break(dynamo.cause(failure))
+        elif call.traces and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
             # Not under a checkpoint, which must recompute with the same graph.
             self.closed[call.training] = "it has nothing to fuse"
+            log.info("%s: it has nothing to fuse", self._name)
 
-    def _give_up(self, model: nn.Module, reason: str) -> None:
+    def note_break(self, description: str) -> None:
+        if description not in self.breaks:
+            self.breaks[description] = None
+            log.info("%s: graph break: %s", self._name, description)
+
+    def _give_up(self, reason: str) -> None:
         self._gave_up, self.closed = True, dict.fromkeys((True, False), reason)
-        message = f"normfuse: {type(model).__name__} is no longer traced, only its parts are: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        message = f"{self._name} is no longer traced, only its parts are: {reason}"
+        log.info("%s", message)
+        warnings.warn(f"normfuse: {message}", RuntimeWarning, stacklevel=2)
 
     def how_to_trace(self, place: dynamo.Place, variables: Mapping[str, Any], is_first: bool) -> Any:
         call, owner = self.latest, variables.get("self")
         model = variables["model"] if is_first else call.model
-        if model is None or getattr(type(owner), "is_entry", False):  # A region inside decides for itself.
+        is_region = getattr(type(owner), "is_entry", False)  # One inside decides for itself.
+        if model is None or is_region or is_left_out(owner):
             return dynamo.PLAIN
         by_methods = bool(call.broken) or call.training in self.closed
         is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
@@ -107,6 +121,7 @@ class Policy:
             call.progress.enter_context(progress.compiling())
             # Tracing makes so many objects that the collector would take a sixth of its time.
             call.progress.enter_context(without_collections())
+        log.info("%s: tracing %s", self._name, "forward" if is_first else place[1])
         return dynamo.Trace(in_pieces, self._resized(place, variables))
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
@@ -121,7 +136,7 @@ class Policy:
     def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:
         """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
         call = self.latest
-        call.traced, call.failure = True, call.failure or failure
+        call.traces, call.failure = call.traces + 1, call.failure or failure
         if failure is not None:
             call.broken |= {place} | dynamo.places(failure)
             return dynamo.PASS if dynamo.is_graph_break(failure, LeaveAlone) else dynamo.PLAIN

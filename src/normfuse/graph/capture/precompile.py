@@ -17,7 +17,7 @@ from normfuse.ops.layout import concat
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small.broadcast import broadcast
-from normfuse.runtime import launch
+from normfuse.runtime import launch, progress
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.inductor import load_inductor
@@ -49,8 +49,13 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
         if len(calls) > 1:
             pending = list(calls)
             calls.clear()
+            progress.log.info("compiling the kernels of %d distinct operators", len(pending))
             # The caller's hooks, a checkpoint's above all, must not see these tensors.
-            with launch.only_compiling(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+            with (
+                progress.timed(),
+                launch.only_compiling(),
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t),
+            ):
                 for call in pending:
                     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # The real call will raise it.
                         _run_blank(*call)

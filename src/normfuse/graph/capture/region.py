@@ -3,6 +3,7 @@
 import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,15 @@ from normfuse.graph.capture.trial import Trial
 from normfuse.graph.options import Options
 from normfuse.runtime import backend
 from normfuse.runtime.compat import names
-from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, in_backward
+from normfuse.runtime.compat.autograd import current_checkpoint, has_saved_tensor_hooks, in_backward
 from normfuse.runtime.compat.modes import is_traced, observed
 from normfuse.runtime.compat.modules import call_unfused, has_global_hooks, has_hooks
 from normfuse.runtime.profiles import Unsupported
+from normfuse.runtime.progress import clock, log
+from normfuse.runtime.switches import is_disabled, is_skipped, skip_changes
 
 _WATCHED = "a dispatch mode watches its operators"
+_serial_numbers = itertools.count(1)
 
 
 class _Thread(threading.local):
@@ -34,20 +38,42 @@ def is_inside_eager() -> bool:
     return _thread.is_eager and not has_saved_tensor_hooks()
 
 
+class Record:
+    """A region's calls in training mode, or in evaluation mode."""
+
+    def __init__(self) -> None:
+        self.calls, self.traces, self.compile_seconds = 0, 0, 0.0
+        self.began = 0
+        """The latest call's place among those of all regions."""
+        self.latest: Any = None
+        """Why that ran in eager, or else its `Ran`."""
+
+    def __str__(self) -> str:
+        return f"eager: {self.latest}" if isinstance(self.latest, str) else str(self.latest)
+
+
 class Region:
     """It holds no reference to its module, so replicas share it."""
 
     def __init__(self, options: Options, compiler: Callable[..., Any] | None = None) -> None:
         """A `compiler` gets the graphs in the place of `fuse`'s own, on any device."""
-        self.calls = 0
-        self.latest = ""
-        """What the latest call did."""
+        self.records = {True: Record(), False: Record()}
         self.runner: Any = None
         self.options = options
         self._compiler = compiler
         self._trials: dict[tuple[bool, bool], Trial] = {}
-        self._reason_under_checkpoint: str | None = None
+        self._reasons: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        """For each checkpoint around it, which must recompute in the way that it computed."""
         self._unsupported: str | None = None
+        self._skip_changes, self._skipped = -1, set[int]()
+
+    @property
+    def calls(self) -> int:
+        return sum(record.calls for record in self.records.values())
+
+    @property
+    def latest(self) -> str:
+        return str(max(self.records.values(), key=operator.attrgetter("began")))
 
     def new_like(self) -> "Region":
         return Region(self.options, self._compiler)
@@ -56,33 +82,52 @@ class Region:
         """`module(*args, **kwargs)`. `refresh(module, self)` precedes each trace."""
         if is_traced():
             return call_unfused(module, args, kwargs)
-        self.calls += 1
-        trial, checkpointed = None, has_saved_tensor_hooks()
-        if not checkpointed and threading.current_thread() is threading.main_thread():
+        if self._skip_changes != skip_changes[0]:
+            self._follow_skips(module)
+        record, trial, reason = self.records[bool(module.training)], None, self._why_eager(module, args, kwargs)
+        record.calls, record.began = record.calls + 1, next(_serial_numbers)
+        if has_saved_tensor_hooks():
+            reason = self._as_in_forward(reason)
+        elif not reason and self.options.steps_aside and threading.current_thread() is threading.main_thread():
             mode = module.training, torch.is_grad_enabled()
-            trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial())
-        reason = (trial and trial.begin_call()) or self._why_eager(module, args, kwargs)
-        if checkpointed and not in_backward():
-            self._reason_under_checkpoint = reason
-        elif checkpointed and reason not in (_WATCHED, self._unsupported or _WATCHED):
-            reason = self._reason_under_checkpoint
+            trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial(type(module).__name__))
+            reason = trial.begin_call()
         if reason is not None:
-            self.latest = f"eager: {reason}"
+            if reason != record.latest:
+                log.info("%s: runs in eager: %s", type(module).__name__, reason)
+            record.latest = reason
             return _call_eagerly(module, args, kwargs)
-        result = self._call_captured(module, args, kwargs, refresh)
-        self.latest = self.runner.describe()
+        others, clock.seconds = clock.seconds, 0.0
+        try:
+            result = self._call_captured(module, args, kwargs, refresh)
+        finally:
+            record.compile_seconds, clock.seconds = record.compile_seconds + clock.seconds, others
+        record.latest, record.traces = self.runner.ran, record.traces + self.runner.policy.latest.traces
         if trial is not None:
             trial.end_call(self.runner.unreplayed_on())
         return result
 
+    def _follow_skips(self, module: nn.Module) -> None:
+        self._skip_changes, skipped = skip_changes[0], {id(part) for part in module.modules() if is_skipped(part)}
+        if skipped != self._skipped:
+            self._skipped, self.runner, self._trials = skipped, None, {}
+
+    def _as_in_forward(self, reason: str | None) -> str | None:
+        checkpoint = current_checkpoint() or self
+        if not in_backward():
+            self._reasons[checkpoint] = reason
+        return reason if reason in (_WATCHED, self._unsupported or _WATCHED) else self._reasons.get(checkpoint, reason)
+
     def _why_eager(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> str | None:
+        if is_disabled():
+            return backend.DISABLED
         if observed():
             return _WATCHED
         if names.missing:  # The checks below may need one.
             return self._why_unsupported()
         if has_global_hooks():  # Dynamo does not notice when they change.
             return "a global module hook must see every module's call"
-        if self.calls == 1 and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        if not self.calls and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             return "its lazy modules are being initialized"  # A trace would take back the numbers that they draw.
         return (None if self._compiler else self._why_no_kernels(module, args, kwargs)) or self._why_unsupported()
 
@@ -107,7 +152,7 @@ class Region:
         if self.runner is None:
             from normfuse.graph.capture.runner import Runner
 
-            self.runner = Runner(self.options, self._compiler)
+            self.runner = Runner(type(module).__name__, self.options, self._compiler)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.runner.run(module, args, kwargs, lambda: refresh(module, self))

@@ -29,17 +29,18 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 class Runner:
-    def __init__(self, options: Options, compiler: Callable[..., Any] | None) -> None:
-        self.policy, self.replays, self.ran = Policy(), Replays(), Ran()
+    def __init__(self, name: str, options: Options, compiler: Callable[..., Any] | None) -> None:
+        self.policy, self.replays, self.ran = Policy(name), Replays(name, options.replay), Ran()
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
         self.has_fused = False
         self._options, self._compiler = options, compiler
         self._captured: Callable[..., Any] | None = None
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
-        if (call := self.policy.begin(model, refresh)) is None:
-            return model.forward(*args, **kwargs)
         ran = self.ran = Ran()
+        if (call := self.policy.begin(model, refresh)) is None:
+            ran.why_not_traced = self.policy.closed.get(model.training)
+            return model.forward(*args, **kwargs)
         self.replays.count_call()
         if has_saved_tensor_hooks():
             dynamo.keep_cache_order()
@@ -48,17 +49,14 @@ class Runner:
         finally:
             failure = call.end()
         self.policy.judge(model, call, failure)
+        ran.outcomes, ran.why_not_traced = self.replays.latest, self.policy.closed.get(call.training)
         self.has_fused = self.has_fused or any(graph.launches for graph in ran.graphs)
         return result
-
-    def describe(self) -> str:
-        """What the latest call did."""
-        return self.ran.describe(self.policy.closed.get(self.policy.latest.training), self.replays)
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
         graphs, outcomes = self.ran.graphs, set(self.replays.latest)
-        if self.policy.latest.traced or not graphs or graphs[0].device is None or outcomes & {REPLAYED, GPU_BOUND}:
+        if self.policy.latest.traces or not graphs or graphs[0].device is None or outcomes & {REPLAYED, GPU_BOUND}:
             return None
         # Ranks that chose differently would run their collectives in different orders.
         return None if any(graph.communicates for graph in graphs) else cuda_graphs.recorder(graphs[0].device)

@@ -4,6 +4,7 @@ from typing import Any
 
 from normfuse.graph.replay.clock import is_cpu_bound
 from normfuse.runtime import backend
+from normfuse.runtime.progress import log
 
 PATIENCE = 6
 """Fused calls in a row that are neither traced nor replayed, before a trial."""
@@ -19,7 +20,8 @@ FIRST_PAUSE = 1000
 class Trial:
     """Blocks of eager and of fused calls take turns. A block's time includes backward and the rest of the script."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._calls, self._until, self._pause = 0, 0, FIRST_PAUSE
         self._verdict: str | None = None
         self._recorder: Any = None
@@ -51,6 +53,7 @@ class Trial:
             if len(self._blocks) == BLOCKS:
                 eager, fused = (min(block.gpu_seconds() for block in self._blocks[first::2]) for first in range(2))
                 faster = f"it is CPU-bound and not replayed, and eager took {eager / fused:.0%} of the fused time"
+                log.info("%s: timed both ways, eager took %.0f%% of the fused time", self._name, 100 * eager / fused)
                 return self._decide(faster if eager < MARGIN * fused else None)
             self._blocks.append(self._recorder.stopwatch())
         return "it is being timed both ways" if len(self._blocks) % 2 else None

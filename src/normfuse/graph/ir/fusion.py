@@ -18,20 +18,22 @@ def unlowered(*operands: Operands) -> NoReturn:
     raise AssertionError("this graph has not been lowered")
 
 
+class Aside(str):
+    """A remark on something that the user cannot change."""
+
+
 @dataclasses.dataclass
 class Fusion:
     node: Node
     spec: ChainSpec
-    path: str
-    """The name of the module that called the norm."""
     remarks: list[str] = dataclasses.field(default_factory=list)
     """Why the chain ends where it does, or leaves its convolution out."""
     shortcut: "Fusion | None" = None
 
     @classmethod
-    def put(cls, node: Node, spec: ChainSpec, path: str, *operands: Operands) -> None:
+    def put(cls, node: Node, spec: ChainSpec, *operands: Operands) -> None:
         node.target, node.args, node.kwargs = unlowered, operands, {}
-        node.meta["fusion"] = cls(node, spec, path)
+        node.meta["fusion"] = cls(node, spec)
 
     @property
     def operands(self) -> Operands:

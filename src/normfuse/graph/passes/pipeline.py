@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule
 
@@ -23,9 +23,11 @@ class Pass(NamedTuple):
     before_a_compiler: bool = True
     """If not, Inductor does such work itself."""
     is_required: bool = False
+    option: str | None = None
+    """The one that switches it on or off, whatever NORMFUSE_SKIP_PASSES says."""
 
 
-def _pass(run: Callable[[Graph], None], **traits: bool) -> Pass:
+def _pass(run: Callable[[Graph], None], **traits: Any) -> Pass:
     return Pass(run.__name__, lambda graph, options: run(graph), **traits)
 
 
@@ -41,13 +43,13 @@ PASSES = (
     _pass(spellings.respell),
     _pass(small_ops.replace_small_ops),
     _pass(precision.store_in_half, before_a_compiler=False),
-    _pass(activations.move_to_channels_last, before_a_compiler=False),
+    Pass("move_to_channels_last", activations.move_to_channels_last, before_a_compiler=False, option="layout"),
     _pass(chains.extend_chains),
     _pass(inputs.absorb_inputs),
     _pass(inputs.copy_overwritten_inputs, is_required=True),
-    _pass(results.keep_channels_last),
+    _pass(results.keep_channels_last, option="layout"),
     _pass(results.narrow_results),
-    _pass(neighbours.rearrange_stems),
+    _pass(neighbours.rearrange_stems, option="layout"),
     _pass(conv.absorb_convs),
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),
@@ -57,9 +59,9 @@ PASSES = (
     _pass(neighbours.fork_results),
     _pass(neighbours.replace_broadcasts, before_a_compiler=False),
     _pass(weights.prepare_weights, before_a_compiler=False),
-    _pass(padding.pad_channels, before_a_compiler=False),
-    _pass(grouped.replace_grouped, before_a_compiler=False),
-    Pass("compile_pieces", pieces.hand_over, before_a_compiler=False),
+    _pass(padding.pad_channels, before_a_compiler=False, option="layout"),
+    _pass(grouped.replace_grouped, before_a_compiler=False, option="layout"),
+    Pass("compile_pieces", pieces.hand_over, before_a_compiler=False, option="inductor"),
     Pass("lower", _lower, is_required=True),
 )
 OPTIONAL = [one.name for one in PASSES if not one.is_required]
@@ -70,7 +72,8 @@ def rewrite(module: GraphModule, options: Options) -> list[Graph]:
     skipped, modules = backend.skipped_passes(OPTIONAL), list(_with_parts(module, options.compiled))
     for part in modules:
         for one in PASSES:
-            if one.name not in skipped and (one.before_a_compiler or not options.compiled):
+            is_wanted = options.choices.get(one.option or "", one.name not in skipped)
+            if is_wanted and (one.before_a_compiler or not options.compiled):
                 one.run(part.graph, options)
                 _log.debug("after %s:\n%s", one.name, part.graph)
         part.recompile()

@@ -22,6 +22,7 @@ from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, has_tensor_
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import tensor_guard
 from normfuse.runtime.plans import signature
+from normfuse.runtime.progress import log
 from normfuse.runtime.python import first_line
 
 ORDINARY_CALLS = 3
@@ -45,9 +46,11 @@ WARMING_UP = "it has not been called often enough with these shapes and settings
 GPU_BOUND = "the step is GPU-bound"
 
 
-def why_not_now() -> str | None:
-    """What, outside the graph, rules a replay out."""
-    if not backend.replays():
+def why_not_now(wanted: bool | None) -> str | None:
+    """What, outside the graph, rules a replay out. `wanted` is the option."""
+    if wanted is False:
+        return "it was fused with replay=False"
+    if not (wanted or backend.replays()):
         return "NORMFUSE_REPLAY is 0"
     if has_saved_tensor_hooks() or torch.is_anomaly_enabled() or in_backward():
         return "checkpointing, saved-tensor hooks or anomaly detection must see each operator"
@@ -59,15 +62,15 @@ def why_not_now() -> str | None:
 class Replays:
     """One region's recordings. Dynamo's caches outlive the model, so they get only weak references."""
 
-    def __init__(self) -> None:
-        self.calls = 0
+    def __init__(self, name: str, wanted: bool | None = None) -> None:
+        self.calls, self._name, self._wanted = 0, name, wanted
         self.latest: list[str] = []
         """For each graph that the latest call ran: `REPLAYED`, or why not."""
         self._replayers: list[_Replayer] = []
 
     def wrap(self, run: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
         """`run`, replayed where that is right and pays."""
-        self._replayers.append(_Replayer(run, traits))
+        self._replayers.append(_Replayer(run, traits, self._name, self._wanted))
         references = weakref.ref(self), weakref.ref(self._replayers[-1])
 
         def replayed(*arguments: Any) -> Any:
@@ -85,6 +88,9 @@ class Replays:
         if self.calls % 8 == 0:
             for replayer in self._replayers:
                 replayer.drop_idle(self.calls)
+
+    def held(self) -> int:
+        return sum(recording.capture.nbytes for recording in self.recordings())
 
     def recordings(self) -> list[Recording]:
         return [recording for replayer in self._replayers for recording in replayer.recordings()]
@@ -129,12 +135,14 @@ class _Kind:
 
 
 class _Replayer:
-    def __init__(self, run: Callable[..., Any], traits: Traits) -> None:
+    def __init__(self, run: Callable[..., Any], traits: Traits, name: str, wanted: bool | None) -> None:
+        self._name, self._wanted = name, wanted
         self.kinds: dict[tuple, _Kind] = {}
         self._run, self._traits, self._obstacle = run, traits, traits.obstacle
         self._recorder: Any = None if traits.obstacle else cuda_graphs.recorder(traits.device)
         if self._recorder is None:
             self._obstacle = traits.obstacle or "the device or its allocator has no CUDA graphs"
+            log.info("%s: a graph is not replayed: %s", name, self._obstacle)
         self._patience = ORDINARY_CALLS
 
     def recordings(self) -> list[Recording]:
@@ -144,6 +152,7 @@ class _Replayer:
         for kind in list(self.kinds.values()):
             recent = [recording for recording in kind.recordings if now - recording.last_used <= IDLE_CALLS]
             if kind.recordings and not recent:
+                log.info("%s: dropped a recording that was not used in %d calls", self._name, IDLE_CALLS)
                 kind.reason, kind.due = WARMING_UP, kind.calls + self._patience
             kind.recordings = recent
 
@@ -151,7 +160,7 @@ class _Replayer:
         """The outputs, and `REPLAYED` or why not."""
         if self._obstacle:
             return self._run(*arguments), self._obstacle
-        if reason := why_not_now() or self._why_not_these(arguments):
+        if reason := why_not_now(self._wanted) or self._why_not_these(arguments):
             return self._run_ordinarily(arguments), reason
         key, kind = self._kind(arguments)
         kind.calls += 1
@@ -159,7 +168,12 @@ class _Replayer:
             kind.recordings = []
             kind.postpone("its backward passes differ from the recorded one", costly=True)
         if kind.calls > kind.due and all(recording.lock.locked() for recording in kind.recordings):
+            reason, count = kind.reason, len(kind.recordings)
             self._record(key, kind, arguments)
+            if len(kind.recordings) > count:
+                log.info("%s: recorded CUDA graphs, of %d MiB", self._name, kind.recordings[-1].capture.nbytes >> 20)
+            elif kind.reason != reason:
+                log.info("%s: a graph is not replayed: %s", self._name, kind.reason)
         for recording in kind.recordings:
             if any(has_tensor_hooks(arguments[index]) for index in recording.optional):
                 return self._run_ordinarily(arguments), "a parameter that only some outputs depend on has a hook"
@@ -253,6 +267,8 @@ class _Replayer:
             return "its backward pass keeps the graph, is differentiated or batched, or runs under other settings"
         if samples[-1].kept_bytes > room:
             return "it would hold too much memory"
+        if self._wanted:
+            return None
         seconds = min(sample.stopwatch.cpu_seconds for sample in samples)
         if backend.is_deterministic():  # A replay may add gradients up in another order.
             seconds = self._traits.size * NOMINAL_SECONDS

@@ -43,9 +43,13 @@ def _process_group(bn: nn.Module) -> Any:
     return None
 
 
+def is_across_ranks(module: nn.Module) -> bool:
+    return _process_group(module) is not None
+
+
 def is_special(bn: Any) -> bool:
     """Whether this call does more than `F.batch_norm` can say."""
-    return is_cumulative(bn) or _process_group(bn) is not None
+    return is_cumulative(bn) or is_across_ranks(bn)
 
 
 def capturable_forward(forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any] | None:

@@ -5,19 +5,19 @@ of the whole tensor, and of its worst slice along each dimension, which is where
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared.distance import chunks, distance
 from normfuse.ops.shared.memory import extent
 
 ROUNDING_UNITS = {2: 2, 4: 16, 8: 16}
 """By a dtype's size. Fused multiply-adds and another order of sums cost the wide ones more."""
 SLICE_FACTOR = 8
 """A slice has fewer elements over which rounding evens out."""
-_CHUNK = 1 << 23
 
 Run = Callable[[Sequence[Any]], Sequence[Tensor]]
 
@@ -71,7 +71,7 @@ def _informative(tensor: Tensor, seed: int) -> Tensor:
 def _gradient(out: Tensor, seed: int) -> Tensor:
     """Like a real loss's, it has a mean and follows the output. Its sums must fit float16."""
     grad = torch.empty_like(out).normal_(0.25, 1, generator=_generator(out, seed + 1000))
-    for part, values in _chunks(grad, out):
+    for part, values in chunks(grad, out):
         part.add_(values.tanh().nan_to_num_(), alpha=0.25)
     return grad.mul_(min(max(2**14 / out.numel(), 2**-8), 1))
 
@@ -129,46 +129,16 @@ def _compare(name: str, ours: Tensor, eager: Tensor, precise: Callable[[], Tenso
     # One element in millions on the other side of a kink has this share of a gradient's norm.
     share = max(ROUNDING_UNITS[eager.itemsize] * unit, 3 * unit**0.5 if is_gradient and eager.itemsize > 2 else 0)
     shares = [share, *[SLICE_FACTOR * share] * eager.dim()]
-    errors, sizes, misplaced = _distance(ours.detach(), eager.detach())
+    errors, sizes, misplaced = distance(ours.detach(), eager.detach())
     if not misplaced and all(error <= part * size for error, part, size in zip(errors, shares, sizes, strict=True)):
         return
     exact = precise().detach()
-    errors, sizes, misplaced_too = _distance(ours.detach(), exact)
+    errors, sizes, misplaced_too = distance(ours.detach(), exact)
     if misplaced and misplaced_too:
         raise Differs(f"{name} has NaN or infinity in other places")
-    for error, theirs, part, size in zip(errors, _distance(eager.detach(), exact)[0], shares, sizes, strict=True):
+    for error, theirs, part, size in zip(errors, distance(eager.detach(), exact)[0], shares, sizes, strict=True):
         # Where eager's own result is only rounding noise, as for a true value of zero, other noise is no worse.
         if not error <= (2 if theirs < size else SLICE_FACTOR) * theirs + part * size:
             raise Differs(
                 f"{name} is off by {error / (size or 1):.2g} of its size, and eager by {theirs / (size or 1):.2g}"
             )
-
-
-def _distance(these: Tensor, those: Tensor) -> tuple[list[float], list[float], bool]:
-    """The norms of the difference and of `those` where both are finite, and whether they differ anywhere else."""
-    wide, rank = torch.promote_types(those.dtype, torch.float32), these.dim()
-    squares = [torch.zeros(2, size, dtype=torch.float64, device=these.device) for size in these.shape or (1,)]
-    misplaced, split, start = torch.zeros((), dtype=torch.bool, device=these.device), _longest(these), 0
-    for one, other in _chunks(these, those):
-        one, other = one.to(wide), other.to(one.device, wide)
-        finite = (other - one).isfinite()
-        misplaced |= ~(finite | (one == other) | (one.isnan() & other.isnan())).all()
-        for row, values in enumerate((other - one, other)):
-            values = values.where(finite, 0)
-            for dim, sums in enumerate(squares):
-                others = [axis for axis in range(rank) if axis != dim]
-                norms = torch.linalg.vector_norm(values, dim=others) if others else values.reshape(-1)
-                sums[row].narrow(0, start if dim == split else 0, len(norms)).add_(norms.double().square())
-        start += one.shape[split] if rank else 0
-    errors, sizes = torch.stack([squares[0].sum(1), *(sums.amax(1) for sums in squares[:rank])], 1).sqrt().tolist()
-    return errors, sizes, bool(misplaced)
-
-
-def _longest(tensor: Tensor) -> int:
-    return max(range(tensor.dim()), key=tensor.size, default=0)
-
-
-def _chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-    """Parts so small that their temporaries do not count."""
-    count, dim = -(-tensors[0].numel() // _CHUNK), _longest(tensors[0])
-    return iter([tensors]) if count < 2 else zip(*(tensor.chunk(count, dim) for tensor in tensors), strict=True)

@@ -42,7 +42,7 @@ class Piece:
         self.__name__ = "piece"
         self.reason: str | None = None
         """Why the latest call ran in eager."""
-        self._body, self._text, self._exposed = body, text, exposed
+        self.body, self._text, self._exposed = body, text, exposed
         self._patience = 1 if is_static else PATIENCE
         self._own: dict[tuple, Plan | str] = {}
         self._calls: collections.Counter[tuple] = collections.Counter()
@@ -50,7 +50,7 @@ class Piece:
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
         plan = self._find(arguments)
         self.reason = plan if isinstance(plan, str) else None
-        return self._body(*arguments) if isinstance(plan, str) else plan(arguments)
+        return self.body(*arguments) if isinstance(plan, str) else plan(arguments)
 
     def _find(self, arguments: tuple) -> Plan | str:
         if backend.is_deterministic():
@@ -84,9 +84,12 @@ class Piece:
 
     def _compile(self, arguments: tuple) -> Plan | str:
         try:
-            with progress.compiling():
-                return Plan(self._body, arguments, self._exposed)
+            shapes = [tuple(value.shape) for value in arguments if isinstance(value, Tensor)]
+            progress.log.info("compiling a piece with Inductor, for %s", shapes)
+            with progress.compiling(), progress.timed():
+                return Plan(self.body, arguments, self._exposed)
         except Unsuitable as reason:
+            progress.log.info("the piece runs in eager: %s", reason)
             return str(reason)
         except Differs as difference:
             return _report(f"Inductor's code differs from eager: {difference} ({versions()})")
@@ -101,6 +104,7 @@ def _are_plain(arguments: tuple) -> bool:
 
 
 def _report(reason: str) -> str:
+    progress.log.info("the piece runs in eager: %s", reason)
     _failures.append(reason)
     if len(_failures) == 1:
         warnings.warn(f"normfuse: some operators run in eager, because {reason}", RuntimeWarning, 2)

@@ -1,5 +1,7 @@
 """The backward pass under way, and autograd's nodes and hooks."""
 
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,18 @@ keeps_graph = find("_C._autograd._get_current_graph_task_keep_graph", lambda: Tr
 
 def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks(True) is not None
+
+
+def current_checkpoint() -> Any:
+    """One object for a call of `checkpoint` that is not reentrant, while it computes and while it recomputes."""
+    if not isinstance(hooks := _saved_tensor_hooks(True), tuple):
+        return None
+    pack = inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    held = (cell.cell_contents for cell in pack.__closure__ or ())
+    values = (value() if type(value) is weakref.ref else value for value in held)
+    return next((value for value in values if type(value).__name__ == "_CheckpointFrame"), None)
 
 
 def may_be_interrupted() -> bool:

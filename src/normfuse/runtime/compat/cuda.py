@@ -71,6 +71,20 @@ def convolves_in_tf32() -> bool:
     return _precision("cuda", "conv") == "tf32"
 
 
+def uses_tf32() -> bool:
+    return convolves_in_tf32() or _precision("cuda", "matmul") == "tf32"
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    owners: Any = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        for owner in [owner for owner in owners if owner.fp32_precision == "tf32"]:
+            owner.fp32_precision = "ieee"
+            stack.callback(setattr, owner, "fp32_precision", "tf32")
+        yield
+
+
 def library_settings() -> tuple[Any, ...]:
     """The switches by which cuDNN, cuBLAS and attention choose their kernels."""
     return *[get() for get in _SWITCHES], *_attention_order()

@@ -5,10 +5,12 @@ import dataclasses
 import functools
 import logging
 import operator
+import os
 import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
@@ -22,7 +24,7 @@ from torch._dynamo.variables import UserFunctionVariable
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.node import map_aggregate
 
-from normfuse.runtime import tracing
+from normfuse.runtime import progress, tracing
 from normfuse.runtime.compat import modes
 from normfuse.runtime.compat.watch import Watch
 from normfuse.runtime.python import first_line
@@ -42,6 +44,7 @@ _DYNAMO_SETTINGS = {
 }
 _ANY_NUMBER = {F.batch_norm, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, "bernoulli_", tracing.call}
 """Operators that would make a graph depend on a float's value, though their results' shapes and strides do not."""
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 _UPSAMPLING = {F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear}
 
 Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
@@ -72,6 +75,9 @@ class Policy(Protocol):
     def was_traced(self, place: Place, failure: Exception | None, is_first: bool) -> Any:
         """`PLAIN` or `PASS`, or None to run what was traced."""
 
+    def note_break(self, description: str) -> None:
+        """Of a frame that is captured between its graph breaks."""
+
 
 def places(error: Exception) -> set[Place]:
     """The functions that the model was in when its trace failed."""
@@ -84,9 +90,19 @@ def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
 
 
 def summary(error: Exception) -> str:
-    stack = getattr(error, "real_stack", None)
-    place = f", at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
-    return "it does not trace in one piece (" + first_line(error) + place + ")"
+    return f"it does not trace in one piece ({cause(error)})"
+
+
+def cause(error: Exception) -> str:
+    return located(first_line(error), getattr(error, "real_stack", None))
+
+
+def located(message: str, stack: Any) -> str:
+    """With the innermost place that is not PyTorch's own, if there is one."""
+    frames = [frame for frame in stack or () if not frame.filename.startswith(_LIBRARIES)] or stack
+    if not frames:
+        return message
+    return f"{message}, at {frames[-1].filename.rpartition(f'site-packages{os.sep}')[2]}:{frames[-1].lineno}"
 
 
 @functools.cache
@@ -184,8 +200,11 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
         """A model that asks whether it is compiled hears eager's answer, unless it traces only with the other."""
         watch = Watch(admits_compiler=frame.f_code in written_for_compiler)
         try:
-            with compile_lock, _tracing(how, substitute, watch), _quietly():
-                return convert(frame, *args)
+            with compile_lock, progress.timed(), _tracing(how, substitute, watch), _quietly():
+                result = convert(frame, *args)
+            if how.in_pieces and watch.latest_break:
+                policy.note_break(located(*watch.latest_break))
+            return result
         except exc.TorchDynamoException:
             if not watch.was_asked:
                 raise

@@ -1,6 +1,5 @@
 """What Dynamo leaves in the graphs that it captures."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from normfuse.runtime.compat.modes import restored_on_error
 from normfuse.runtime.compat.names import find
 
+CALLER = "calling module"
 MODE_SWITCHES = [
     find(name, None)
     for name in ("amp.autocast_mode._enter_autocast", "amp.autocast_mode._exit_autocast", "_C._set_grad_enabled")
@@ -38,11 +38,9 @@ def is_plain(example: torch.Tensor) -> bool:
     return type(example) is torch._subclasses.FakeTensor and example.layout == torch.strided
 
 
-def module_path(node: torch.fx.Node) -> str:
-    """The dotted name of the submodule whose `forward` made this node, from a source like `L['model'].layer[0]`."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    words = re.findall(r"\w+", stack[-1][0].partition("]")[2]) if stack else []
-    return ".".join(word for word in words if word != "_modules")
+def caller_of(node: torch.fx.Node) -> int | None:
+    """The `id` of the module whose method made this node, if `fuse` traced it."""
+    return node.meta.get(CALLER)
 
 
 def is_buffer(placeholder: torch.fx.Node) -> bool:

@@ -20,11 +20,13 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
+from normfuse.runtime.compat.fx import CALLER
 from normfuse.runtime.compat.tensors import tree_leaves
 from normfuse.runtime.imitation import rules
 from normfuse.runtime.imitation.assumptions import Assumptions, Check
 from normfuse.runtime.imitation.handlers import Handling, handling
 from normfuse.runtime.imitation.objects import Objects, spelled_types
+from normfuse.runtime.python import first_line
 
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
 _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
@@ -75,6 +77,8 @@ class Watch:
     def __init__(self, admits_compiler: bool) -> None:
         """With `admits_compiler`, a model that asks is told that it is being compiled."""
         self.was_asked = False
+        self.latest_break: tuple[str, Any] | None = None
+        """Its message and its stack."""
         self._admits_compiler = admits_compiler
         self._output: Any = None
 
@@ -87,12 +91,17 @@ class Watch:
             (WrapperUserFunctionVariable, "call_function", self._call_wrapped),
             (VariableBuilder, "_wrap", self._read),
             (SideEffects, "check_allowed_side_effect", self._write),
+            (exc.Unsupported, "__init__", self._break),
         )
         with contextlib.ExitStack() as stack:
             for owner, name, hook in hooks:
                 stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
             stack.enter_context(mock.patch.object(utils, "run_node", _around(utils.run_node, self._operator)))
             yield
+
+    def _break(self, initialize: Callable[..., None], error: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(error, *args, **kwargs)
+        self.latest_break = first_line(error), error.real_stack
 
     def _follow(self, output: Any) -> None:
         """Dynamo may start a frame again, with a new graph."""
@@ -159,9 +168,11 @@ class Watch:
     def _read(self, wrap: Callable[..., Any], builder: Any, value: Any) -> Any:
         self._follow(builder.tx.output)
         kind, source = type(value), builder.source.name
+        owner = value.__self__ if kind is types.MethodType else value
+        if rules.is_left_out(owner):
+            _refuse(f"a {type(owner).__name__} that is skipped")
         if not rules.is_imitated(value):
             _refuse(f"an object of type {kind.__qualname__}")
-        owner = value.__self__ if kind is types.MethodType else value
         self._assumed.classes.update([owner, type(owner)] if issubclass(type(owner), type) else [type(owner)])
         if reason := self._objects.read(source, value, _is_users(builder.tx.output.current_tx)):
             _refuse(reason)
@@ -277,6 +288,7 @@ class Watch:
         """A graph has no handlers, and Python's effects follow it. So if it raises, neither takes place."""
         around = max(map(_handling, filter(_is_users, _frames(output.current_tx))), default=Handling.NONE)
         arguments = tree_leaves((args, kwargs))
+        node.meta[CALLER] = next(filter(None, map(_module_id, _frames(output.current_tx))), None)
         may_raise = rules.raises_for_values(node.target, arguments, self._numbers_vary)
         if may_raise and (around or self._effects) and not self._admits_compiler:
             _refuse("an operator that can raise, after Python's effects or inside `try`")
@@ -291,6 +303,13 @@ def _frames(frame: Any) -> Iterator[Any]:
     while frame is not None:
         yield frame
         frame = frame.parent
+
+
+def _module_id(frame: Any) -> int | None:
+    """Of the module whose method this frame runs."""
+    variable = frame.symbolic_locals.get("self")
+    module = _value(variable) if variable is not None and variable.is_realized() else frame.f_locals.get("self")
+    return id(module) if issubclass(type(module), torch.nn.Module) else None
 
 
 def _starts_with(frame: Any) -> bool:

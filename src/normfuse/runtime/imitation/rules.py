@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from normfuse.runtime.switches import is_skipped
+
 IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.GenericAlias, types.UnionType, typing.TypeVar),
@@ -86,6 +88,10 @@ _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 def package(name: str | None) -> str:
     return (name or "").partition(".")[0]
+
+
+def is_left_out(value: Any) -> bool:
+    return issubclass(type(value), torch.nn.Module) and is_skipped(value)
 
 
 def is_imitated(value: Any) -> bool:

@@ -11,7 +11,7 @@ from normfuse.ops.chain.norms import NORMS
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec, from_literal
 from normfuse.runtime import tracing
-from normfuse.runtime.compat.fx import example_value, is_usage_log, module_path
+from normfuse.runtime.compat.fx import example_value, is_usage_log
 
 _SPELLINGS = {function: read for row in NORMS.values() for function, read in row.spellings.items()}
 
@@ -38,7 +38,7 @@ def find_norms(graph: Graph) -> None:
             widens = example_value(node).dtype != example_value(t.x).dtype
             spec = ChainSpec(norm._replace(training=bool(norm.training), float32_out=widens), replaces_eager=True)
             t = t._replace(counter=_take_counter(node)) if norm.row.counts_batches else t
-            Fusion.put(node, spec, module_path(node), t)
+            Fusion.put(node, spec, t)
 
 
 def _take_counter(norm: Node) -> Node | None:
@@ -61,6 +61,6 @@ def _read_own_call(node: Node, name: Any, *arguments: Any) -> None:
     varying: list[Node] = []
     map_arg(spec, varying.append)
     if name == "chain" and not varying:
-        Fusion.put(node, from_literal(spec), module_path(node), *map(Operands._make, operands))
+        Fusion.put(node, from_literal(spec), *map(Operands._make, operands))
     else:
         node.target, node.args = tracing.OPERATORS[name], arguments

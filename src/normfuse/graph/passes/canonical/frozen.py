@@ -18,7 +18,7 @@ from normfuse.graph.passes.layout import examples
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
-from normfuse.runtime.compat.fx import example_value, is_erased, module_path
+from normfuse.runtime.compat.fx import example_value, is_erased
 from normfuse.runtime.plans import accumulator
 
 _ADD, _SUB, _MUL, _DIV = (targets(names) for names in ("add", "sub", "mul", "truediv div"))
@@ -37,7 +37,7 @@ def find_frozen_norms(graph: Graph) -> None:
         if hazards.can_wait(inner[-1], node, [*leaves, *inner]):
             norm = Norm("frozen_batch", False, float32_out=example_value(node).dtype != example_value(t.x).dtype)
             node.op = "call_function"
-            Fusion.put(node, ChainSpec(norm, replaces_eager=True, keeps_order=True), module_path(node), t)
+            Fusion.put(node, ChainSpec(norm, replaces_eager=True, keeps_order=True), t)
             for value in inner:
                 if not value.users and not is_erased(value):
                     graph.erase_node(value)

@@ -17,7 +17,7 @@ from normfuse.ops.small.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize import normalize
 from normfuse.ops.small.soft_margin import soft_margin
 from normfuse.ops.small.soft_margin.plan import REDUCTIONS
-from normfuse.runtime.compat.fx import example_value, module_path
+from normfuse.runtime.compat.fx import example_value
 
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch references.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
@@ -44,7 +44,7 @@ def replace_small_ops(graph: Graph) -> None:
     for node in list(graph.nodes):
         if match := _match(node, hazards):
             node.op, node.target, node.args, node.kwargs = "call_function", match.target, match.arguments, {}
-            node.meta["small operator"] = match.ops, module_path(node)
+            node.meta["small operator"] = match.ops
             for inner in sorted(set(match.nodes) - {node}, reverse=True):
                 graph.erase_node(inner)
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir import effects
-from normfuse.graph.ir.fusion import Fusion, fusion_at, fusions
+from normfuse.graph.ir.fusion import Aside, Fusion, fusion_at, fusions
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import PRODUCTS, targets
 from normfuse.graph.passes.chain import factors
@@ -38,7 +38,9 @@ def extend_chains(graph: Graph) -> None:
             if reason := absorb(fusion, user, hazards):
                 expected = user.target in PRODUCTS or user.target is convert
                 if not expected and (absorb is _pool or fusion.spec.activation is None):
-                    fusion.remarks.append(reason)
+                    fusion.remarks.append(
+                        Aside(reason) if reason.startswith("it ends at") or absorb is _pool else reason
+                    )
                 break
             hazards.same_memory(fusion.node, user)
             if example_value(user).dtype != example_value(fusion.node).dtype:

@@ -4,7 +4,7 @@ from torch.fx import Graph
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.conv import Convolution, read
-from normfuse.graph.ir.fusion import Fusion, fusion_at, fusions
+from normfuse.graph.ir.fusion import Aside, Fusion, fusion_at, fusions
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import PRODUCTS
 from normfuse.graph.passes.layout.rules import MOVED
@@ -21,7 +21,7 @@ def absorb_convs(graph: Graph) -> None:
             continue
         call = read(source) if effects.is_fresh(source) else None
         if reason := _why_not_absorbed(fusion, call, hazards):
-            fusion.remarks.append(reason)
+            fusion.remarks.append(Aside(reason))
         elif call:
             weight = call.weight
             if call.weight_is_matrix:

@@ -15,6 +15,7 @@ from normfuse.graph.ir.conv import read
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import targets
+from normfuse.graph.options import Options
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.precision import may_share_cast
 from normfuse.graph.passes.layout.roles import (
@@ -26,7 +27,7 @@ from normfuse.graph.passes.layout.roles import (
     role,
     settled_role,
 )
-from normfuse.graph.passes.layout.rules import MOVED
+from normfuse.graph.passes.layout.rules import MOVED, WANTED
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value
 
@@ -37,13 +38,16 @@ _ALWAYS_CONTIGUOUS = targets("contiguous linear matmul")
 Roles = dict[Node, Role]
 
 
-def move_to_channels_last(graph: Graph) -> None:
+def move_to_channels_last(graph: Graph, options: Options) -> None:
+    for node in graph.nodes if options.layout else ():
+        node.meta[WANTED] = True
     roles = _roles(graph)
     if any(kind is Kind.CONVOLVES for kind, _ in roles.values()):
         hazards = Hazards(graph)
         _stop_before_growth(roles)
         restored = _restored_at_once(roles, hazards)
-        _rewrite(roles, _worth_moving(roles, _reach(roles, restored), restored), restored, hazards)
+        moved = _reach(roles, restored)
+        _rewrite(roles, set(moved) if options.layout else _worth_moving(roles, moved, restored), restored, hazards)
 
 
 def _roles(graph: Graph) -> Roles:

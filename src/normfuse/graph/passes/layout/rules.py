@@ -15,6 +15,7 @@ from normfuse.runtime.compat.fx import example_value
 
 MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
+WANTED = "the user wants channels-last"
 MOST_EXACT_CHANNELS = 15
 """Up to here cuDNN has exact float32 kernels for contiguous input, and they are about as fast as its TF32 ones."""
 
@@ -48,9 +49,8 @@ def chooses_layouts(device: torch.device) -> bool:
 
 def prefers_channels_last(conv: Convolution) -> bool:
     on_tensor_cores = conv.dtype.itemsize == 2 or (conv.dtype == torch.float32 and convolves_in_tf32())
-    if not chooses_layouts(example_value(conv.node).device):
-        return False
-    if backend.backend() == "auto" and not (on_tensor_cores and torch.backends.cudnn.enabled):
+    gains = backend.backend() != "auto" or (on_tensor_cores and torch.backends.cudnn.enabled)
+    if WANTED not in conv.node.meta and not (gains and chooses_layouts(example_value(conv.node).device)):
         return False
     width, outputs = channels(conv, conv.conv.groups)
     is_narrow = conv.conv.groups == 1 and (outputs if is_transposed(conv) else width) <= MOST_EXACT_CHANNELS

@@ -17,12 +17,10 @@ from normfuse.runtime.compat.fx import example_value, set_example_value
 
 
 def hand_over(graph: Graph, options: Options) -> None:
-    if options.inductor is False:
-        return
     undo = loosen(graph)
     hazards = Hazards(graph)
     parts = partition(graph, hazards)
-    parts = parts if options.inductor else worth_compiling(graph, parts)
+    parts = parts if options.inductor else worth_compiling(graph, parts, options.imagines_gpu)
     visible = {*graph.find_nodes(op="placeholder"), *effects.owners(graph.output_node().all_input_nodes)}
     pieces = [_piece(part, hazards, visible) for part in parts]
     replaced: dict[Node, Node] = {}
@@ -55,7 +53,7 @@ def _replace(part: Part, piece: Piece, inputs: list[Node]) -> dict[Node, Node]:
         items: dict[Any, Node] = {
             out: graph.call_function(operator.getitem, (call, index)) for index, out in enumerate(part.outputs)
         }
-    call.meta["piece"] = piece
+    call.meta["piece"], call.meta["replaces"] = piece, part.computing
     set_example_value(call, tuple(map(example_value, part.outputs)))
     for out, item in items.items():
         set_example_value(item, example_value(out))

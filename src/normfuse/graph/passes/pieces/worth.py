@@ -20,10 +20,10 @@ DEVICES = ("cuda",)
 _WITH_BACKWARD = 2.5
 
 
-def worth_compiling(graph: Graph, parts: list[Part]) -> list[Part]:
+def worth_compiling(graph: Graph, parts: list[Part], anywhere: bool) -> list[Part]:
     copies = collections.defaultdict(list)
     for part in parts:
-        if example_value(part.outputs[0]).device.type in DEVICES:
+        if anywhere or example_value(part.outputs[0]).device.type in DEVICES:
             sizes = tuple(examples.shape(value) for value in part.inputs if effects.is_tensor(value))
             copies[tuple(node.target for node in part.body), sizes].append(part)
     total = sum(_passes(node) * _traffic(node) for node in graph.nodes if effects.is_fresh(node))

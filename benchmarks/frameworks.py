@@ -107,7 +107,7 @@ def trainer(run):
 
     batches = [{"pixel_values": x, "labels": y} for x, y in run.image_batches()]
     arguments = TrainingArguments(
-        output_dir=str(run.folder / f"trainer-{run.mode}"),
+        output_dir=str(run.folder / f"trainer-{run.peer}"),
         per_device_train_batch_size=64,
         max_steps=100_000,
         bf16=True,
@@ -128,7 +128,7 @@ def trainer(run):
 
 def ddp(run):
     if not dist.is_initialized():
-        rendezvous = (run.folder / f"rendezvous-{run.mode}").as_uri()
+        rendezvous = (run.folder / f"rendezvous-{run.peer}").as_uri()
         dist.init_process_group("gloo" if run.tiny else "nccl", init_method=rendezvous, rank=0, world_size=1)
     model = nn.parallel.DistributedDataParallel(run.prepare(resnet18()), device_ids=None if run.tiny else [0])
     optimizer = sgd(model)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
+
+from normfuse.bench.trainer import Trainer
 
 os.environ["YOLO_OFFLINE"] = "1"
 
@@ -16,8 +19,6 @@ class Subject(NamedTuple):
     arguments: Callable[[torch.Tensor], tuple[Any, ...]] = lambda x: (x,)
     mode: str | None = "reduce-overhead"
     """torch.compile's best that runs."""
-    compiles: bool = True
-    """False where torch.compile is left out, because it takes many minutes."""
 
 
 def _torchvision(name: str, **options: Any) -> Callable[[], nn.Module]:
@@ -114,8 +115,8 @@ def _images(batch: int, side: int = 224) -> tuple[int, ...]:
 
 TUNED = {
     "resnet50": Subject(_torchvision("resnet50"), _images(256)),
-    "regnetx_032": Subject(_timm("regnetx_032"), _images(256), compiles=False),
-    "densenet121": Subject(_torchvision("densenet121"), _images(96), compiles=False),
+    "regnetx_032": Subject(_timm("regnetx_032"), _images(256)),
+    "densenet121": Subject(_torchvision("densenet121"), _images(96)),
     "mobilenet_v2": Subject(_torchvision("mobilenet_v2"), _images(192)),
     "efficientnet_b0": Subject(_timm("efficientnet_b0"), _images(192)),
     "convnext_tiny": Subject(_timm("convnext_tiny"), _images(128)),
@@ -139,4 +140,27 @@ HELD_OUT = {
 }
 """No rule was tuned on these."""
 SUBJECTS = TUNED | HELD_OUT
-ROWS = [*SUBJECTS, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))]
+
+
+def _channels_last(value: Any) -> Any:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return value.contiguous(memory_format=formats.get(value.dim(), torch.contiguous_format))
+
+
+def train(run: Any, name: str) -> None:
+    """Eager and `fuse` get the model as written, and torch.compile gets it in channels-last."""
+    subject = SUBJECTS[name]
+    model = subject.build().to(run.device).train()
+    shape = run.size(subject.shape, (2, subject.shape[1], *[64] * (len(subject.shape) - 2)))
+    arguments = subject.arguments(run.randn(*shape))
+    if run.peer == "compile":
+        model, arguments = model._apply(_channels_last), tree_map(_channels_last, arguments)
+    trainer = Trainer(run.fuse(model), list(arguments), run.dtype, run.device)
+    if run.peer == "compile":
+        trainer.model = torch.compile(model, mode=subject.mode)
+    run.verified = model, arguments
+    while True:
+        if run.peer == "compile":
+            torch.compiler.cudagraph_mark_step_begin()
+        trainer.step()
+        run.tick()

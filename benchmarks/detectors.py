@@ -4,10 +4,8 @@ import itertools
 import random
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torchvision.models import detection
 from torchvision.ops import box_convert
-from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 
 def sgd(model):
@@ -28,20 +26,6 @@ def yolo11s(run):
     model = DetectionModel("yolo11s.yaml", verbose=False).train()
     model.args = get_cfg()  # The loss reads its weights here.
     return run.prepare(model)
-
-
-def yolo(run):
-    """The network alone: the loss is linear in its outputs, with fixed random weights."""
-    model, x, weights = yolo11s(run), run.images(32, 640), None
-    optimizer = sgd(model)
-    while True:
-        optimizer.zero_grad()
-        with run.autocast():
-            outputs = [out for out in tree_leaves(model(x)) if torch.is_tensor(out) and out.requires_grad]
-        weights = weights or [torch.randn(out.shape, device=run.device).to(out) / out.numel() ** 0.5 for out in outputs]
-        torch.autograd.backward(outputs, weights)
-        optimizer.step()
-        run.tick(outputs[0][0, 0])
 
 
 def yolo_loss(run):
@@ -76,21 +60,6 @@ def _train(run, model, batches):
         sum(losses.values()).backward()
         optimizer.step()
         run.tick(*losses.values())
-
-
-def retinanet(run):
-    """Eight images of 800 pixels. The norms are frozen, as in the pretrained model."""
-    backbone = detection.backbone_utils.resnet_fpn_backbone(
-        backbone_name="resnet50", weights=None, returned_layers=[2, 3, 4], extra_blocks=LastLevelP6P7(256, 256)
-    )
-    for name, module in backbone.named_modules():
-        if name.endswith("bn3"):  # Untrained weights would overflow otherwise.
-            module.weight.fill_(0.2)
-    side = run.size(800, 160)  # On a CPU, a bfloat16 convolution of a single pixel can give NaN gradients.
-    images = list(run.randn(run.size(8, 2), 3, side, side).sigmoid())
-    corners = torch.tensor([[4.0, 6, 40, 50], [10, 20, 60, 62]], device=run.device) * run.size(10, 1)
-    targets = [{"boxes": corners, "labels": torch.tensor([3, 7], device=run.device)} for _ in images]
-    _train(run, detection.RetinaNet(backbone, 91, min_size=side), [(images, targets)])
 
 
 def faster_rcnn(run):

@@ -1,0 +1,43 @@
+"""The benchmark suite's cases, and how the harness runs each."""
+
+from typing import NamedTuple
+
+CHECKED_STEPS = 12
+"""The steps of a script whose results are compared with eager's."""
+
+
+class Case(NamedTuple):
+    module: str
+    """The file with the function of the case's name. That of the zoo has one function for all its models."""
+    first: int = 1
+    """The steps that trace and compile."""
+    warm_up: int = 80
+    """The steps before timing, the first included. A region that is not replayed settles after about 60 calls."""
+    period: int = 1
+    """The steps after which the script repeats itself. A timed round is a multiple of it."""
+    compiles: bool = False
+    """Whether torch.compile is a peer."""
+
+
+_MODELS = (
+    "resnet50 mobilenet_v2 efficientnet_b0 convnext_tiny r3d_18 pointnet yolo11s retinanet deeplabv3 unet_resnet34 "
+    "dynunet ddpm_unet vae googlenet shufflenet_v2 repvgg_a2 resnest26d fpn_resnet18 segresnet"
+)
+ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=7, compiles=True))
+ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=7))  # torch.compile takes many minutes.
+SCRIPTS = {
+    **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),
+    "gin": Case("loops", first=3),
+    **dict.fromkeys(("dcgan", "simclr", "mlp"), Case("loops")),
+    "ema": Case("loops", period=10),
+    "float16": Case("loops", period=4),
+}
+DETECTORS = {
+    "yolo_loss": Case("detectors", first=2, warm_up=30),
+    "faster_rcnn": Case("detectors", first=10, warm_up=60),
+}
+CASES = ZOO | SCRIPTS | DETECTORS
+GROUPS = {
+    "zoo": [*ZOO, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))],
+    "scripts": [*SCRIPTS, *DETECTORS],
+}
