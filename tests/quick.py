@@ -80,20 +80,21 @@ def _cache_broadcasts():
 
     known, broadcast = {}, TritonSemantic.broadcast_impl_value
 
-    def widened(semantic, value, kind, shape, dtype):
+    def widened(semantic, value, kind, shape, dtype, element):
         if kind is None:
             return value
         data = np.empty(shape, dtype)
         data[...] = value.handle.data
-        return semantic.tensor(TensorHandle(data, kind.scalar), kind)
+        return semantic.tensor(TensorHandle(data, element), kind)
 
     def both(semantic, left, right):
-        key = left.type.name, right.type.name
+        # In Triton 3.6, a comparison's handle has the dtype of its operands.
+        key = left.type.name, right.type.name, left.handle.dtype.name, right.handle.dtype.name
         if key in known:
             return widened(semantic, left, *known[key][0]), widened(semantic, right, *known[key][1])
         results = broadcast(semantic, left, right)
         known[key] = [
-            (None if new is old else new.type, new.handle.data.shape, new.handle.data.dtype)
+            (None if new is old else new.type, new.handle.data.shape, new.handle.data.dtype, new.handle.dtype)
             for old, new in zip((left, right), results, strict=True)
         ]
         return results

@@ -106,6 +106,14 @@ def first_steps():
             yield label, *(f"{seconds:.1f}" if seconds else "" for seconds in times)
 
 
+def verification():
+    yield "Model", "Seconds", "GiB"
+    rows = {row["model"]: row for row in load("verify")["rows"] if row["dtype"] == "bfloat16" and row.get("equal")}
+    for model, label in (ZOO | HELD_OUT).items():
+        if model in rows:
+            yield label, f"{rows[model]['verify_s']:.0f}", f"{rows[model]['verify_gib']:.1f}"
+
+
 def draw_chart():
     device = load("zoo")["environment"]["device"]
     chart.plot([chart.suite_bar(label, device, row) for label, row in zoo_rows(ZOO)], ROOT / "docs/speedup.svg")

@@ -14,6 +14,13 @@ def test_the_tables_are_those_that_the_json_gives():
     assert result.returncode == 0, result.stderr
 
 
+def test_every_link_between_the_pages_leads_to_a_heading():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./]*\.md)?#([\w-]+)\)", page.read_text(encoding="utf-8")):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / name if name else page).read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (page, anchor)
+
+
 def test_every_file_that_a_page_names_exists():
     files = [
         str(path)
