@@ -36,8 +36,18 @@ DETECTORS = {
     "yolo_loss": Case("detectors", first=2, warm_up=30),
     "faster_rcnn": Case("detectors", first=10, warm_up=60),
 }
-CASES = ZOO | SCRIPTS | DETECTORS
+JOBS = {
+    **dict.fromkeys(("segformer", "gpt2"), Case("jobs", first=2, warm_up=24)),
+    "conformer_ctc": Case("jobs", first=20, warm_up=100, period=20),
+    **dict.fromkeys(("nnunet", "edsr"), Case("jobs", first=10, warm_up=32, period=8)),
+    "gan_r1": Case("jobs", first=5, warm_up=32, period=4),
+    "yolo_multiscale": Case("jobs", first=11, warm_up=55, period=11),
+    "tutorial_fp32": Case("jobs", first=24, warm_up=72, period=24),
+    "serving": Case("jobs", first=12, warm_up=200, period=16),
+}
+CASES = ZOO | SCRIPTS | DETECTORS | JOBS
 GROUPS = {
     "zoo": [*ZOO, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))],
     "scripts": [*SCRIPTS, *DETECTORS],
+    "jobs": [*JOBS],
 }

@@ -1,6 +1,7 @@
 """Turns replay on for a test. Without a GPU, a stand-in takes the place of CUDA graphs.
 
-Like them it runs nothing that writes while it captures, and replays the same calls on the same memory.
+Like them it runs nothing that writes while it captures, and replays the same calls on the same memory. A replay
+overwrites all that the other captures of its pool allocated.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normfuse.graph.replay import call, clock, policy
+from normfuse.graph.replay import budget, call, clock
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
 
@@ -31,6 +32,7 @@ class Net(nn.Module):
             self.conv.to(memory_format=torch.channels_last)
         self.dropout = nn.Dropout(dropout)
         self.register_buffer("mask", torch.rand(24))
+        self.register_buffer("spare", torch.ones(5))
 
     def forward(self, x):
         y = F.silu(self.bn2(self.dropout(F.relu(self.bn(self.conv(x))))) + x)
@@ -55,10 +57,14 @@ def pinned(values):
 
 
 class Tape(list):
+    def __init__(self, spoil):
+        self.spoil = spoil
+
     def end(self):
         pass
 
     def replay(self):
+        self.spoil()
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for step in self:
                 step()
@@ -73,20 +79,40 @@ def run_into(targets, operator, args, kwargs):
 class Taping(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self, pool):
+        super().__init__()
+        self.memory, self.neighbours = [], pool.handle
+        self.neighbours.append(self.memory)
+
+    def spoil(self):
+        for storage in (one for memory in self.neighbours if memory is not self.memory for one in memory):
+            storage.fill_(255)
+
     def begin(self):
-        self.tape = Tape()
+        self.tape = Tape(self.spoil)
         return self.tape
 
     def launch(self, run, launch, named):
         self.tape.append(functools.partial(run, launch, **pinned(named)))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, operator.name()
+        results = self.dispatch(operator, args, kwargs or {})
+        given, made = (
+            {t.untyped_storage() for t in tree_leaves(values) if isinstance(t, torch.Tensor) and not t.is_meta}
+            for values in ((args, kwargs), results)
+        )
+        self.memory += [] if "set_" in operator.name() else made - given
+        return results
+
+    def dispatch(self, operator, args, kwargs):
+        name = operator.name()
         if isinstance(operator, torch._ops.HigherOrderOperator):
             return self.run(operator, args, kwargs)
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
         is_meta = any(tensor.is_meta for tensor in tensors) or str(kwargs.get("device")) == "meta"
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in name or "set_" in name or is_meta:
+        if "empty" in name:  # Operators run on it while they are captured, and may take it for indices.
+            return operator(*args, **kwargs).zero_()
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or "set_" in name or is_meta:
             return operator(*args, **kwargs)
         assert torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in name, "a graph drew numbers"
         if operator._schema.is_mutable:
@@ -106,15 +132,17 @@ class StandIn:
     device, on_capture_stream = torch.device("cpu"), contextlib.nullcontext
     is_current, is_capturing, allocated, room = (lambda self, value=value: value for value in (True, True, 0, 1 << 30))
 
-    def has_memory_to_spare(self):
-        return True
+    has_memory_to_spare, limit, release_cache = (lambda self, value=value: value for value in (True, 1 << 40, None))
+
+    def new_pool(self):
+        return cuda_graphs.Pool([])
 
     def stopwatch(self):
         return types.SimpleNamespace(stop=lambda: None, cpu_seconds=1.0, gpu_seconds=lambda: 1.0)
 
     @contextlib.contextmanager
-    def capture(self):
-        taping, run, thread = Taping(), Launch.__call__, threading.get_ident()
+    def capture(self, pool):
+        taping, run, thread = Taping(pool), Launch.__call__, threading.get_ident()
 
         def launch(self, **named):
             return taping.launch(run, self, named) if threading.get_ident() == thread else run(self, **named)
@@ -124,7 +152,7 @@ class StandIn:
             taping,
             cuda_graphs.Capture(taping.begin).running(self) as capture,
         ):
-            capture.nbytes = 1
+            pool.nbytes = pool.nbytes or 1
             yield capture
 
 
@@ -140,8 +168,8 @@ def turn_on(monkeypatch):
     """The second call of a kind is recorded. Returns a list with one entry for each forward pass that is replayed."""
     monkeypatch.setenv("NORMFUSE_REPLAY", "1")
     monkeypatch.setattr(clock, "CPU_SHARE", 0)  # Other tests share the device.
-    monkeypatch.setattr(policy, "ORDINARY_CALLS", 1)
-    monkeypatch.setattr(policy, "MOST_ORDINARY_CALLS", 1)
+    monkeypatch.setattr(budget, "ORDINARY_CALLS", 1)
+    monkeypatch.setattr(budget, "MOST_ORDINARY_CALLS", 1)
     main = threading.current_thread()
     monkeypatch.setattr(threading, "main_thread", lambda: main)
     if DEVICE == "cpu":

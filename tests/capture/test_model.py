@@ -340,7 +340,7 @@ def test_explain_changes_nothing():
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert all(a is b for a, b in zip(buffers, model.buffers(), strict=True))
     assert torch.equal(generator, torch.get_rng_state())
-    assert "1.bn2  batch_norm + add + relu" in str(report) and str(report).endswith("2 of 2 chains fused")
+    assert "batch_norm + add + relu: 1.bn2" in str(report) and "2 of 2 chains fused" in str(report)
 
 
 def test_explain_keeps_no_model_alive():

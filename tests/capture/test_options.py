@@ -212,3 +212,18 @@ def test_the_log_says_what_is_traced_compiled_recorded_and_given_up(monkeypatch,
     for start in (*expected, "Sequential: runs in eager: NORMFUSE_BACKEND is torch"):
         assert sum(line.startswith(start) for line in lines) == 1, lines
     assert any(line.startswith("compiling a piece") for line in lines)
+
+
+def test_a_part_that_is_fused_with_other_options_keeps_them_until_the_whole_is_fused_again(replays):
+    fused, stock = pair(nn.Sequential(Net(dropout=0), nn.BatchNorm1d(5), nn.SiLU()))
+    assert_same_step(fused, stock, batch())
+    normfuse.fuse(fused[0], replay=False)
+    for model in (fused, copy.deepcopy(fused)):
+        twin = normfuse.unfuse(copy.deepcopy(model))
+        for _ in range(3):
+            assert_same_step(model, twin, batch())
+        rows = {row.name: row for row in normfuse.status(model).regions}
+        assert rows["0"].state == "fused" and "replay=False" in rows["0"].detail and not replays
+    for _ in range(3):
+        step(normfuse.fuse(fused), batch())
+    assert replays and [row.name for row in normfuse.status(fused).regions] == [""]

@@ -10,6 +10,7 @@ import types
 import warnings
 
 import pytest
+import replay_support
 import torch
 from fuse_support import Model, assert_same_step, batch, pair, two_blocks
 from support import DEVICE, randn
@@ -215,14 +216,9 @@ def test_a_model_with_nothing_to_fuse_is_traced_only_once(traces):
     assert len(traces) == 1 and called(fused) == {"": "plain Python: it has nothing to fuse"}
 
 
-@pytest.mark.parametrize(
-    ("eager_cost", "gpu_share", "deterministic", "steps_aside"),
-    [(0.7, 1, False, True), (1.3, 1, False, False), (0.7, 9, False, False), (0.7, 1, True, False)],
-    ids=["eager is faster", "eager is slower", "GPU-bound", "deterministic"],
-)
-def test_a_region_steps_aside_where_eager_is_faster(
-    monkeypatch, launches, eager_cost, gpu_share, deterministic, steps_aside
-):
+@pytest.fixture
+def timed(monkeypatch, launches):
+    """Runs steps under a clock by which a fused one takes 1. Returns "f" or "e" for each, and the last status."""
     now = [0.0]
 
     class Watch:
@@ -230,29 +226,47 @@ def test_a_region_steps_aside_where_eager_is_faster(
             self.start = now[0]
 
         def stop(self):
-            self.cpu_seconds = now[0] - self.start
+            self.gpu_seconds = lambda seconds=now[0] - self.start: seconds
 
-        def gpu_seconds(self):
-            return self.cpu_seconds * gpu_share
-
-    recorder = types.SimpleNamespace(stopwatch=Watch, is_current=lambda: True, has_memory_to_spare=lambda: True)
-    monkeypatch.setattr(Runner, "unreplayed_on", lambda self: recorder)
+    recorder = replay_support.StandIn()
+    recorder.stopwatch = Watch
+    monkeypatch.setattr(Runner, "unreplayed_on", lambda self: None if self.prospects()[1] else recorder)
     monkeypatch.setattr(trial, "backend", types.SimpleNamespace(**vars(trial.backend) | {"backend": lambda: "auto"}))
-    monkeypatch.setattr(trial, "BLOCK", 2)
-    monkeypatch.setattr(trial, "FIRST_PAUSE", 6)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    for name, value in {"PATIENCE": 2, "BLOCK": 4, "FIRST_PAUSE": 6}.items():
+        monkeypatch.setattr(trial, name, value)
     monkeypatch.setattr(threading, "main_thread", threading.current_thread)
-    fused, stock = pair(Model(two_blocks))
-    fused.register_forward_hook(lambda *_: now.__setitem__(0, now[0] + (1 if launches else eager_cost)))
-    history, statuses = "", []
-    for _ in range(trial.PATIENCE + 2 + 8 + 7):
-        launches.clear()
-        assert_same_step(fused, stock, batch())
-        history += "f" if launches else "e"
-        statuses.append(called(fused)[""])
-    tried = gpu_share == 1 and not deterministic
-    assert history[trial.PATIENCE + 2 :] == ("eeffeeff" if tried else "f" * 8) + "fe"[steps_aside] * 6 + "f"
-    assert ("eager took 70% of the fused time" in statuses[-2]) == steps_aside
+
+    def run(eager_cost, sizes):
+        (fused, stock), history = pair(Model(two_blocks)), ""
+        for size in sizes:
+            assert_same_step(fused, stock, batch(size))
+            history += "e" if called(fused)[""].startswith("eager") else "f"
+            now[0] += eager_cost if history[-1] == "e" else 1
+        return history, called(fused)[""]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("eager_cost", "deterministic", "expected"),
+    [
+        (0.7, False, "fff eee eeeeee ff e"),
+        (3.0, False, "fff eee ffffff ff e"),
+        (0.9, False, "fff eeeeffffeeeeffff ee"),
+        (1.1, False, "fff eeeeffffeeeeffff ff"),
+        (0.7, True, "fff ffff"),
+    ],
+)
+def test_a_region_steps_aside_where_eager_is_faster(monkeypatch, timed, eager_cost, deterministic, expected):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    history, status = timed(eager_cost, [3] * len(expected.replace(" ", "")))
+    assert history == expected.replace(" ", "") and ("eager took 90% of" in status) == (eager_cost == 0.9)
+
+
+def test_shapes_that_come_again_are_replayed_although_eager_wins_on_new_ones(monkeypatch, timed, replays):
+    monkeypatch.setattr(trial, "FIRST_PAUSE", 100)
+    history, _ = timed(0.5, [*range(2, 11), 10, 10, 11, 10])
+    assert history.endswith("eeffef") and len(replays) == 2
 
 
 @pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 600, False), (False, 0, False)])

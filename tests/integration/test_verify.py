@@ -1,8 +1,10 @@
 """`verify` passes what is right, fails what is planted and names it, and leaves everything as it was."""
 
+import collections
 import copy
 import dataclasses
 import random
+import types
 
 import numpy as np
 import pytest
@@ -176,3 +178,78 @@ def test_the_comparison_finds_what_a_whole_norm_hides(fault):
     ours[3, 3] *= torch.nan if fault == "NaN" else 1
     [found] = yardstick.compare({} if fault == "missing" else {key: ours.float() if fault == "dtype" else ours})
     assert bool(found.problem) == (fault != "none")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: torch.Tensor
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Sigmoid()).to(DEVICE)
+        self.twin = copy.deepcopy(self.body).requires_grad_(False)
+        self.pairs = list(zip(self.body.parameters(), self.twin.parameters(), strict=True))
+        self.optimizer = torch.optim.AdamW(self.body.parameters(), 0.1)
+        self.notes = types.SimpleNamespace(
+            step=0, losses={"all": []}, counts=collections.Counter(), sums=[torch.ones(2)]
+        )
+        self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
+
+    def optimizes(self, x, outer):
+        (loss := self.body(x).square().mean()).backward()
+        for optimizer in (self.optimizer, outer()):
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    def averages(self, x, _):
+        for weight, average in self.pairs:
+            average.data.lerp_(weight.data + 1, 0.1)
+        return self.body(x) * self.twin(x)
+
+    def takes_notes(self, x, _):
+        self.notes.step += 1
+        self.notes.losses["all"].append(1)
+        self.notes.counts.update(["step"])
+        return self.body(x) * self.notes.step * float(self.notes.sums[0].mul_(2)[0])
+
+    def draws(self, x, _):
+        ours, numpys, pythons = self.generators
+        return self.body(x) * int(torch.randint(1, 99, (), generator=ours)) * numpys.random() * pythons.random()
+
+    def has_a_mask(self, x, _):
+        return Slotted(F.binary_cross_entropy(self.body(x.value.mul_(2)), x.value.new_ones(x.value.shape)))
+
+    def state(self):
+        ours, numpys, pythons = self.generators
+        return copy.deepcopy([
+            self.state_dict(), [p.grad for p in self.parameters()], len(self.optimizer.state), self.notes.step,
+            self.notes.losses, dict(self.notes.counts), self.notes.sums, ours.get_state(),
+            numpys.bit_generator.state["state"]["state"] % 997, pythons.getstate()[1][-1],
+        ])  # fmt: skip
+
+
+@pytest.mark.parametrize("method", ["optimizes", "averages", "takes_notes", "draws", "has_a_mask"])
+def test_state_at_any_depth_is_the_same_for_each_run_and_afterwards(method):
+    model, x = Stateful(), torch.randn(3, 4, 2, 2, device=DEVICE)
+    model.body(x).sum().backward()
+    outer, before = torch.optim.AdamW(model.body.parameters(), 0.1), (model.state(), x.clone())
+    verdict = normfuse.verify(getattr(model, method), Slotted(x) if method == "has_a_mask" else x, lambda: outer)
+    assert verdict.ok and verdict.errors["outputs"][0] < 1e-5, verdict
+    torch.testing.assert_close((model.state(), x), before, rtol=0, atol=0)
+    assert not outer.state and model.pairs[0][0] is model.body[0].weight
+
+
+def test_labels_stay_labels_and_a_teacher_stays_as_it_was():
+    class Student(Stateful):
+        def forward(self, x, mask, teacher):
+            y = outside(checkpoint(self.body, x, use_reentrant=True)).sigmoid()
+            return F.binary_cross_entropy(y, mask) + (y * teacher(x) * mask.long()).mean()
+
+    teacher, outside = nn.BatchNorm2d(4).to(DEVICE), nn.Conv2d(4, 4, 1).to(DEVICE)
+    x = torch.randn(3, 4, 2, 2, device=DEVICE, requires_grad=True)
+    verdict = normfuse.verify(Student(), x, (x > 0).float(), teacher)
+    assert verdict.ok and verdict.errors["gradients"][1] < 1e-3, verdict
+    assert teacher.num_batches_tracked == 0 and outside.weight.grad is None is teacher.weight.grad

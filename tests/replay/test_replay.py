@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,10 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph.replay import clock, policy
+from normfuse.graph.replay import budget, clock, policy
 from normfuse.ops.chain import stages
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
+from normfuse.runtime.python import without_collections
 
 pytestmark = pytest.mark.usefixtures("replays")
 
@@ -338,12 +341,112 @@ def test_moving_a_model_off_the_device_frees_its_recording(warm):
     assert not recordings(warm[0])
 
 
-def test_each_shape_has_its_recording_and_idle_ones_are_dropped(warm, replays, monkeypatch):
-    monkeypatch.setattr(policy, "IDLE_CALLS", 2)
-    for size in (2, 3, 2, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4):
-        assert_same_step(*warm, batch(size))
-    assert len(replays) >= 9
-    assert len(recordings(warm[0])) == 1
+def test_shapes_and_modes_share_a_pool_unless_their_calls_overlap(warm, replays):
+    for size, training in itertools.product((2, 3, 4) * 2, (True, False)):
+        alike([model.train(training) for model in warm], lambda model, x, size=size: trains(model, x[[0, 1] * size]))
+    found = recordings(warm[0])
+    assert len(found) == 7 and len({recording.pool for recording in found}) == 1
+
+    def overlapping(model, x):
+        first, second = model(x[[0, 1] * 2]), model(x[[0, 1] * 3])
+        with torch.no_grad():
+            third = model(x[[0, 1] * 4])
+        return [torch.autograd.grad(out.sin().sum(), model.conv.weight) for out in (first, second)], third
+
+    for _ in range(3):
+        replays.clear()
+        alike(warm, overlapping)
+    assert len(replays) == 3 and len({recording.pool for recording in recordings(warm[0])}) == 3
+
+
+def test_a_pool_is_freed_at_once_when_idle_too_small_or_in_the_way(warm, replays, monkeypatch):
+    recorder, allocated = type(cuda_graphs.recorder(batch().device)), itertools.count(0, 1 << 30)
+    monkeypatch.setattr(budget, "SMALL_BYTES", 0)
+    monkeypatch.setattr(recorder, "room", lambda self: 1 << 40)
+
+    def frees(*sizes):
+        pools = [weakref.ref(recording.pool) for recording in recordings(warm[0])]
+        with without_collections():
+            for size in sizes:
+                assert_same_step(*warm, batch(size))
+            return pools and all(pool() is None for pool in pools)
+
+    monkeypatch.setattr(recorder, "allocated", lambda self: next(allocated))
+    with monkeypatch.context() as patched:
+        patched.setattr(budget.Budget, "make_way", lambda *_: None)
+        assert not frees(4) and frees(4) and not frees(2, 2)
+    assert frees(5) and not frees(5, 2, 4) and len(recordings(warm[0])) == 3
+    monkeypatch.setattr(budget, "IDLE_CALLS", 2)
+    monkeypatch.setenv("NORMFUSE_REPLAY", "0")
+    assert frees(*[2] * 19)
+
+
+def test_shapes_that_seldom_come_again_are_recorded_ever_later(monkeypatch):
+    monkeypatch.setattr(budget, "MOST_ORDINARY_CALLS", 16)
+    account = budget.Budget("")
+    for _ in range(100):
+        account.note_recording()
+        account.note_call(was_replayed=True)
+    assert account.patience() > 3
+    for _ in range(300):
+        account.note_call(was_replayed=True)
+    assert account.patience() == 1
+
+
+def rebinds(m, x, y):
+    m.mask = m.mask.type_as(y)
+    return y + m.mask[:5]
+
+
+def assigns(m, x, y):
+    out = y.clone()
+    out[:, 1:3] = y[:, 3:].logcumsumexp(1)
+    return out
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        rebinds,
+        assigns,
+        lambda m, x, y: y[:, m.mask[:5].argsort()] + y.tril().topk(2).values.prod(),
+        lambda m, x, y: F.rms_norm(y, (5,)) + F.unfold(x, 2).mean() + torch.outer(y[0], y[1]).diagonal(),
+        lambda m, x, y: y + torch.mul(m.spare, 0.9, out=m.spare) + torch.empty_like(y).exponential_(),
+        lambda m, x, y: F.scaled_dot_product_attention(*[y[None]] * 3, dropout_p=0.5),
+    ],
+)
+def test_any_operator_that_stays_on_the_device_is_replayed(replays, ending):
+    alike(pair(Net(ending)), trains)
+    assert len(replays) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_attention_with_dropout_is_replayed_with_eagers_numbers(replays, kernel):
+    layer = nn.TransformerEncoderLayer(128, 2, 256, 0.3, batch_first=True)
+    stock = nn.Sequential(layer, copy.deepcopy(layer)).to(DEVICE, torch.float16)
+    fused = normfuse.fuse(copy.deepcopy(stock), inductor=False)
+    for seed, length in enumerate((128, 128, 128, 64, 64, 128, 64)):
+        x, found = randn(4, length, 128, dtype=torch.float16), []
+        for model in (fused, stock):
+            torch.manual_seed(seed)
+            with sdpa_kernel(getattr(SDPBackend, kernel)):
+                out = model(x)
+                grads = torch.autograd.grad(out, list(model.parameters()), x)
+            found.append((out, torch.cat([grad.flatten() for grad in grads]), torch.rand(3, device=DEVICE)))
+        for ours, eager in zip(*found, strict=True):
+            assert (ours - eager).float().norm() <= 2e-3 * eager.float().norm()
+    assert len(replays) >= 4, reasons(fused)
+
+
+@pytest.mark.gpu
+def test_a_dozen_shapes_hold_little_more_than_the_largest(replays):
+    blocks = (m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.SiLU()))
+    models, held = pair(nn.Sequential(*blocks)), []
+    for rows in [*[8192] * 3, *[*range(7600, 1000, -600)] * 3]:
+        assert_same_step(*models, randn(rows, 512, dtype=torch.float64))
+        held.append(models[0]._compiled_call_impl.region.runner.replays.held())
+    assert len(recordings(models[0])) >= 11 and 0 < max(held) < 1.3 * held[2]
 
 
 def under_other_modes(m, x, y):
@@ -357,7 +460,11 @@ def under_other_modes(m, x, y):
     ("ending", "reason"),
     [
         (lambda m, x, y: (y, y.t()), "a view of"),
-        (lambda m, x, y: F.scaled_dot_product_attention(*[y[None]] * 3, dropout_p=0.5), "attention is not known"),
+        (lambda m, x, y: y + torch.linalg.det(y.T @ y), "may need the CPU"),
+        (lambda m, x, y: y.clone().index_put_((y > 0,), y[0, 0]), "may need the CPU"),
+        (lambda m, x, y: y + torch.tensor([1, 2, 3, 4, 5], device=y.device), "tensor is not known"),
+        (lambda m, x, y: y + x.data.cumsum_(0).sum(), "writes to an input"),
+        (lambda m, x, y: F.rrelu(y, training=True), "draws numbers and writes"),
         (lambda m, x, y: y.max(1)[0] + y.argmax(1), None),
         (lambda m, x, y: y * torch.rand(5, device=y.device) + torch.randn_like(y).bernoulli_(0.5), None),
         (under_other_modes, None),
@@ -500,12 +607,12 @@ def capped(function):
         return result
     return call
 
-def postpone(kind, reason, costly, postpone=policy._Kind.postpone):
+def postpone(kind, reason, costly, postpone=policy._postpone):
     failed.append(reason)
     torch.cuda.set_per_process_memory_fraction(1.0)
     postpone(kind, reason, costly)
 
-policy._Kind.postpone = postpone
+policy._postpone = postpone
 {target} = capped({target})
 layers = [torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512), torch.nn.SiLU(), torch.nn.Dropout()]
 stock = torch.nn.Sequential(*layers, torch.nn.Linear(512, 8)).cuda().double()

@@ -506,7 +506,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore:normfuse. (nothing in|.* traced anew)", "ignore:backward hook .* will not be seri")
 def test_a_fused_model_trains_like_its_eager_twin(monkeypatch, replays):
     monkeypatch.setattr(policy, "RETRY_CALLS", 0)
-    monkeypatch.setattr(trial, "PATIENCE", float("inf"))  # No clock decides, so a seed always does the same.
+    monkeypatch.setattr(trial, "PATIENCE", 1 << 40)  # No clock decides, so a seed always does the same.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's make tracing slow and loud.
     counts, deadline = collections.Counter(), time.monotonic() + (SECONDS or float("inf"))
     settings = hypothesis.settings(

@@ -7,6 +7,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -96,7 +97,7 @@ class Request(NamedTuple):
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 
@@ -105,11 +106,12 @@ def load(name: str, request: Request) -> Workload:
     workload = _find(name, request)
     if not request.inputs:
         return workload
-    tensors = [
-        torch.randn(shape).to(dtype) if dtype.is_floating_point else torch.randint(2, shape).to(dtype)
-        for shape, dtype in request.inputs
-    ]
+    tensors = _build("--input", lambda: list(itertools.starmap(_random, request.inputs)))
     return replace(workload.with_inputs(tensors), batched=False)
+
+
+def _random(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.randn(shape).to(dtype) if dtype.is_floating_point else torch.randint(2, shape).to(dtype)
 
 
 def _find(name: str, request: Request) -> Workload:
@@ -133,7 +135,7 @@ def _find(name: str, request: Request) -> Workload:
 
 def _images(size: int | None, *frames: int) -> Callable[[int], list[Any]]:
     side = size or _IMAGE_SIZE
-    return lambda batch: [torch.randn(batch, 3, *frames, side, side)]
+    return lambda batch: _build("--batch and --size", lambda: [torch.randn(batch, 3, *frames, side, side)])
 
 
 def _library(library: str) -> Any:
@@ -149,11 +151,11 @@ def _require_known(library: str, architecture: str, known: list[str]) -> None:
         raise BenchError(f"{library} has no model {architecture!r}" + (f"; try {', '.join(close)}" if close else ""))
 
 
-def _build(name: str, builder: Callable[[], nn.Module]) -> nn.Module:
+def _build(name: str, builder: Callable[[], Any]) -> Any:
     try:
         return builder()
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise BenchError(f"{name}: {error}") from None
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise BenchError(f"{name}: {type(error).__name__}: {error}") from None
 
 
 def _from_torchvision(architecture: str, request: Request) -> Workload:

@@ -33,7 +33,7 @@ def compile_graph(
     if not any(map(tracing.wants_kernels, {value.device for value in inputs if isinstance(value, torch.Tensor)})):
         return compile_with_inductor(graph, inputs, settings)
     precompile, replays = precompiler(rewrite(graph, Options(compiled=True))), Replays("torch.compile")
-    traits = eligibility.traits(graph.graph)
+    traits = eligibility.traits(graph.graph, compiled=True)
     if traits.obstacle or has_say_on_cuda_graphs(settings):
         run = compile_with_inductor(graph, inputs, settings)
     else:

@@ -55,7 +55,7 @@ def explain(model: nn.Module | Callable[..., Any], /, *args: Any, **kwargs: Any)
 
         return Region(chosen, compiler)
 
-    with sandbox.sandbox(module):
+    with sandbox.sandbox(module, (args, kwargs)):
         notes = Notes(module)
         install.cover_anew(module, new_region)
         given, named = sandbox.map_tensors((args, kwargs), lambda tensor, _: sandbox.like_argument(tensor))

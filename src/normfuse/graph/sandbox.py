@@ -1,28 +1,23 @@
 """Lets a model run, and leaves it as it was: its tensors, gradients and attributes, and all random generators."""
 
-import collections
 import contextlib
 import copy
-import random
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from normfuse.graph.capture import install
+from normfuse.graph.holdings import GENERATORS, Holdings, attributes, reachable
 from normfuse.ops.shared.memory import is_dense
-from normfuse.runtime.compat.modules import buffer_slots, parameter_slots
-
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 
 
 def module_of(target: Any) -> nn.Module:
     """For a model, or a method of one."""
     model = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(target).__name__}, but must be a torch.nn.Module or a method of one")
+        raise TypeError(f"model has type {type(target).__name__}, but must be a torch.nn.Module or a method of one")
     install.check_model(model)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("model has lazy modules that have not run yet, but must be initialized: call it once first")
@@ -43,74 +38,75 @@ def map_tensors(value: Any, change: Callable[[Tensor, str], Any], path: str = ""
         items = [inner(item, f"[{index}]") for index, item in enumerate(value)]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     is_mapping = isinstance(value, MutableMapping)
-    old = dict(value) if is_mapping else getattr(value, "__dict__", {})
+    old = dict(value) if is_mapping else attributes(value)
     new = {key: inner(item, f"[{key!r}]" if is_mapping else f".{key}") for key, item in old.items()}
     if type(value) is not dict and all(new[key] is old[key] for key in old):
         return value
     result = copy.copy(value)
     for key, item in new.items():
-        (result if is_mapping else vars(result))[key] = item
+        result.__setitem__(key, item) if is_mapping else object.__setattr__(result, key, item)
     return result
 
 
-class Attributes:
-    """A model's attributes as they are now, with the contents of those that are plain containers."""
-
-    def __init__(self, model: nn.Module) -> None:
-        spaces = [vars(module) for module in model.modules()]
-        held = [value for space in spaces for value in space.values() if type(value) in _CONTAINERS]
-        self._contents = [(container, copy.copy(container)) for container in (*spaces, *held)]
-
-    def restore(self) -> None:
-        for container, contents in self._contents:
-            container.clear()
-            container.extend(contents) if hasattr(container, "extend") else container.update(contents)
-
-
-class Generators:
-    """The states of Python's, NumPy's and PyTorch's generators as they are now."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy, self._host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._accelerator = torch.get_device_module()
-        started = torch.accelerator.is_available() and getattr(self._accelerator, "is_initialized", lambda: True)()
-        devices = range(torch.accelerator.device_count() if started else 0)
-        self._devices = [self._accelerator.get_rng_state(index) for index in devices]
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._host)
-        for index, state in enumerate(self._devices):
-            self._accelerator.set_rng_state(state, index)
-
-    def have_drawn(self) -> bool:
-        """Whether PyTorch's have moved on."""
-        now = Generators()
-        return not all(map(torch.equal, (self._host, *self._devices), (now._host, *now._devices)))
+def roots(model: nn.Module, arguments: Any) -> list[Any]:
+    """The model, and what has state among a call's arguments. The call gets copies of their other parts."""
+    return [model, *(one for one in reachable(arguments) if isinstance(one, (nn.Module, *GENERATORS)))]
 
 
 @contextlib.contextmanager
-def sandbox(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def sandbox(
+    model: nn.Module, arguments: Any, dtype: torch.dtype | None = None
+) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Inside, the model has copies of its tensors, the floating ones at least as wide as `dtype`.
 
-    Yields each copy with its original. The copies have no hooks, so DDP runs its module alone.
+    Yields each copy with its original's values. The copies have no hooks, so DDP runs its module alone.
     """
-    attributes, generators, copies = Attributes(model), Generators(), dict[int, tuple[Tensor, Tensor]]()
+    holdings, copies = Holdings(*roots(model, arguments)), dict[int, tuple[Tensor, Tensor]]()
+
+    def copied(tensor: Tensor) -> Tensor:
+        copies[id(tensor)] = copies.get(id(tensor)) or (copy_of(tensor, dtype), tensor)
+        return copies[id(tensor)][0]
+
     try:
-        for module in model.modules():
-            for slots in (parameter_slots(module), buffer_slots(module), vars(module)):
-                for name, value in list(slots.items()):
-                    if isinstance(value, Tensor):
-                        copies[id(value)] = copies.get(id(value)) or (copy_of(value, dtype), value)
-                        slots[name] = copies[id(value)][0]
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                vars(module)["forward"] = module.module.__call__
-        yield list(copies.values())
+        with _protected([*model.parameters(), *model.buffers()]) as backups:
+            holdings.replace_tensors(copied)
+            for module in model.modules():
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    vars(module)["forward"] = module.module.__call__
+            yield [(copy, backups.get(key, original)) for key, (copy, original) in copies.items()]
     finally:
-        attributes.restore()
-        generators.restore()
+        holdings.restore()
         torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _protected(tensors: list[Tensor]) -> Iterator[dict[int, Tensor]]:
+    """A global or a closure, such as an optimizer, may still reach the originals."""
+    backups = {id(tensor): copy_of(tensor).detach() for tensor in tensors}
+    try:
+        with without_gradients(tensors):
+            yield backups
+    finally:
+        for tensor in filter(_is_plain, tensors):
+            if not (tensor.is_meta or tensor.is_inference()) and is_dense(tensor):
+                tensor.data.copy_(backups[id(tensor)])
+
+
+@contextlib.contextmanager
+def without_gradients(tensors: list[Tensor]) -> Iterator[None]:
+    """Afterwards they have the gradients that they had before."""
+    grads = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
+    try:
+        for tensor, _ in grads:
+            tensor.grad = None
+        yield
+    finally:
+        for tensor, grad in grads:
+            tensor.grad = grad
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -125,5 +121,9 @@ def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def like_argument(tensor: Tensor) -> Tensor:
     """A copy of a call's argument, since the model may write to it."""
-    is_plain = tensor.layout == torch.strided and not tensor.is_nested and is_dense(tensor)
-    return tensor.clone() if is_plain and not (tensor.is_leaf and tensor.requires_grad) else tensor
+    if not _is_plain(tensor) or 0 in tensor.stride():  # Nothing can write to an expanded one.
+        return tensor
+    with torch.no_grad():
+        like = tensor.clone() if is_dense(tensor) else tensor.new_empty_strided(tensor.shape, tensor.stride())
+        like.copy_(tensor).requires_grad_(tensor.requires_grad)
+    return like if tensor.is_leaf else like.clone()

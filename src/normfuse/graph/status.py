@@ -8,6 +8,7 @@ from normfuse.graph.capture.idle import UNDER_COMPILE
 from normfuse.graph.capture.install import regions
 from normfuse.graph.capture.region import Record, Region
 from normfuse.graph.report import table
+from normfuse.runtime.switches import is_skipped
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def status(model: nn.Module) -> Status:
     elif found:
         text = f"No part of the model has been called, outside transforms.\n{UNDER_COMPILE}."
     else:
-        text = "The model is not fused."
+        text = "The whole model is skipped." if is_skipped(model) else "The model is not fused."
     print(text)
     result = Status(text)
     result.regions = tuple(rows)

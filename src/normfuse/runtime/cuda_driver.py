@@ -80,7 +80,8 @@ class _DriverGraph:
                 library().cuGraphDestroy(graph)
 
     def replay(self) -> None:
-        call("cuGraphLaunch", self._executable, None)
+        with torch.cuda.device(self._device.index):
+            call("cuGraphLaunch", self._executable, None)
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if self._executable and not exiting():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,20 +17,28 @@ from normfuse.runtime.cuda_driver import Graph, begin_graph, private_stream
 from normfuse.runtime.python import without_collections
 
 MEMORY_SHARE = 0.25
-"""Of the device's memory, all graphs together hold at most this."""
+"""Of the memory that the process may use, all graphs together hold at most this."""
 
 Step = Callable[[], Any]
 
-_current_device, _current_stream = cuda_accessors()
+_, _current_stream = cuda_accessors()
 _parked: list[list[Graph]] = []
 _active: "tuple[Recorder, Capture] | None" = None
 
 
+class Pool:
+    """Memory for captures that are never in use together. It lives as long as any of them does."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.nbytes, self.most_kept_bytes = handle, 0, 0
+        self.lock = threading.Lock()
+        """Held by the call whose values lie in it."""
+
+
 class Capture:
-    """Graphs that share one memory pool, and must be replayed in their order. The pool lives as long as this does."""
+    """Graphs that must be replayed in their order."""
 
     def __init__(self, begin: Callable[[], Graph]) -> None:
-        self.nbytes = 0
         self.before_insert: Step | None = None
         self.before_release: Step | None = None
         self._begin = begin
@@ -49,6 +58,13 @@ class Capture:
         if self.before_insert is not None:
             self.before_insert()
         self._steps = [*self.cut(), step]
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Work inside runs at once, on memory that holds nothing yet, and is not replayed."""
+        self._end()
+        yield
+        self._open = self._begin()
 
     def _end(self) -> None:
         graph, self._open = self._open, None
@@ -97,14 +113,14 @@ def outside_graphs(step: Step) -> None:
 class Stopwatch:
     """Times the work issued between its creation and `stop`, without waiting for the device."""
 
-    def __init__(self) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        self._events[0].record()
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream, self._events = stream, [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self._events[0].record(stream)
         self.cpu_seconds = -time.perf_counter()
 
     def stop(self) -> None:
         self.cpu_seconds += time.perf_counter()
-        self._events[1].record()
+        self._events[1].record(self._stream)
 
     def gpu_seconds(self) -> float:
         """It includes the gaps in which the device waited for the CPU."""
@@ -115,37 +131,49 @@ class Stopwatch:
 class Recorder:
     """One device's graphs, and what deciding on them needs to know of it."""
 
-    stopwatch = Stopwatch
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = private_stream(device)
         self._workspaces = torch.cuda.graph_pool_handle()
-        self._live: weakref.WeakSet[Capture] = weakref.WeakSet()
+        self._live: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self.stopwatch = functools.partial(Stopwatch, torch.cuda.default_stream(device))
+
+    def new_pool(self) -> Pool:
+        self._live.add(pool := Pool(torch.cuda.graph_pool_handle()))
+        return pool
 
     def is_current(self) -> bool:
         """Replays on one stream cannot race for their memory. And the default stream is never being captured."""
-        return _current_device() == self.device.index and _current_stream(self.device.index) == 0
+        return _current_stream(self.device.index) == 0
 
     def is_capturing(self) -> bool:
         return _current_stream(self.device.index) == self._stream.cuda_stream
 
     def allocated(self) -> int:
-        return torch.cuda.memory_allocated(self.device)
+        return torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]["current"]
 
     def held(self) -> int:
         """The bytes that live graphs keep to themselves. `memory_allocated` counts few of them."""
-        return sum(capture.nbytes for capture in self._live)
+        return sum(pool.nbytes for pool in self._live)
+
+    def limit(self) -> int:
+        """The bytes that this process could reserve, beside other processes and under any cap."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+        return min(free + torch.cuda.memory_reserved(self.device), cap)
 
     def room(self) -> int:
         """The bytes that new graphs may hold. As many again stay free, for calls that cannot be replayed."""
-        free, total = torch.cuda.mem_get_info(self.device)
-        spare = free + torch.cuda.memory_reserved(self.device) - self.allocated() - self.held()
-        return min(int(total * MEMORY_SHARE) - self.held(), spare // 2)
+        limit, held = self.limit(), self.held()
+        return min(int(limit * MEMORY_SHARE) - held, (limit - self.allocated() - held) // 2)
 
     def has_memory_to_spare(self) -> bool:
-        """Whether a step that needed twice the memory would still fit."""
-        return torch.cuda.max_memory_allocated(self.device) < torch.cuda.mem_get_info(self.device)[0]
+        """Whether a step that needed three times the memory would still fit, as eager's may."""
+        return 3 * torch.cuda.max_memory_allocated(self.device) + self.held() < self.limit()
+
+    def release_cache(self) -> None:
+        _parked.clear()
+        torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def on_capture_stream(self) -> Iterator[None]:
@@ -166,19 +194,19 @@ class Recorder:
             outer.wait_stream(self._stream)
 
     @contextlib.contextmanager
-    def capture(self) -> Iterator[Capture]:
+    def capture(self, pool: Pool) -> Iterator[Capture]:
         """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
-        _parked.clear()
-        capture = Capture(functools.partial(begin_graph, self.device, torch.cuda.graph_pool_handle()))
+        capture = Capture(functools.partial(begin_graph, self.device, pool.handle))
         with without_collections(), holding_device_synchronization(), self.on_capture_stream():
-            torch.cuda.empty_cache()  # The graphs' pool takes the place of the memory that ordinary steps left cached.
+            self.release_cache()  # The pool takes the place of the memory that ordinary steps left cached.
             before = torch.cuda.memory_reserved(self.device)
-            with capture.running(self):
-                yield capture
+            try:
+                with capture.running(self):
+                    yield capture
+            finally:
+                pool.nbytes += torch.cuda.memory_reserved(self.device) - before
         # The allocator waits only for the pool's own stream before it unmaps the pool's memory.
         capture.before_release = lambda: self._stream.wait_stream(torch.cuda.default_stream(self.device))
-        capture.nbytes = torch.cuda.memory_reserved(self.device) - before
-        self._live.add(capture)
 
 
 def _multiply(device: torch.device) -> None:

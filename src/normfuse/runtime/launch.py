@@ -97,8 +97,11 @@ class Launch:
             tensors = map(given.get, self._tensors)
             pointers = [*map(_address, _flat(tensors) if self._in_tuples else tensors)]
             # The cached kernel assumes 16-byte alignment; Triton compiles another for the rare call without it.
-            if gcd(16, *pointers) == 16 and _current_device() == self._index:
-                return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
+            if gcd(16, *pointers) == 16:
+                if _current_device() == self._index:
+                    return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
+                with torch.cuda.device(self._index):
+                    return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
         compiled = self._launch_ordinarily(arguments := self.arguments(given))
         if compiled is None or self._double or self._device.type != "cuda":
             return

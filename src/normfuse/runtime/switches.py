@@ -10,8 +10,10 @@ from normfuse.runtime.compat.autograd import backward_pass, current_checkpoint
 
 SKIPPED = "_skipped_by_fuse"
 """An attribute of a module that stays in eager. It is plain data, so a pickle with it loads without normfuse."""
+APART = "_has_options_of_its_own"
+"""Likewise, of a part that is a region of its own, since the model around it has other options."""
 skip_changes = [0]
-"""Counts the changes of that attribute, of which a graph that holds the module would not know."""
+"""Counts the changes of those attributes, of which a graph that holds the module would not know."""
 
 
 class _Thread(threading.local):
@@ -27,6 +29,11 @@ _was_used = False
 
 def is_skipped(module: Any) -> bool:
     return SKIPPED in vars(module)
+
+
+def is_apart(module: Any) -> bool:
+    """Whether a region around it must leave it out."""
+    return SKIPPED in vars(module) or APART in vars(module)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def check(model: nn.Module, steps: Steps, first: Point, later: Point) -> list[Co
 
     The later call has other weights and inputs than any before it, so that what is stale shows.
     """
-    from normfuse.graph.replay.policy import WARMING_UP
+    from normfuse.graph.replay.kinds import WARMING_UP
 
     found = {(one.part, one.name): one for one in first.yardstick.compare(steps.run(first.changes))}
     for _ in range(MOST_CALLS - 2):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.graph import sandbox
+from normfuse.graph.holdings import Holdings
 from normfuse.verification.comparison import Key
 
 
@@ -28,11 +28,15 @@ class Call:
         devices = sorted({tensor.device for tensor in tensors}, key=lambda device: (device.type == "cpu", str(device)))
         self.device = devices[0] if devices else torch.device("cpu")
         self.gradient_scale = 1.0
+        self.backward: str | None = None
+        """How to go backward, once the first run has shown it: "ours", "whole", or "none" if the call does."""
+        if any(tensor.is_meta for tensor in tensors):
+            raise ValueError("the model or an argument is on the meta device, but verify needs values")
 
     @contextlib.contextmanager
     def steps(self, prepare: Callable[[nn.Module], None], dtype: torch.dtype | None = None) -> Iterator["Steps"]:
         """`prepare` gets the model in its sandbox."""
-        with sandbox.sandbox(self.model, dtype) as copies:
+        with sandbox.sandbox(self.model, self.arguments, dtype) as copies:
             prepare(self.model)
             yield Steps(self, copies, dtype)
 
@@ -45,7 +49,8 @@ class _Arguments:
 class Steps:
     def __init__(self, call: Call, copies: list[tuple[Tensor, Tensor]], dtype: torch.dtype | None) -> None:
         self._call, self._copies, self._dtype = call, copies, dtype
-        self._attributes, self.generators = sandbox.Attributes(call.model), sandbox.Generators()
+        self._holdings = Holdings(*sandbox.roots(call.model, call.arguments))
+        self.generators = self._holdings.generators
         self._grads: dict[str, Tensor] = {}
         self._inputs: dict[int, tuple[str, Tensor]] = {}
 
@@ -72,28 +77,38 @@ class Steps:
         torch.clear_autocast_cache()  # It would keep the weights' casts for as long as the caller's autocast lasts.
         given = sandbox.map_tensors(self._call.arguments, self._argument)
         outputs = tensors_in(self._call.target(*given.args, **given.kwargs), "output")
-        if roots := {name: out for name, out in outputs.items() if out.requires_grad and torch.is_grad_enabled()}:
-            with torch.autocast(self._call.device.type, enabled=False):
-                self._backward(roots, leaves)
+        roots = {name: out for name, out in outputs.items() if out.requires_grad and torch.is_grad_enabled()}
+        try:
+            if roots and self._call.backward != "none":
+                with torch.autocast(self._call.device.type, enabled=False):
+                    self._backward(roots, leaves)
+        except RuntimeError as error:
+            other = "none" if "a second time" in str(error) else "whole" if "use_reentrant" in str(error) else None
+            if self._call.backward or not other:
+                raise
+            self._call.backward = other
+        self._call.backward = self._call.backward or "ours"
         return outputs
 
     def _backward(self, roots: dict[str, Tensor], leaves: list[Tensor]) -> None:
         if [grad.shape for grad in self._grads.values()] != [out.shape for out in roots.values()]:
             scale = self._call.gradient_scale
             self._grads = {name: _gradient(out, seed, scale) for seed, (name, out) in enumerate(roots.items())}
-            self._is_closed = _leaves_of(roots.values()) <= set(map(id, leaves))
-        # What the call uses of another model gets no gradient, and runs none of its hooks.
-        inputs = None if self._is_closed else [leaf for leaf in leaves if leaf.requires_grad]
-        if inputs != []:
-            torch.autograd.backward(list(roots.values()), list(self._grads.values()), inputs=inputs)
+            own = set(map(id, leaves))
+            self._others = [leaf for leaf in _leaves_of(roots.values()) if id(leaf) not in own]
+        # What the call uses of another model gets no gradient. Its hooks run only past a reentrant checkpoint.
+        is_whole = not self._others or self._call.backward == "whole"
+        inputs = None if is_whole else [leaf for leaf in leaves if leaf.requires_grad]
+        with sandbox.without_gradients(self._others):
+            if inputs != []:
+                torch.autograd.backward(list(roots.values()), list(self._grads.values()), inputs=inputs)
 
     def _argument(self, tensor: Tensor, _: str) -> Tensor:
         own = self._inputs[id(tensor)][1]
         return own.clone() if own.requires_grad and not tensor.is_leaf else own
 
     def _reset(self, changes: Sequence[Change]) -> None:
-        self._attributes.restore()
-        self.generators.restore()
+        self._holdings.restore()
         tensors = {id(t): (name.replace(".", "", 1), t) for name, t in tensors_in(self._call.arguments, "").items()}
         self._inputs = {key: (name, sandbox.copy_of(t, self._dtype)) for key, (name, t) in tensors.items()}
         with torch.no_grad():
@@ -102,13 +117,19 @@ class Steps:
                     copy.data = torch.empty_like(original, dtype=copy.dtype)
                 copy.copy_(original)
             weights = [pair for pair in self._copies if isinstance(pair[0], nn.Parameter)]
-            # Of boxes, labels and masks with fewer dimensions, the model may need the values as they are.
-            images = [(self._inputs[key][1], t) for key, (_, t) in tensors.items() if t.dim() > 2 or not weights]
-            perturb(changes, [pair for pair in (*weights, *images) if _is_changeable(pair[1])])
-            rows = [(self._inputs[key][1], t) for key, (_, t) in tensors.items() if t.dim() == 2 and weights]
-            for change, (copy, original) in itertools.product(changes, rows):
-                if change.only_shrinks and _is_changeable(original):
-                    copy.copy_((copy * (1 - change.spread)).to(original.dtype))
+            perturb(changes, [pair for pair in weights if _is_changeable(pair[1])])
+            for own, given in ((self._inputs[key][1], t) for key, (_, t) in tensors.items() if _is_changeable(t)):
+                _shrink_input(changes, own, given, is_image=given.dim() > 2 or not weights)
+
+
+def _shrink_input(changes: Sequence[Change], own: Tensor, given: Tensor, is_image: bool) -> None:
+    """Probabilities stay in their range, boxes' corners in their order, and whole numbers, such as labels, whole."""
+    if is_image:
+        perturb([change._replace(seed=change.seed + 1000, only_shrinks=True) for change in changes], [(own, given)])
+    for change in changes if given.dim() == 2 and not is_image else ():
+        own.copy_((own * (1 - change.spread * change.only_shrinks)).to(given.dtype))
+    if torch.equal(given, given.round()):
+        own.copy_(given)
 
 
 def _is_changeable(tensor: Tensor) -> bool:
@@ -139,15 +160,14 @@ def _gradient(out: Tensor, seed: int, scale: float) -> Tensor:
     return grad.mul_(scale * min(max(2**14 / out.numel(), 2**-8), 1)).to(out.dtype)
 
 
-def _leaves_of(roots: Any) -> set[int]:
-    found, seen = set[int](), set[Any]()
+def _leaves_of(roots: Any) -> list[Tensor]:
+    seen = set[Any]()
     waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            found.update([id(node.variable)] if hasattr(node, "variable") else [])
             waiting += [other for other, _ in node.next_functions]
-    return found
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 def _comparable(tensor: Tensor) -> Tensor:

@@ -50,6 +50,8 @@ def verify(model: nn.Module | Callable[..., Any], /, *args: Any, **kwargs: Any) 
             break
     against = dtype_name(reference.dtype) if reference.dtype else "eager"
     notes = _notes(reference, rows, len(points[0].yardstick.unsettled))
+    if not any(one.part == "outputs" for one in found):
+        notes = ("The call returned no tensor, so no output was compared.", *notes)
     verdict = Verdict(tuple(found), against, any(row.replayed for row in rows), fused=timing, notes=notes)
     if suspects:
         verdict = _with_culprit(verdict, call, points, rows)
@@ -80,10 +82,9 @@ def _cleared(comparison: Comparison, suspects: set[tuple[str, str]] | None) -> C
 
 def _notes(reference: Reference, rows: list[RegionStatus], unsettled: int) -> tuple[str, ...]:
     notes = []
-    if not any(row.state == "fused" for row in rows):
-        notes.append(
-            f"Nothing was fused, so eager was compared with itself: {rows[0].detail if rows else 'no region ran'}."
-        )
+    if not any(row.state == "fused" or row.replayed for row in rows):
+        why = rows[0].detail.removeprefix("eager: ") if rows else "no region ran"
+        notes.append(f"Nothing was fused, so eager was compared with itself: {why}.")
     if reference.dtype is None:
         notes.append(f"The reference is eager, since {reference.why_eager}. Its error is how far rounding moves it.")
     if unsettled:

@@ -10,8 +10,8 @@ from normfuse.graph.ir.fusion import fusions, is_fused
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 from normfuse.graph.replay import eligibility
-from normfuse.graph.replay.policy import REPLAYED
-from normfuse.runtime import launch
+from normfuse.graph.replay.policy import REPLAYED, why_never
+from normfuse.runtime import cuda_graphs, launch
 from normfuse.runtime.compat.fx import forward_of
 
 
@@ -27,6 +27,9 @@ class FusedGraph:
         """Whether any of those has been seen to run a kernel."""
         self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
         self.device, owner = traits.device, runner()
+        self.is_replayable = not (traits.obstacle or why_never(options.replay)) and bool(
+            cuda_graphs.recorder(traits.device)
+        )
         self._run = owner.replays.wrap(forward_of(module), traits) if owner else forward_of(module)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -49,17 +52,17 @@ class Ran:
 
     @property
     def state(self) -> str:
-        if any(graph.launches and graph.operators for graph in self.graphs):
+        if REPLAYED in self.outcomes or any(graph.launches and graph.operators for graph in self.graphs):
             return "fused"
         return "eager" if any(graph.operators for graph in self.graphs) else "plain Python"
 
     def __str__(self) -> str:
-        graphs = [graph for graph in self.graphs if graph.operators]
+        graphs = [graph for graph in self.graphs if graph.operators or graph.is_replayable]
         if not graphs:
             return f"plain Python: {self.why_not_traced or 'none of its norms ran in a graph'}"
         reasons = [piece.reason for graph in graphs for piece in graph.pieces]
         left = "".join(f"; {reasons.count(why)} left to eager: {why}" for why in dict.fromkeys(filter(None, reasons)))
-        if not any(graph.launches for graph in graphs):
+        if not any(graph.launches or graph.is_replayable for graph in graphs):
             return f"captured, but PyTorch ran every operator{left or '; normfuse.explain says why'}"
         outcomes = dict.fromkeys(one if one == REPLAYED else f"not replayed: {one}" for one in self.outcomes)
         where = f" in {len(graphs)} graphs" * (len(graphs) > 1)

@@ -25,7 +25,7 @@ from normfuse.runtime.compat.modules import (
     is_initialized,
 )
 from normfuse.runtime.compat.names import why_unsupported
-from normfuse.runtime.switches import is_skipped
+from normfuse.runtime.switches import APART, is_skipped
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -65,6 +65,8 @@ def fuse(
         _Entry(model, Region(options))
         return model
     skips.mark(model, skipped := skips.resolve(model, skip))
+    is_apart = any(entry.region.options != options for entry in _entries_around(model))
+    skips.mark(model, {model} if is_apart else set(), APART)
     for module in skipped:
         _remove_entry(module)
     if not (is_fused(model) or is_skipped(model)):
@@ -79,14 +81,22 @@ def fuse(
 def unfuse(model: M) -> M:
     """Undoes `fuse`, in place, and returns `model`. A part of a fused model then stays in eager, as with `skip`."""
     _check_type(model)
-    parts, seen = set(model.modules()), set[nn.Module]()
-    for module in parts:
+    for module in (parts := set(model.modules())):
         _remove_entry(module)
-    for other in [entry.module() for entry in list(_entries)]:
-        if other is not None and is_initialized(other) and is_fused(other):
-            collections.deque(other.named_modules(seen), 0)
-    skips.mark(model, parts if model in seen else set())
+    skips.mark(model, set(), APART)
+    skips.mark(model, parts if _entries_around(model) else set())
     return model
+
+
+def _entries_around(part: nn.Module) -> list["_Entry"]:
+    """Of fused modules that hold it: at least one, if any does."""
+    around, seen = [], set[nn.Module]()
+    for module in [entry.module() for entry in list(_entries)]:
+        if module is not None and module is not part and is_initialized(module) and is_fused(module):
+            seen.discard(part)
+            collections.deque(module.named_modules(seen), 0)
+            around += [vars(module)[CALL_OVERRIDE]] * (part in seen)
+    return around
 
 
 def _remove_entry(module: nn.Module) -> None:
@@ -122,7 +132,7 @@ def check_model(model: Any) -> None:
 
 def _check_type(model: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+        raise TypeError(f"model has type {type(model).__name__}, but must be a torch.nn.Module")
 
 
 def cover_anew(model: nn.Module, new_region: Callable[[Options], Region], only: nn.Module | None = None) -> None:

@@ -100,7 +100,7 @@ class Policy:
         call, owner = self.latest, variables.get("self")
         model = variables["model"] if is_first else call.model
         is_region = getattr(type(owner), "is_entry", False)  # One inside decides for itself.
-        if model is None or is_region or is_left_out(owner):
+        if model is None or is_region or is_left_out(owner, model):
             return dynamo.PLAIN
         by_methods = bool(call.broken) or call.training in self.closed
         is_broken = by_methods and (is_first or place in self._broken or place in call.broken)
@@ -122,7 +122,7 @@ class Policy:
             # Tracing makes so many objects that the collector would take a sixth of its time.
             call.progress.enter_context(without_collections())
         log.info("%s: tracing %s", self._name, "forward" if is_first else place[1])
-        return dynamo.Trace(in_pieces, self._resized(place, variables))
+        return dynamo.Trace(model, in_pieces, self._resized(place, variables))
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""

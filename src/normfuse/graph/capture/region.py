@@ -19,7 +19,7 @@ from normfuse.runtime.compat.modes import is_traced, observed
 from normfuse.runtime.compat.modules import call_unfused, has_global_hooks, has_hooks
 from normfuse.runtime.profiles import Unsupported
 from normfuse.runtime.progress import clock, log
-from normfuse.runtime.switches import is_disabled, is_skipped, skip_changes
+from normfuse.runtime.switches import is_apart, is_disabled, is_skipped, skip_changes
 
 _WATCHED = "a dispatch mode watches its operators"
 _serial_numbers = itertools.count(1)
@@ -65,7 +65,7 @@ class Region:
         self._reasons: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         """For each checkpoint around it, which must recompute in the way that it computed."""
         self._unsupported: str | None = None
-        self._skip_changes, self._skipped = -1, set[int]()
+        self._skip_changes, self._skipped = -1, set[tuple[int, bool]]()
 
     @property
     def calls(self) -> int:
@@ -91,7 +91,7 @@ class Region:
         elif not reason and self.options.steps_aside and threading.current_thread() is threading.main_thread():
             mode = module.training, torch.is_grad_enabled()
             trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial(type(module).__name__))
-            reason = trial.begin_call()
+            reason = trial.begin_call(args, kwargs)
         if reason is not None:
             if reason != record.latest:
                 log.info("%s: runs in eager: %s", type(module).__name__, reason)
@@ -104,11 +104,14 @@ class Region:
             record.compile_seconds, clock.seconds = record.compile_seconds + clock.seconds, others
         record.latest, record.traces = self.runner.ran, record.traces + self.runner.policy.latest.traces
         if trial is not None:
-            trial.end_call(self.runner.unreplayed_on())
+            trial.end_call(self.runner.unreplayed_on(), *self.runner.prospects())
         return result
 
     def _follow_skips(self, module: nn.Module) -> None:
-        self._skip_changes, skipped = skip_changes[0], {id(part) for part in module.modules() if is_skipped(part)}
+        self._skip_changes, skipped = (
+            skip_changes[0],
+            {(id(part), is_skipped(part)) for part in module.modules() if is_apart(part)},
+        )
         if skipped != self._skipped:
             self._skipped, self.runner, self._trials = skipped, None, {}
 

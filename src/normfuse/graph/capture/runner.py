@@ -14,7 +14,8 @@ from normfuse.graph.capture.graphs import FusedGraph, Ran
 from normfuse.graph.capture.policy import Policy
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
-from normfuse.graph.replay.policy import GPU_BOUND, REPLAYED, Replays
+from normfuse.graph.replay.kinds import WARMING_UP
+from normfuse.graph.replay.policy import REPLAYED, Replays
 from normfuse.ops.chain.modules import capturable_forward
 from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat import dynamo
@@ -50,16 +51,20 @@ class Runner:
             failure = call.end()
         self.policy.judge(model, call, failure)
         ran.outcomes, ran.why_not_traced = self.replays.latest, self.policy.closed.get(call.training)
-        self.has_fused = self.has_fused or any(graph.launches for graph in ran.graphs)
+        self.has_fused = self.has_fused or REPLAYED in ran.outcomes or any(graph.launches for graph in ran.graphs)
         return result
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
         graphs, outcomes = self.ran.graphs, set(self.replays.latest)
-        if self.policy.latest.traces or not graphs or graphs[0].device is None or outcomes & {REPLAYED, GPU_BOUND}:
+        if self.policy.latest.traces or not graphs or graphs[0].device is None or REPLAYED in outcomes:
             return None
         # Ranks that chose differently would run their collectives in different orders.
         return None if any(graph.communicates for graph in graphs) else cuda_graphs.recorder(graphs[0].device)
+
+    def prospects(self) -> tuple[bool, bool]:
+        """Whether calls like the latest may yet be replayed, and whether it was."""
+        return WARMING_UP in self.ran.outcomes, REPLAYED in self.ran.outcomes
 
     def _capture(self) -> Callable[..., Any]:
         # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
@@ -72,7 +77,7 @@ class Runner:
         def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             graph = None if compiler else FusedGraph(runner, module, options)
             if runner():
-                policy.latest.operators += graph.operators if graph else 1
+                policy.latest.operators += graph.operators + graph.is_replayable if graph else 1
             return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
 
         with _lock:

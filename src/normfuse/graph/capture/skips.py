@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from normfuse.runtime.switches import SKIPPED, is_skipped, skip_changes
+from normfuse.runtime.switches import SKIPPED, skip_changes
 
 Skip = nn.Module | type[nn.Module] | str
 
@@ -37,9 +37,9 @@ def _matches(item: Any, named: dict[str, nn.Module]) -> list[nn.Module]:
     return found
 
 
-def mark(model: nn.Module, skipped: set[nn.Module]) -> None:
-    """All other parts of the model lose their marks."""
+def mark(model: nn.Module, marked: set[nn.Module], name: str = SKIPPED) -> None:
+    """All other parts of the model lose this mark."""
     for module in model.modules():
-        if is_skipped(module) != (module in skipped):
+        if (name in vars(module)) != (module in marked):
             skip_changes[0] += 1
-            vars(module).update({SKIPPED: True}) if module in skipped else vars(module).pop(SKIPPED)
+            vars(module).update({name: True}) if module in marked else vars(module).pop(name)

@@ -1,13 +1,18 @@
-"""Times a region both ways where it may lose to eager: when it is CPU-bound and cannot be replayed."""
+"""Times a region that is not replayed against eager, and leaves its calls to the faster way."""
 
+import collections
 from typing import Any
 
-from normfuse.graph.replay.clock import is_cpu_bound
+from torch import Tensor
+
 from normfuse.runtime import backend
 from normfuse.runtime.progress import log
 
 PATIENCE = 6
 """Fused calls in a row that are neither traced nor replayed, before a trial."""
+GLANCE = 3
+"""Eager calls after which the answer may be clear. The first is not counted, since cuDNN plans in it."""
+CLEAR = 1.15
 BLOCK = 12
 """Calls that are timed together. Whole steps fit into it, if a step calls the region 1, 2, 3, 4 or 6 times."""
 BLOCKS = 4
@@ -15,59 +20,103 @@ MARGIN = 0.97
 """Eager takes over if it needs less than this share of the fused time."""
 FIRST_PAUSE = 1000
 """Calls for which a verdict stands. Each later one stands twice as long."""
+HOPES = 8
+"""Calls with the same shapes that run fused in any case, while they may lead to a replay."""
+_MOST_SHAPES = 256
+_TIMED = "it is being timed both ways"
 
 
 class Trial:
-    """Blocks of eager and of fused calls take turns. A block's time includes backward and the rest of the script."""
+    """Blocks of eager and of fused calls take turns.
+
+    A call's time lasts until the next call, so it includes backward and the rest of the script.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._calls, self._until, self._pause = 0, 0, FIRST_PAUSE
         self._verdict: str | None = None
         self._recorder: Any = None
-        self._reset()
-
-    def _reset(self) -> None:
-        self._streak, self._start = 0, 0
+        self._hopes: dict[tuple, int] = {}
+        self._shapes: tuple = ()
         self._running: Any = None
-        self._samples: list[Any] = []
-        self._blocks: list[Any] = []
+        self._before: collections.deque[Any] = collections.deque(maxlen=PATIENCE)
+        self._during: list[Any] = []
 
-    def begin_call(self) -> str | None:
+    def begin_call(self, args: tuple, kwargs: dict[str, Any]) -> str | None:
         """Why this call should run in eager, if it should."""
-        if self._recorder is None or not self._recorder.is_current():  # The caller may be capturing a CUDA graph.
+        running, self._running = self._running, None
+        if self._recorder is not None and not self._recorder.is_current():  # The caller may be capturing a CUDA graph.
+            self._forget()
+            return None
+        if running is not None:
+            running.stop()
+        if self._may_be_replayed(args, kwargs) or self._recorder is None:
             return None
         self._calls += 1
         if self._calls < self._until:
             return self._verdict
-        if not self._blocks and len(self._samples) < 2:
-            self._running = self._recorder.stopwatch() if self._streak >= PATIENCE else None
-            return None
-        if not self._blocks:
-            worth_it = is_cpu_bound(self._samples) and self._recorder.has_memory_to_spare()
-            if not (worth_it and not backend.is_deterministic() and backend.backend() == "auto"):
+        if len(self._before) < PATIENCE:
+            return self._timed(self._before, None)
+        if not self._during:
+            if backend.is_deterministic() or backend.backend() != "auto" or not self._recorder.has_memory_to_spare():
                 return self._decide(None)
-            self._start, self._blocks = self._calls, [self._recorder.stopwatch()]
-        elif self._calls == self._start + BLOCK * len(self._blocks):
-            self._blocks[-1].stop()
-            if len(self._blocks) == BLOCKS:
-                eager, fused = (min(block.gpu_seconds() for block in self._blocks[first::2]) for first in range(2))
-                faster = f"it is CPU-bound and not replayed, and eager took {eager / fused:.0%} of the fused time"
-                log.info("%s: timed both ways, eager took %.0f%% of the fused time", self._name, 100 * eager / fused)
-                return self._decide(faster if eager < MARGIN * fused else None)
-            self._blocks.append(self._recorder.stopwatch())
-        return "it is being timed both ways" if len(self._blocks) % 2 else None
+            self._recorder.release_cache()  # Eager's tensors have other sizes, so the two caches would add up.
+        elif (share := self._share()) is not None:
+            log.info("%s: timed both ways, eager took %.0f%% of the fused time", self._name, 100 * share)
+            self._recorder.release_cache()
+            return self._decide(f"eager took {share:.0%} of the fused time" if share < MARGIN else None)
+        return self._timed(self._during, None if len(self._during) // BLOCK % 2 else _TIMED)
 
-    def end_call(self, recorder: Any) -> None:
+    def end_call(self, recorder: Any, is_hopeful: bool, was_replayed: bool) -> None:
         """After a fused call. There is a `recorder`, for its device, if the call was neither traced nor replayed."""
-        if recorder is None:
-            return self._reset()
-        running, self._running, self._recorder, self._streak = self._running, None, recorder, self._streak + 1
-        if running is not None:
-            running.stop()
-            self._samples.append(running)
+        self._recorder = recorder or self._recorder
+        if was_replayed:
+            self._hopes[self._shapes] = HOPES
+        elif not is_hopeful:
+            self._hopes[self._shapes] = 0
+        if recorder is None and self._running is not None:
+            self._forget()
+
+    def _may_be_replayed(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """A trial is for the shapes that never come again, and for those that cannot be replayed."""
+        shapes = self._shapes = tuple(value.shape for value in (*args, *kwargs.values()) if _has_shape(value))
+        if (hopes := self._hopes.get(shapes)) is None:
+            if len(self._hopes) >= _MOST_SHAPES:
+                self._hopes = {other: count for other, count in self._hopes.items() if count > HOPES // 2}
+                self._hopes = dict(list(self._hopes.items())[: _MOST_SHAPES // 2])
+            self._hopes[shapes] = HOPES // 2 if shapes else 8 * HOPES  # Its tensors are in containers, or new.
+            return False
+        self._hopes[shapes] = max(hopes - 1, 0)
+        return hopes > 0
+
+    def _timed(self, watches: Any, reason: str | None) -> str | None:
+        watches.append(watch := self._recorder.stopwatch())
+        self._running = watch
+        return reason
+
+    def _share(self) -> float | None:
+        """Eager's time over the fused time, once that is known."""
+        if len(self._during) == BLOCK * BLOCKS:
+            seconds = [watch.gpu_seconds() for watch in self._during]
+            sums = [sum(seconds[start : start + BLOCK]) for start in range(0, len(seconds), BLOCK)]
+            return min(sums[::2]) / min(sums[1::2])
+        if len(self._during) == GLANCE:
+            eager, fused = ([watch.gpu_seconds() for watch in some] for some in (self._during[1:], self._before))
+            # Where a step calls the region several times, the calls' times differ too much for this.
+            if min(eager) > CLEAR * max(fused) or (max(eager) * CLEAR < min(fused) and max(fused) < 2 * min(fused)):
+                return min(eager) / min(fused)
+        return None
+
+    def _forget(self) -> None:
+        self._running, self._during = None, []
+        self._before.clear()
 
     def _decide(self, verdict: str | None) -> str | None:
         self._verdict, self._until, self._pause = verdict, self._calls + self._pause, 2 * self._pause
-        self._reset()
+        self._forget()
         return verdict
+
+
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested

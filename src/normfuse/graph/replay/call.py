@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.graph.replay.recording import Recording
+from normfuse.graph.replay.recording import Passed, Recording
 from normfuse.graph.replay.saved import Saved
 from normfuse.runtime.compat.autograd import (
     backward_pass,
@@ -42,7 +42,7 @@ _MODIFIED = (
 
 def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
     """The outputs, or None while an earlier call still needs the recording's memory."""
-    if not recording.lock.acquire(blocking=False):
+    if not recording.pool.lock.acquire(blocking=False):
         return None
     call = _Call(recording, arguments)
     with torch.no_grad():
@@ -50,7 +50,7 @@ def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
             copy.copy_(arguments[index])
         for step in recording.forward:
             step()
-        outputs = [out.clone() if isinstance(out, Tensor) else out for out in recording.results]
+        outputs = [_output(result, arguments) for result in recording.results]
     torch.autograd.graph.increment_version([arguments[index] for index in recording.written])
     if not recording.segments:
         call.finish()
@@ -64,6 +64,12 @@ def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
     for index in recording.intermediate:
         call.watched.append((weakref.ref(outputs[index]), hooks_of(outputs[index])))
     return tuple(outputs)
+
+
+def _output(result: Any, arguments: tuple) -> Any:
+    if isinstance(result, Tensor):
+        return result.clone()
+    return arguments[result.argument] if isinstance(result, Passed) else result
 
 
 def is_plain_backward(grads: Grads, settings: tuple[Any, ...]) -> bool:
@@ -85,7 +91,7 @@ class _Pass:
 
 
 class _Call:
-    """It owns the recording's memory until its backward pass has run, or never can."""
+    """It owns the recording's pool until its backward pass has run, or never can."""
 
     def __init__(self, recording: Recording, arguments: tuple) -> None:
         self.recording: Any = recording
@@ -105,7 +111,7 @@ class _Call:
     def finish(self) -> None:
         recording, self.recording, self._arguments, self._saved = self.recording, None, (), {}
         if recording is not None:
-            recording.lock.release()
+            recording.pool.lock.release()
 
     __del__ = finish
 

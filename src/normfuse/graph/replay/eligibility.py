@@ -12,12 +12,16 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import fusion_at, is_fused
 from normfuse.graph.ir.operators import LISTED, Is, those
-from normfuse.runtime.compat.fx import example_value, is_buffer, is_plain, is_wrapped_number
+from normfuse.runtime.compat.fx import example_value, is_buffer, is_higher_order, is_plain, is_wrapped_number
 from normfuse.runtime.compat.modes import depends_on_data
+from normfuse.runtime.imitation.rules import package
 
 FEWEST_CALLS = 4
 """A replay costs the CPU about as much as this many calls."""
+FEWEST_PLAIN_CALLS = 24
+"""A graph with nothing fused must also repay Dynamo's guards."""
 
+_FROM_THE_HOST = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -38,9 +42,12 @@ class Traits(NamedTuple):
     recomputes: bool
     """Whether it has a checkpoint, so that backward reads parameters which forward did not save."""
     device: Any
+    has_unlisted: bool
+    """Whether it has operators that `graph/ir/operators.py` does not vouch for. Its capture then vets them."""
 
 
-def traits(graph: Graph) -> Traits:
+def traits(graph: Graph, compiled: bool = False) -> Traits:
+    """A `compiled` graph's operators cannot be vetted, so all must be listed."""
     roles = [_role(node) for node in graph.nodes if node.op == "placeholder"]
     state, buffers, inputs, numbers = (
         [index for index, role in enumerate(roles) if role in kinds]
@@ -49,9 +56,13 @@ def traits(graph: Graph) -> Traits:
     nodes = list(_with_checkpointed(graph))
     calls = list(filter(effects.is_call, nodes))
     tensors = [example_value(node) for node in nodes if effects.is_tensor(node) and not is_wrapped_number(node)]
+    unlisted = [node for node in calls if "recomputes" not in node.meta and not _is_listed(node)]
+    unsafe = next((node for node in unlisted if compiled or not _can_be_vetted(node)), None)
+    obstacle = unsafe and f"{effects.name(unsafe)} is not known to be safe in a CUDA graph"
     return Traits(
-        _obstacle(graph, calls, tensors), state, buffers, inputs, numbers, len(calls), any(map(_draws, calls)),
-        any("recomputes" in node.meta for node in calls), tensors[0].device if tensors else None,
+        obstacle or _obstacle(graph, calls, tensors), state, buffers, inputs, numbers, len(calls),
+        any(map(_draws, calls)), any("recomputes" in node.meta for node in calls),
+        tensors[0].device if tensors else None, bool(unlisted),
     )  # fmt: skip
 
 
@@ -65,6 +76,8 @@ def _with_checkpointed(graph: Graph) -> Iterator[Node]:
 def _draws(node: Node) -> bool:
     if node.target is F.dropout and len(node.args) > 2:
         return bool(node.args[1] and node.args[2])
+    if node.target is F.scaled_dot_product_attention:
+        return bool(argument(node, 4, "dropout_p"))
     return node.target in those(Is.RANDOM)
 
 
@@ -78,15 +91,13 @@ def _role(placeholder: Node) -> str:
 
 
 def _obstacle(graph: Graph, calls: list[Node], tensors: list[torch.Tensor]) -> str | None:
-    if len(calls) < FEWEST_CALLS or not any(map(is_fused, calls)):
-        return "it is too small, or nothing in it is fused"
+    if len(calls) < (FEWEST_CALLS if any(map(is_fused, calls)) else FEWEST_PLAIN_CALLS):
+        return "it is too small"
     for node in calls:
         if "recomputes" in node.meta:
             inside = _with_checkpointed(node.meta["recomputes"])
             if node.kwargs.get("use_reentrant", True) or any(map(_draws, inside)):
                 return "it has a checkpoint that is reentrant, or that draws random numbers"
-        elif not _is_safe(node):
-            return f"{effects.name(node)} is not known to be safe in a CUDA graph"
     if any(
         node.op in ("get_attr", "call_module") and not all("recomputes" in u.meta for u in node.users)
         for node in graph.nodes
@@ -113,7 +124,19 @@ def _is_plain(example: torch.Tensor) -> bool:
     return is_plain(example) and not example.is_complex() and not depends_on_data(example)
 
 
-def _is_safe(node: Node) -> bool:
+def _can_be_vetted(node: Node) -> bool:
+    """Whether all that it does passes through ATen's dispatcher."""
+    if is_higher_order(node.target) or "generator" in node.kwargs or effects.name(node) in _FROM_THE_HOST:
+        return False
+    if node.target in (operator.getitem, operator.setitem):
+        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        return not any(isinstance(index, list | tuple) for index in indices)
+    results = example_value(node) if isinstance(example_value(node), tuple | list) else [example_value(node)]
+    is_torchs = node.op == "call_method" or package(getattr(node.target, "__module__", None)) in ("torch", "_operator")
+    return is_torchs and any(isinstance(result, torch.Tensor) for result in results)
+
+
+def _is_listed(node: Node) -> bool:
     if {"out", "generator"} & node.kwargs.keys():
         return False
     if not any(map(effects.is_tensor, node.all_input_nodes)) and isinstance(

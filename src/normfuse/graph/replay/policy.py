@@ -1,57 +1,55 @@
 """Decides which calls of a graph are recorded and replayed."""
 
 import bisect
-import collections
-import dataclasses
 import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normfuse.graph.replay import call
+from normfuse.graph.replay.budget import Budget
 from normfuse.graph.replay.clock import is_cpu_bound
 from normfuse.graph.replay.eligibility import Traits
-from normfuse.graph.replay.recording import Declined, Recording, is_distributed, modes
+from normfuse.graph.replay.kinds import SAMPLES, Kind, Kinds, Sample
+from normfuse.graph.replay.operators import Declined
+from normfuse.graph.replay.recording import Recording
 from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, has_tensor_hooks, in_backward
 from normfuse.runtime.compat.cuda import library_settings
-from normfuse.runtime.compat.tensors import tensor_guard
-from normfuse.runtime.plans import signature
 from normfuse.runtime.progress import log
 from normfuse.runtime.python import first_line
 
-ORDINARY_CALLS = 3
-"""Calls of one kind that run before the next is recorded. Each recorded kind adds one, lest new kinds cost too much."""
-MOST_ORDINARY_CALLS = 32
-IDLE_CALLS = 32
-"""A recording is dropped when its region has been called this often without it."""
 RETRY_CALLS = 16
 """Calls after which a kind that was not recorded is considered again."""
-MOST_RECORDINGS = 8
+MOST_AT_ONCE = 8
+"""Recordings of one kind, for forward passes that wait for their backward passes."""
+MOST_RECORDINGS = 64
 """For one graph."""
 COPIED_BYTES_PER_SECOND = 2.5e11
 """A replay may copy this much for each second that the CPU needs for forward. That costs a tenth of what it saves."""
 NOMINAL_SECONDS = 4e-5
 """The CPU's time for one node of a graph, where the user wants the same choices in every run."""
-_MOST_KINDS = 16
-_SAMPLES = 2
+_MOST_STRANGERS = 32
 
 REPLAYED = "replayed"
-WARMING_UP = "it has not been called often enough with these shapes and settings"
-GPU_BOUND = "the step is GPU-bound"
+
+
+def why_never(wanted: bool | None) -> str | None:
+    """`wanted` is the option."""
+    if wanted is False:
+        return "it was fused with replay=False"
+    return None if wanted or backend.replays() else "NORMFUSE_REPLAY is 0"
 
 
 def why_not_now(wanted: bool | None) -> str | None:
-    """What, outside the graph, rules a replay out. `wanted` is the option."""
-    if wanted is False:
-        return "it was fused with replay=False"
-    if not (wanted or backend.replays()):
-        return "NORMFUSE_REPLAY is 0"
+    """What, outside the graph, rules a replay out."""
+    if reason := why_never(wanted):
+        return reason
     if has_saved_tensor_hooks() or torch.is_anomaly_enabled() or in_backward():
         return "checkpointing, saved-tensor hooks or anomaly detection must see each operator"
     if threading.current_thread() is not threading.main_thread():
@@ -67,10 +65,11 @@ class Replays:
         self.latest: list[str] = []
         """For each graph that the latest call ran: `REPLAYED`, or why not."""
         self._replayers: list[_Replayer] = []
+        self._budget = Budget(name)
 
     def wrap(self, run: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
         """`run`, replayed where that is right and pays."""
-        self._replayers.append(_Replayer(run, traits, self._name, self._wanted))
+        self._replayers.append(_Replayer(run, traits, self._name, self._wanted, self._budget))
         references = weakref.ref(self), weakref.ref(self._replayers[-1])
 
         def replayed(*arguments: Any) -> Any:
@@ -85,76 +84,31 @@ class Replays:
 
     def count_call(self) -> None:
         self.calls, self.latest = self.calls + 1, []
-        if self.calls % 8 == 0:
-            for replayer in self._replayers:
-                replayer.drop_idle(self.calls)
+        if self.calls % 16 == 0 and self._budget.has_paid:
+            self._budget.drop_idle(self.calls)
 
     def held(self) -> int:
-        return sum(recording.capture.nbytes for recording in self.recordings())
+        return sum(pool.nbytes for pool in self._budget.pools())
 
     def recordings(self) -> list[Recording]:
-        return [recording for replayer in self._replayers for recording in replayer.recordings()]
+        return self._budget.recordings()
 
 
-@dataclasses.dataclass
-class _Sample:
-    """What one ordinary call showed."""
-
-    stopwatch: cuda_graphs.Stopwatch
-    kept_bytes: int
-    copied_bytes: int
-    differentiable: bool
-    reached: set[int] = dataclasses.field(default_factory=set)
-    """The outputs that its backward pass reached."""
-    plain: bool = True
-
-    def note(self, index: int, settings: tuple[Any, ...], grads: Sequence[Tensor | None]) -> None:
-        if any(grad is not None for grad in grads):
-            self.reached.add(index)
-            self.plain &= call.is_plain_backward(grads, settings)
-
-
-class _Kind:
-    """Calls that can share a recording."""
-
-    def __init__(self, state: list[Tensor], due: int) -> None:
-        self.calls, self.due = 0, due
-        """It is not recorded until it has had `due` calls."""
-        self.reason = WARMING_UP
-        self.recordings: list[Recording] = []
-        self.samples: collections.deque[_Sample] = collections.deque(maxlen=_SAMPLES)
-        self._signatures = list(map(signature, state))
-        self._guard = tensor_guard(state) if state else None
-
-    def suits(self, state: list[Tensor]) -> bool:
-        """Whether these have the dtypes, shapes, strides and `requires_grad` that a recording bakes in."""
-        return bool(self._guard and self._guard(*state)) or list(map(signature, state)) == self._signatures
-
-    def postpone(self, reason: str, costly: bool) -> None:
-        self.reason, self.due = reason, self.calls * (2 if costly else 1) + RETRY_CALLS
+def _postpone(kind: Kind, reason: str, costly: bool) -> None:
+    kind.reason, kind.due = reason, kind.calls * (2 if costly else 1) + RETRY_CALLS
 
 
 class _Replayer:
-    def __init__(self, run: Callable[..., Any], traits: Traits, name: str, wanted: bool | None) -> None:
-        self._name, self._wanted = name, wanted
-        self.kinds: dict[tuple, _Kind] = {}
+    def __init__(self, run: Callable[..., Any], traits: Traits, name: str, wanted: bool | None, budget: Budget) -> None:
+        self._name, self._wanted, self._budget, self._kinds = name, wanted, budget, Kinds(traits)
         self._run, self._traits, self._obstacle = run, traits, traits.obstacle
         self._recorder: Any = None if traits.obstacle else cuda_graphs.recorder(traits.device)
         if self._recorder is None:
             self._obstacle = traits.obstacle or "the device or its allocator has no CUDA graphs"
             log.info("%s: a graph is not replayed: %s", name, self._obstacle)
-        self._patience = ORDINARY_CALLS
-
-    def recordings(self) -> list[Recording]:
-        return [recording for kind in list(self.kinds.values()) for recording in kind.recordings]
-
-    def drop_idle(self, now: int) -> None:
-        for kind in list(self.kinds.values()):
-            recent = [recording for recording in kind.recordings if now - recording.last_used <= IDLE_CALLS]
-            if kind.recordings and not recent:
-                log.info("%s: dropped a recording that was not used in %d calls", self._name, IDLE_CALLS)
-                kind.reason, kind.due = WARMING_UP, kind.calls + self._patience
-            kind.recordings = recent
+        self._strangers = 0
+        """Calls in a row that were each the first of their kind."""
+        budget.graphs.append(self._kinds)
 
     def __call__(self, arguments: tuple, now: int) -> tuple[Any, str]:
         """The outputs, and `REPLAYED` or why not."""
@@ -162,16 +116,18 @@ class _Replayer:
             return self._run(*arguments), self._obstacle
         if reason := why_not_now(self._wanted) or self._why_not_these(arguments):
             return self._run_ordinarily(arguments), reason
-        key, kind = self._kind(arguments)
-        kind.calls += 1
+        kind = self._kinds.find(arguments)
+        kind.calls, self._strangers = kind.calls + 1, 0 if kind.calls else self._strangers + 1
         if any(recording.credit < -1 for recording in kind.recordings):
             kind.recordings = []
-            kind.postpone("its backward passes differ from the recorded one", costly=True)
-        if kind.calls > kind.due and all(recording.lock.locked() for recording in kind.recordings):
+            _postpone(kind, "its backward passes differ from the recorded one", costly=True)
+        due = kind.due or self._budget.patience()
+        if kind.calls > due and all(recording.pool.lock.locked() for recording in kind.recordings):
             reason, count = kind.reason, len(kind.recordings)
-            self._record(key, kind, arguments)
+            self._record(kind, arguments)
             if len(kind.recordings) > count:
-                log.info("%s: recorded CUDA graphs, of %d MiB", self._name, kind.recordings[-1].capture.nbytes >> 20)
+                size = kind.recordings[-1].pool.nbytes >> 20
+                log.info("%s: recorded CUDA graphs, in a pool of %d MiB", self._name, size)
             elif kind.reason != reason:
                 log.info("%s: a graph is not replayed: %s", self._name, kind.reason)
         for recording in kind.recordings:
@@ -179,37 +135,26 @@ class _Replayer:
                 return self._run_ordinarily(arguments), "a parameter that only some outputs depend on has a hook"
             if (outputs := call.replay(recording, arguments)) is not None:
                 recording.last_used = now
+                self._budget.note_call(was_replayed=True)
                 return outputs, REPLAYED
-        sampled = kind.calls > kind.due - _SAMPLES
+        self._budget.note_call(was_replayed=False)
+        if kind.calls == 1:
+            self._budget.make_way(self._input_bytes(arguments), torch.is_grad_enabled(), self._recorder)
+        sampled = self._strangers < _MOST_STRANGERS and kind.calls > kind.due - SAMPLES
         return self._sample(kind, arguments) if sampled else self._run_ordinarily(arguments), kind.reason
+
+    def _input_bytes(self, arguments: tuple) -> int:
+        return sum(arguments[index].nbytes for index in self._traits.inputs)
 
     def _why_not_these(self, arguments: tuple) -> str | None:
         if not self._recorder.is_current():
-            return "it was not called on the current device's default stream"
+            return "it was not called on the device's default stream"
         buffers = sorted(map(Tensor.data_ptr, map(arguments.__getitem__, self._traits.buffers)))
         for memory in (arguments[index].untyped_storage() for index in self._traits.inputs):
             start = memory.data_ptr()
             if bisect.bisect_left(buffers, start) < bisect.bisect_left(buffers, start + memory.nbytes()):
                 return "an input is part of a buffer, and a copy would not see the buffer change"
         return None
-
-    def _kind(self, arguments: tuple) -> tuple[tuple, _Kind]:
-        """Checks all that a recording bakes in. Dynamo's guards skip some of it."""
-        traits = self._traits
-        state = list(map(arguments.__getitem__, traits.state))
-        key = (
-            tuple(map(Tensor.data_ptr, state)),
-            *[float(arguments[index]) for index in traits.numbers],
-            *[signature(arguments[index]) for index in traits.inputs],
-            modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
-        )  # fmt: skip
-        kind = self.kinds.pop(key, None)
-        if kind is None or not kind.suits(state):
-            kind = _Kind(state, self._patience)
-            if len(self.kinds) >= _MOST_KINDS:
-                del self.kinds[min(self.kinds, key=lambda other: len(self.kinds[other].recordings))]
-        self.kinds[key] = kind
-        return key, kind
 
     def _run_ordinarily(self, arguments: tuple) -> Any:
         # A recording cannot use autocast's cache, which changes how a shared weight's gradients are added up.
@@ -220,65 +165,73 @@ class _Replayer:
         finally:
             torch.set_autocast_cache_enabled(caches)
 
-    def _sample(self, kind: _Kind, arguments: tuple) -> Any:
+    def _sample(self, kind: Kind, arguments: tuple) -> Any:
         before, stopwatch = self._recorder.allocated(), self._recorder.stopwatch()
         outputs = self._run_ordinarily(arguments)
         stopwatch.stop()
-        nodes = {index: out.grad_fn for index, out in enumerate(outputs) if getattr(out, "grad_fn", None)}
-        copied = [out for out in (*outputs, *(arguments[i] for i in self._traits.inputs)) if isinstance(out, Tensor)]
+        kept, given = self._recorder.allocated() - before, set(map(id, arguments))
+        made = {index: out for index, out in enumerate(outputs) if isinstance(out, Tensor) and id(out) not in given}
+        nodes = {index: out.grad_fn for index, out in made.items() if out.grad_fn}
+        copied = self._input_bytes(arguments) + sum(out.nbytes for out in made.values())
         if nodes:
-            copied += [value for value in (*outputs, *arguments) if getattr(value, "requires_grad", False)]
-        sample = _Sample(stopwatch, self._recorder.allocated() - before, sum(t.nbytes for t in copied), bool(nodes))
+            copied += sum(t.nbytes for t in (*made.values(), *arguments) if getattr(t, "requires_grad", False))
+            self._budget.note_memory(self._input_bytes(arguments), kept)
+        sample = Sample(stopwatch, kept, copied, bool(nodes))
         for index, node in nodes.items():
             node.register_prehook(functools.partial(sample.note, index, library_settings()))
         kind.samples.append(sample)
         return outputs
 
-    def _record(self, key: tuple, kind: _Kind, arguments: tuple) -> None:
+    def _record(self, kind: Kind, arguments: tuple) -> None:
         finished = [sample for sample in kind.samples if sample.reached or not sample.differentiable]
         if not finished:
-            kind.reason = "no backward pass has followed it yet"
+            kind.reason = "no backward pass has followed it yet" if kind.samples else kind.reason
             return
-        room = self._recorder.room()
-        if reason := self._why_not_worth_it(kind.samples, room):
-            return kind.postpone(reason, costly=False)
+        if reason := self._why_not_worth_it(kind):
+            return _postpone(kind, reason, costly=False)
+        kept = kind.samples[-1].kept_bytes * kind.samples[-1].differentiable
+        pool = self._budget.free_pool(self._kinds, kept) or self._recorder.new_pool()
+        room = pool.nbytes + self._recorder.room()
+        if kept > room:
+            return _postpone(kind, "it would hold too much memory", costly=False)
+        self._budget.note_recording()
         try:
             reached = frozenset(finished[-1].reached)
-            recording = Recording(self._run, self._traits, arguments, self._recorder, reached)
+            recording = Recording(self._run, self._traits, arguments, self._recorder, pool, reached)
         except Declined as declined:
-            return kind.postpone(str(declined), costly=True)
+            _postpone(kind, str(declined), costly=True)
         except torch.OutOfMemoryError:
-            return kind.postpone("memory ran out while it was recorded", costly=True)
+            self._budget.drop_pool(pool, "memory ran out")
+            _postpone(kind, "memory ran out while it was recorded", costly=True)
         except RuntimeError as error:
             kind.reason = self._obstacle = "recording it failed: " + first_line(error)
-            return warnings.warn(f"normfuse: a graph is not replayed, because {kind.reason}", RuntimeWarning, 2)
-        if recording.capture.nbytes > room:
-            return kind.postpone("it would hold too much memory", costly=True)
-        if not kind.recordings:
-            self._patience = min(self._patience + 1, MOST_ORDINARY_CALLS)
-            for index in self._traits.state[:1]:  # When the model is deleted, or moved off the device.
-                weakref.finalize(arguments[index].untyped_storage(), _forget, weakref.ref(self), key)
-        kind.recordings.append(recording)
+            if not self._traits.has_unlisted:  # Of other operators, only a capture can tell.
+                warnings.warn(f"normfuse: a graph is not replayed, because {kind.reason}", RuntimeWarning, 2)
+        else:
+            pool.most_kept_bytes = max(pool.most_kept_bytes, kept)
+            self._kinds.forget_with(arguments)
+            kind.recordings.append(recording)
+        if pool.nbytes > room:
+            self._budget.drop_pool(pool, "their pool has grown too large")
+            _postpone(kind, "it would hold too much memory", costly=True)
 
-    def _why_not_worth_it(self, samples: Sequence[_Sample], room: int) -> str | None:
-        if len(self.recordings()) >= MOST_RECORDINGS:
+    def _why_not_worth_it(self, kind: Kind) -> str | None:
+        samples = kind.samples
+        if len(kind.recordings) >= MOST_AT_ONCE:
+            return f"{MOST_AT_ONCE} calls wait for their backward passes"
+        if sum(len(other.recordings) for other in self._kinds) >= MOST_RECORDINGS:
             return f"the graph has {MOST_RECORDINGS} recordings already"
         if not all(sample.plain for sample in samples):
             return "its backward pass keeps the graph, is differentiated or batched, or runs under other settings"
-        if samples[-1].kept_bytes > room:
-            return "it would hold too much memory"
         if self._wanted:
             return None
-        seconds = min(sample.stopwatch.cpu_seconds for sample in samples)
+        # A kind's first call is slow, but no shape changes the CPU's time much.
+        seconds = min(sample.stopwatch.cpu_seconds for other in self._kinds for sample in other.samples)
         if backend.is_deterministic():  # A replay may add gradients up in another order.
             seconds = self._traits.size * NOMINAL_SECONDS
-        elif not is_cpu_bound([sample.stopwatch for sample in samples]):
-            return GPU_BOUND
+        # Ordinary calls beside a pool would need as much memory again.
+        elif not (self._budget.has_paid or is_cpu_bound([sample.stopwatch for sample in samples])):
+            return "the step is GPU-bound"
         if samples[-1].copied_bytes > COPIED_BYTES_PER_SECOND * seconds:
             return "copying its inputs and results would take too long"
         return None
-
-
-def _forget(reference: "weakref.ref[_Replayer]", key: tuple) -> None:
-    if replayer := reference():
-        replayer.kinds.pop(key, None)

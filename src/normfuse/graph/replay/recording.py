@@ -2,28 +2,30 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.graph.replay.draws import DrawsOutsideGraphs
 from normfuse.graph.replay.eligibility import Traits
+from normfuse.graph.replay.operators import Declined, Watched, unowned
 from normfuse.graph.replay.saved import SavedTensors
 from normfuse.ops.shared.memory import is_dense
 from normfuse.runtime.compat.autograd import saves_tensors
 from normfuse.runtime.compat.cuda import library_settings
-from normfuse.runtime.compat.tensors import borrow, version
-from normfuse.runtime.cuda_graphs import Capture, Recorder, Step
+from normfuse.runtime.compat.tensors import base_of, borrow, version
+from normfuse.runtime.cuda_graphs import Capture, Pool, Recorder, Step
+from normfuse.runtime.plans import signature
 
 SEGMENTS = 6
 """In distributed training, backward is cut into about this many parts with equal bytes of gradients."""
 
 
-class Declined(Exception):
-    """Replaying these calls would not be right, or would not pay. The message says why."""
+class Passed(NamedTuple):
+    """An output that is one of the arguments."""
+
+    argument: int
 
 
 class Segment(NamedTuple):
@@ -39,37 +41,35 @@ class Segment(NamedTuple):
 
 
 class Recording:
-    """For arguments just like `arguments`, with their parameters and buffers at the same addresses."""
+    """For arguments just like `arguments`, with their parameters and buffers at the same addresses.
+
+    It owns none of its pool's memory. A call must hold the pool's lock for as long as it needs what lies there.
+    """
 
     def __init__(
-        self, run: Callable[..., Any], traits: Traits, arguments: tuple, recorder: Recorder, reached: frozenset[int]
-    ) -> None:
+        self, run: Callable[..., Any], traits: Traits, arguments: tuple, recorder: Recorder, pool: Pool,
+        reached: frozenset[int],
+    ) -> None:  # fmt: skip
         """`reached` has the outputs that the backward pass to be recorded reaches."""
         if any(arguments[index].is_inference() for index in traits.state):
             raise Declined("a parameter or a buffer was made in inference mode")
         if not all(is_dense(arguments[index]) for index in traits.inputs):
             raise Declined("an input is not dense in memory")
-        self.recorder, self.traits, self.reached = recorder, traits, reached
-        self.lock = threading.Lock()
-        """Held by the call that uses the recording's memory."""
+        self.recorder, self.pool, self.traits, self.reached = recorder, pool, traits, reached
         self.credit = 0
         """Backward passes that were replayed, less those that could not be."""
         self.last_used = 0
         self.settings, self.distributed = library_settings(), is_distributed()
         differentiable = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
-            self.aliases = self._aliases(arguments)
-            versions = {index: version(self.aliases[index]) for index in traits.inputs + traits.state}
-            self.saved = SavedTensors({index: self.aliases[index] for index in traits.state})
-            self.saved.arguments.update(traits.state if traits.recomputes else ())
-            with recorder.capture() as self.capture:
-                self.outputs = self._capture_forward(run)
-                self.forward = self.capture.cut()
-                self.written = [index for index, count in versions.items() if version(self.aliases[index]) != count]
-                self._check()
-                self.ancestors, leaves = self._read_autograd_graph()
-                self.grads = {index: torch.empty_like(self.outputs[index]) for index in sorted(reached)}
-                self.segments = self._capture_backward(self.capture, leaves) if self.ancestors else []
+            with recorder.capture(pool) as self.capture:
+                self.aliases = self._aliases(arguments)
+                self.saved = SavedTensors({index: self.aliases[index] for index in traits.state})
+                self.saved.arguments.update(traits.state if traits.recomputes else ())
+                inputs, is_watched = [self.aliases[i] for i in traits.inputs], traits.draws or traits.has_unlisted
+                with Watched(recorder.device, inputs, traits.has_unlisted) if is_watched else contextlib.nullcontext():
+                    self._capture(run)
+            self._disown()
         self.intermediate = {other for ancestors in self.ancestors.values() for other in ancestors}
         self.addresses = {index: self.aliases[index].data_ptr() for index in self.saved.arguments}
         """Of the parameters and buffers that backward reads."""
@@ -78,19 +78,41 @@ class Recording:
 
     def _aliases(self, arguments: tuple) -> list[Any]:
         """The caller's own tensors have hooks, version counters, and histories on other streams."""
-        aliases = list(arguments)
+        aliases, inputs = list(arguments), set(self.traits.inputs)
         for index in self.traits.state + self.traits.inputs:
             given = arguments[index]
-            alias = given.detach().clone() if index in self.traits.inputs else borrow(given)
+            alias = torch.empty_like(given) if index in inputs else borrow(given)
             is_parameter = isinstance(given, torch.nn.Parameter)
             aliases[index] = (torch.nn.Parameter(alias) if is_parameter else alias).requires_grad_(given.requires_grad)
         return aliases
 
+    def _capture(self, run: Callable[..., Any]) -> None:
+        given = {index: self.aliases[index] for index in self.traits.inputs + self.traits.state}
+        versions, forms = {index: version(alias) for index, alias in given.items()}, list(map(_form, given.values()))
+        passed = {id(alias): Passed(index) for index, alias in given.items()}
+        self.outputs = [passed.get(id(output), output) for output in self._capture_forward(run)]
+        self.forward = self.capture.cut()
+        self.written = [index for index, count in versions.items() if version(given[index]) != count]
+        if list(map(_form, given.values())) != forms:
+            raise Declined("it changes an argument's shape, memory or `requires_grad`")
+        self._check()
+        self.ancestors, leaves = self._read_autograd_graph()
+        self.grads = {index: torch.empty_like(self.outputs[index]) for index in sorted(self.reached)}
+        self.segments = self._capture_backward(self.capture, leaves) if self.ancestors else []
+
+    def _disown(self) -> None:
+        """Gives the pool back what is still allocated, for its other recordings."""
+        outputs = [output for output in self.outputs if isinstance(output, Tensor)]
+        gradients = [grad for segment in self.segments for group in segment.gradients for grad in group]
+        inputs = [self.aliases[index] for index in self.traits.inputs]
+        for tensor in (*inputs, *outputs, *map(base_of, outputs), *self.grads.values(), *gradients):
+            tensor.data = unowned(tensor)
+        self.saved.disown()
+
     def _capture_forward(self, run: Callable[..., Any]) -> Sequence[Any]:
         kind = self.recorder.device.type
-        draws = DrawsOutsideGraphs() if self.traits.draws else contextlib.nullcontext()
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        with self.saved.hooks(), autocast, draws:
+        with self.saved.hooks(), autocast:
             before = modes(kind)
             outputs = run(*self.aliases)
             if modes(kind) != before:
@@ -147,7 +169,7 @@ class Recording:
 
         with contextlib.ExitStack() as hooks, torch.autocast(self.recorder.device.type, enabled=False):
             # DDP's buckets must take the same places among the norms' collectives as on a rank that does not replay.
-            capture.before_insert = lambda: cut() if complete else None
+            capture.before_insert = lambda: cut() if complete and self.distributed else None
             hooks.callback(setattr, capture, "before_insert", None)
             for index in leaves:
                 hooks.enter_context(self.aliases[index].register_hook(functools.partial(note, index)))
@@ -155,6 +177,10 @@ class Recording:
             found = torch.autograd.grad(roots, variables, list(self.grads.values()), True, allow_unused=True)
         cut([index for index, grad in zip(leaves, found, strict=True) if grad is None])
         return segments
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return signature(tensor), tensor.data_ptr()
 
 
 def modes(device_type: str) -> tuple[Any, ...]:

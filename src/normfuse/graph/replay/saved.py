@@ -5,12 +5,13 @@ go back to the memory pool as the recorded backward pass uses them. So the graph
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from normfuse.runtime.compat.tensors import borrow
+from normfuse.graph.replay.operators import unowned
 
 
 @dataclasses.dataclass
@@ -31,15 +32,22 @@ class SavedTensors:
         self.read: Callable[[Saved], Tensor] = _release
         """How the backward pass under way gets a saved tensor."""
         self._state = {id(tensor.untyped_storage()): (index, tensor) for index, tensor in state.items()}
+        self._intermediates: list[weakref.ref[Saved]] = []
+
+    def disown(self) -> None:
+        """Of those that the recorded backward pass has not used."""
+        while self._intermediates:
+            if (saved := self._intermediates.pop()()) is not None and not saved.overwritten:
+                saved.tensor = unowned(saved.tensor)
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: self.read(saved))
 
     def _pack(self, tensor: Tensor) -> Saved:
         index, whole = self._state.get(id(tensor.untyped_storage()), (None, None))
-        if index is not None:
-            self.arguments.add(index)
-        return Saved(tensor.detach(), index, tensor is not whole)
+        saved = Saved(tensor.detach(), index, tensor is not whole)
+        self._intermediates.append(weakref.ref(saved)) if index is None else self.arguments.add(index)
+        return saved
 
     _pack.only_keeps = True  # type: ignore[attr-defined]
 
@@ -49,5 +57,5 @@ def _release(saved: Saved) -> Tensor:
     if saved.argument is None:
         if saved.overwritten:
             raise RuntimeError("an operator reads a saved tensor twice, and its memory may be gone by then")
-        saved.tensor, saved.overwritten = borrow(tensor), True
+        saved.tensor, saved.overwritten = unowned(tensor), True
     return tensor

@@ -52,6 +52,8 @@ Substitute = Callable[[Callable[..., Any], torch.nn.Module], Any]
 
 
 class Trace(NamedTuple):
+    region: Any
+    """The module whose call is traced."""
     in_pieces: bool
     """Whether graph breaks are allowed."""
     dynamic: tuple[str, ...] = ()
@@ -198,7 +200,7 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
 
     def trace(how: Trace, frame: Any, *args: Any) -> Any:
         """A model that asks whether it is compiled hears eager's answer, unless it traces only with the other."""
-        watch = Watch(admits_compiler=frame.f_code in written_for_compiler)
+        watch = Watch(how.region, admits_compiler=frame.f_code in written_for_compiler)
         try:
             with compile_lock, progress.timed(), _tracing(how, substitute, watch), _quietly():
                 result = convert(frame, *args)

@@ -113,3 +113,14 @@ def size_hint(size: Any) -> int:
 
 def is_mutating(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def named_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_by(operator: Any, named: dict[str, Any]) -> list[torch.Tensor]:
+    """The schemas of PyTorch's batch norms do not say that they write to their statistics."""
+    names = [one.name for one in operator._schema.arguments if one.is_write or one.name.startswith("running_")]
+    values = [named.get(name) for name in names]
+    return [t for value in values for t in (value if isinstance(value, list) else [value]) if t is not None]

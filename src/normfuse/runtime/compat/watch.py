@@ -5,6 +5,7 @@ import contextlib
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 from unittest import mock
@@ -74,12 +75,12 @@ def _handling(frame: Any) -> Handling:
 class Watch:
     """Each hook takes the method that it wraps, and then that method's arguments."""
 
-    def __init__(self, admits_compiler: bool) -> None:
+    def __init__(self, region: Any, admits_compiler: bool) -> None:
         """With `admits_compiler`, a model that asks is told that it is being compiled."""
         self.was_asked = False
         self.latest_break: tuple[str, Any] | None = None
         """Its message and its stack."""
-        self._admits_compiler = admits_compiler
+        self._region, self._admits_compiler = weakref.ref(region), admits_compiler
         self._output: Any = None
 
     @contextlib.contextmanager
@@ -169,8 +170,8 @@ class Watch:
         self._follow(builder.tx.output)
         kind, source = type(value), builder.source.name
         owner = value.__self__ if kind is types.MethodType else value
-        if rules.is_left_out(owner):
-            _refuse(f"a {type(owner).__name__} that is skipped")
+        if rules.is_left_out(owner, self._region()):
+            _refuse(f"a {type(owner).__name__} that is skipped, or has options of its own")
         if not rules.is_imitated(value):
             _refuse(f"an object of type {kind.__qualname__}")
         self._assumed.classes.update([owner, type(owner)] if issubclass(type(owner), type) else [type(owner)])

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from normfuse.runtime.switches import is_skipped
+from normfuse.runtime.switches import is_apart, is_skipped
 
 IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), type(NotImplemented), re.Pattern),
@@ -90,8 +90,9 @@ def package(name: str | None) -> str:
     return (name or "").partition(".")[0]
 
 
-def is_left_out(value: Any) -> bool:
-    return issubclass(type(value), torch.nn.Module) and is_skipped(value)
+def is_left_out(value: Any, region: Any) -> bool:
+    """Of the graphs of the module `region`."""
+    return issubclass(type(value), torch.nn.Module) and is_apart(value) and (value is not region or is_skipped(value))
 
 
 def is_imitated(value: Any) -> bool:

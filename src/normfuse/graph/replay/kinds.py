@@ -1,0 +1,106 @@
+"""Sorts a graph's calls into kinds, by all that a recording bakes in. Dynamo's guards skip some of that."""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from normfuse.graph.replay import call
+from normfuse.graph.replay.eligibility import Traits
+from normfuse.graph.replay.recording import Recording, is_distributed, modes
+from normfuse.runtime import backend, cuda_graphs
+from normfuse.runtime.compat.cuda import library_settings
+from normfuse.runtime.compat.tensors import tensor_guard
+from normfuse.runtime.plans import signature
+
+WARMING_UP = "it has not been called often enough with these shapes and settings"
+SAMPLES = 2
+_MOST_KINDS, _MOST_STATES = 256, 16
+
+
+@dataclasses.dataclass
+class Sample:
+    """What one ordinary call showed."""
+
+    stopwatch: cuda_graphs.Stopwatch
+    kept_bytes: int
+    copied_bytes: int
+    differentiable: bool
+    reached: set[int] = dataclasses.field(default_factory=set)
+    """The outputs that its backward pass reached."""
+    plain: bool = True
+
+    def note(self, index: int, settings: tuple[Any, ...], grads: Sequence[Tensor | None]) -> None:
+        if any(grad is not None for grad in grads):
+            self.reached.add(index)
+            self.plain &= call.is_plain_backward(grads, settings)
+
+
+class Kind:
+    """Calls that can share a recording."""
+
+    def __init__(self) -> None:
+        self.calls, self.due = 0, 0
+        """It is not recorded until it has had `due` calls."""
+        self.reason = WARMING_UP
+        self.recordings: list[Recording] = []
+        self.samples: collections.deque[Sample] = collections.deque(maxlen=SAMPLES)
+
+
+class _State:
+    """Parameters and buffers at fixed addresses, and the kinds of calls with them."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.kinds: dict[tuple, Kind] = {}
+        self._signatures = list(map(signature, tensors))
+        self._guard = tensor_guard(tensors) if tensors else None
+        self.is_watched = False
+
+    def suits(self, tensors: list[Tensor]) -> bool:
+        """Whether these have the same dtypes, shapes, strides and `requires_grad`."""
+        return bool(self._guard and self._guard(*tensors)) or list(map(signature, tensors)) == self._signatures
+
+
+class Kinds:
+    def __init__(self, traits: Traits) -> None:
+        self._traits = traits
+        self._states: dict[tuple[int, ...], _State] = {}
+
+    def __iter__(self) -> Iterator[Kind]:
+        return iter([kind for state in list(self._states.values()) for kind in state.kinds.values()])
+
+    def find(self, arguments: tuple) -> Kind:
+        traits = self._traits
+        tensors = list(map(arguments.__getitem__, traits.state))
+        addresses = tuple(map(Tensor.data_ptr, tensors))
+        state = self._states.get(addresses)
+        if state is None or not state.suits(tensors):
+            if len(self._states) >= _MOST_STATES:
+                del self._states[min(self._states, key=lambda key: self._states[key].is_watched)]
+            state = self._states[addresses] = _State(tensors)
+        key = (
+            *[float(arguments[index]) for index in traits.numbers],
+            *[signature(arguments[index]) for index in traits.inputs],
+            modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
+        )  # fmt: skip
+        kinds = state.kinds
+        kind = kinds[key] = kinds.pop(key, None) or Kind()
+        if len(kinds) > _MOST_KINDS:
+            del kinds[next(key for key, other in kinds.items() if not other.recordings)]
+        return kind
+
+    def forget_with(self, arguments: tuple) -> None:
+        """These arguments' kinds go when the model is deleted, or moved off the device."""
+        tensors = list(map(arguments.__getitem__, self._traits.state))
+        state = self._states.get(addresses := tuple(map(Tensor.data_ptr, tensors)))
+        if tensors and state is not None and not state.is_watched:
+            state.is_watched = True
+            weakref.finalize(tensors[0].untyped_storage(), _forget, weakref.ref(self), addresses)
+
+
+def _forget(reference: "weakref.ref[Kinds]", addresses: tuple[int, ...]) -> None:
+    if (kinds := reference()) is not None:
+        kinds._states.pop(addresses, None)
