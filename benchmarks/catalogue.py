@@ -23,8 +23,8 @@ _MODELS = (
     "resnet50 mobilenet_v2 efficientnet_b0 convnext_tiny r3d_18 pointnet yolo11s retinanet deeplabv3 unet_resnet34 "
     "dynunet ddpm_unet vae googlenet shufflenet_v2 repvgg_a2 resnest26d fpn_resnet18 segresnet"
 )
-ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=7, compiles=True))
-ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=7))  # torch.compile takes many minutes.
+ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=16, compiles=True))
+ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=16))  # torch.compile takes many minutes.
 SCRIPTS = {
     **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),
     "gin": Case("loops", first=3),
@@ -38,12 +38,12 @@ DETECTORS = {
 }
 JOBS = {
     **dict.fromkeys(("segformer", "gpt2"), Case("jobs", first=2, warm_up=24)),
-    "conformer_ctc": Case("jobs", first=20, warm_up=100, period=20),
+    "conformer_ctc": Case("jobs", first=60, warm_up=100, period=20),
     **dict.fromkeys(("nnunet", "edsr"), Case("jobs", first=10, warm_up=32, period=8)),
-    "gan_r1": Case("jobs", first=5, warm_up=32, period=4),
-    "yolo_multiscale": Case("jobs", first=11, warm_up=55, period=11),
-    "tutorial_fp32": Case("jobs", first=24, warm_up=72, period=24),
-    "serving": Case("jobs", first=12, warm_up=200, period=16),
+    "gan_r1": Case("jobs", first=2, warm_up=32, period=4),
+    "yolo_multiscale": Case("jobs", first=33, warm_up=55, period=11),
+    "tutorial_fp32": Case("jobs", first=24, warm_up=96, period=24),
+    "serving": Case("jobs", first=2, warm_up=200, period=16),
 }
 CASES = ZOO | SCRIPTS | DETECTORS | JOBS
 GROUPS = {

@@ -199,7 +199,7 @@ class Edsr(nn.Module):
 
 def edsr(run):
     """Super-resolution, with no norm. Every eighth step validates on an image of another size, of eight."""
-    model, (batch, side) = run.fuse(Edsr(*run.size((64, 16), (8, 2))).to(run.device)), run.size((32, 64), (2, 6))
+    model, (batch, side) = run.fuse(Edsr(*run.size((64, 16), (8, 4))).to(run.device)), run.size((32, 64), (2, 6))
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.99))
     pairs = [(x, F.interpolate(x, scale_factor=4)) for x in run.randn(4, batch, 3, side, side).sigmoid()]
     for step, (small, large) in enumerate(itertools.cycle(pairs)):

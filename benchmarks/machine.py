@@ -17,6 +17,7 @@ from typing import Any
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "YOLO_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["CUDNN_CONV_WSCAP_DBG"] = "2048"  # MiB. Otherwise the search of `cudnn.benchmark` takes all free memory.
 ANSWER_SECONDS = 120
 """A worker that has the machine, and takes longer than this, has hung."""
 

@@ -37,6 +37,7 @@ def time_peers(workers: dict[str, Worker], job: dict[str, Any], row: dict[str, A
     case, seconds = CASES[job["name"]], []
     for worker in workers.values():
         worker.ask("steps", (CHECKED_STEPS + 2 if job["tiny"] else case.warm_up) - case.first - 2)
+        worker.ask("count_memory_anew")  # `fuse` may have timed a few steps in eager.
         seconds.append(worker.ask("steps", 2))
     steps = 1 if job["tiny"] else case.period * math.ceil(ROUND_SECONDS / max(seconds) / case.period)
     rounds = timing.in_turns({peer: functools.partial(one.ask, "steps") for peer, one in workers.items()}, steps)

@@ -142,12 +142,17 @@ class Worker:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
+    def count_memory_anew(self):
+        """The peak of live tensors leaves out the steps so far. That of reserved memory does not."""
+        self.reserved = max(self.reserved, torch.cuda.max_memory_reserved())
+        self.reset_memory()
+
     def serve(self):
         yield from self.steps(1)
         self.connection.send("ends")
         yield from self.steps(self.case.first - 1)
-        self.reserved, self.held = torch.cuda.max_memory_reserved(), torch.cuda.memory_allocated()
-        self.reset_memory()
+        self.held = torch.cuda.memory_allocated()
+        self.count_memory_anew()
         self.connection.send("waits")
         while True:
             command, *arguments = self.connection.recv()

@@ -14,12 +14,16 @@ class Idiom(NamedTuple):
 
 
 HELPER = "class Helper:\n k = 2\n def scale(self, y): return y * self.k\nm.helper = Helper()\n"
+LOGGER = "class Own(logging.Logger): pass\nlogger = Own('own', 30); logger.addFilter(lambda r: log.append(r.msg))\n"
+ONCE = LOGGER + "Own.once = functools.lru_cache(None)(lambda self, text: self.warning(text))"
 SINGULAR = "torch.linalg.cholesky(y.T @ y - 99 * torch.eye(4, device=y.device))"
 """It raises for its values."""
 
 TRACED = {
     "a number": Idiom("return y * self.k", "m.k = 2", "m.k = 3"),
     "a number that changes type": Idiom("return y.long() * self.k", "m.k = 1", "m.k = 1.0"),
+    "a log level that is off": Idiom("logger.debug('%s', y.shape)\nreturn y", LOGGER, "logger.setLevel(20)"),
+    "a message that is logged once": Idiom("logger.once('careful')\nreturn y", ONCE, "Own.once.cache_clear()"),
     "a flag": Idiom("return y * 2 if self.on else y", "m.on = True", "m.on = False"),
     "a string": Idiom("return getattr(torch, self.name.lower())(y)", "m.name = 'SIN'", "m.name = 'COS'"),
     "a counter": Idiom("self.n += 1\nreturn y * self.n", "m.n = 0", "m.n = 9"),
@@ -223,6 +227,7 @@ OTHERS = {
     "identity": Idiom("return y * (id(self.a) == id(self.b))", "m.a, m.b = [], []", "m.b = m.a"),
     "print": Idiom("print(y.shape, file=self.file)\nreturn y", "m.file = io.StringIO()", "log.append(m.file.getvalue())"),
     "a warning": Idiom("warnings.warn('careful')\nreturn y"),
+    "a log level that is turned on": Idiom("logger.info('called')\nreturn y", LOGGER, "logger.setLevel(10); logger._cache.clear()"),
     "logging": Idiom("logger.error('called')\nreturn y", "logger = logging.Logger('own'); logger.addFilter(lambda r: log.append(r.msg))"),
     "a new submodule": Idiom("if not hasattr(self, 'late'):\n self.late = nn.Linear(4, 4).to(y)\nreturn self.late(y)", edit="log.append(list(m.state_dict()))"),
     "a new buffer": Idiom("self.register_buffer('t', y.detach())\nreturn y", edit="log.append(m.state_dict())"),

@@ -323,7 +323,7 @@ def test_several_threads_may_call_one_model(models):
 
 
 def test_what_is_not_a_plain_module_is_refused():
-    with pytest.raises(TypeError, match="model is a function"):
+    with pytest.raises(TypeError, match="model has type function"):
         normfuse.fuse(two_blocks)
     compiled_in_place = nn.ReLU()
     compiled_in_place.compile()

@@ -293,3 +293,50 @@ def test_the_garbage_collector_is_left_as_it_was_found(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+class Initializing(nn.Sequential):
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            with threading.Lock():
+                self.scale = x.std().item()
+        return super().forward(x) / self.scale
+
+
+def test_a_break_in_the_first_call_alone_does_not_split_the_model():
+    fused, stock = pair(Initializing(Model(two_blocks), Model(two_blocks)))
+    for expected in (["", "0", "1"], [""], [""]):
+        assert_same_step(fused, stock, batch())
+        rows = normfuse.status(fused).regions
+        assert [row.name for row in rows] == expected and rows[-1].state == "fused"
+
+
+class Dropping(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = x if torch.rand([]) < 0.3 else block(x)
+        return x
+
+
+def test_equal_blocks_share_a_trace_and_keep_their_own_weights_and_recordings(traces, replays):
+    fused, stock = pair(Dropping([Model(two_blocks, eps=1e-3 if place == 2 else 1e-5) for place in range(5)]))
+    for seed in range(6):
+        x, found = batch(), []
+        for model in (fused, stock):
+            torch.manual_seed(seed)
+            model(x).sin().sum().backward()
+            found.append(([p.grad for p in model.parameters()], model.state_dict()))
+        torch.testing.assert_close(*found)
+    rows = [row for row in normfuse.status(fused).regions if row.name]
+    # One for an input with no gradient, and one for the other eps.
+    assert len(traces) == 3 and len(rows) == 5 and all(row.replayed for row in rows)
+
+
+def test_a_transformers_layers_are_regions_although_they_have_no_kernel_of_ours(replays):
+    layers = [nn.TransformerEncoderLayer(6, 2, 8, 0.1, batch_first=True) for _ in range(3)]
+    fused, stock = pair(Dropping(layers))
+    for _ in range(3):
+        assert_same_step(fused, stock, batch().flatten(2))
+    assert replays and all(row.replayed for row in normfuse.status(fused).regions if row.name)

@@ -27,6 +27,7 @@ import normfuse
 from normfuse.runtime.launch import Launch
 
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+COLUMNS = r" *training +\d+ +[\d.]+ +"
 RECIPES = dict(re.findall(r"^## ([^\n]+)\n.*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 STEPS, BATCH = 4, 4
 
@@ -117,7 +118,7 @@ def test_lightning_is_replayed(replays, mixed):
         status = run("Lightning", **names)
     else:
         status = assert_trains_as_stock("Lightning", precision=("bf16-mixed", "32-true"), **names)
-    assert re.search(rf"backbone +{STEPS} +1 fused, replayed", status) and len(replays) == STEPS - 1, status
+    assert re.search(rf"backbone +{STEPS} {COLUMNS}1 fused, replayed", status) and len(replays) == STEPS - 1, status
 
 
 @needs("accelerate")
@@ -129,7 +130,7 @@ def test_accelerate_is_replayed(replays, fresh_accelerate, mixed):
         assert "forward" in vars(names["model"])  # Accelerate's wrapper.
     else:
         status = assert_trains_as_stock("Accelerate", precision=('"bf16"', '"no"'), **names)
-    assert re.search(rf"{STEPS} +1 fused, replayed", status) and len(replays) == STEPS - 1, status
+    assert re.search(rf"{STEPS} {COLUMNS}1 fused, replayed", status) and len(replays) == STEPS - 1, status
 
 
 @needs("transformers")
@@ -148,7 +149,7 @@ def test_trainer_is_replayed(replays, fresh_accelerate, mixed):
     saved = ResNetForImageClassification.from_pretrained(f"out/checkpoint-{STEPS}", local_files_only=True)
     torch.testing.assert_close(saved.state_dict(), names["model"].cpu().state_dict(), rtol=0, atol=0)
     # The model's first call sets `config.problem_type`, so its second is traced too.
-    assert re.search(rf"{STEPS} +3 fused, replayed", status) and len(replays) >= STEPS - 2, status
+    assert re.search(rf"{STEPS} {COLUMNS}3 fused, replayed", status) and len(replays) >= STEPS - 2, status
 
 
 def test_a_detector_trains_on_changing_sizes_and_boxes():
@@ -174,7 +175,7 @@ def test_a_detector_trains_on_changing_sizes_and_boxes():
         for size, count in [((16, 16), 1), ((16, 20), 3), ((24, 16), 2)]
     ]
     status = assert_trains_as_stock("torchvision detection", model, loader=loader, device=DEVICE)
-    assert re.search(r"backbone +3 +1 fused", status), status
+    assert re.search(rf"backbone +3 {COLUMNS}1 fused", status), status
 
 
 def in_a_process(function, *launcher, **environment):
@@ -203,7 +204,7 @@ def test_ddp_trains_under_torchrun():
     local = ["--nnodes", "1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", *local, "--nproc-per-node", str(ranks)]
     out = in_a_process(train_one_rank, *torchrun, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    assert len(re.findall(rf"\(model\) +{STEPS // ranks} +1 fused", out)) == ranks, out
+    assert len(re.findall(rf"\(model\) +{STEPS // ranks} {COLUMNS}1 fused", out)) == ranks, out
 
 
 TINY_YOLO = """
@@ -236,7 +237,7 @@ def train_yolo():
 @needs("ultralytics")
 def test_ultralytics_trains_fused_and_saves_stock_checkpoints(tmp_path):
     out = in_a_process(train_yolo, YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=str(tmp_path))
-    assert sum(map(int, re.findall(r" 2 +(\d+) fused", out))) == 5, out
+    assert sum(map(int, re.findall(rf" 2 {COLUMNS}(\d+) fused", out))) == 5, out
     for name in ("best", "last"):
         with zipfile.ZipFile(f"run/weights/{name}.pt") as archive:
             pickled = archive.read(next(entry for entry in archive.namelist() if entry.endswith("data.pkl")))

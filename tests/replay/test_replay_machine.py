@@ -118,8 +118,8 @@ class Script:
         self.dtype, self.input_needs_grad, self.accumulates = torch.float64, False, False
         self.inputs = []
 
-    def forward(self):
-        x = randn(self.size, 4, 2, 2, dtype=self.dtype).contiguous(memory_format=self.layout)
+    def forward(self, size=None):
+        x = randn(size or self.size, 4, 2, 2, dtype=self.dtype).contiguous(memory_format=self.layout)
         self.inputs.append(x.requires_grad_(self.input_needs_grad))
         return CALLS[self.call](self.model, x.clone())
 
@@ -227,6 +227,37 @@ class Script:
         with torch.no_grad():
             targets = self.forward()
         self.loss([output - target for output, target in zip(outputs, targets, strict=True)]).backward()
+
+    def alternates_shapes(self):
+        for size in (2, 5, 2, 5):
+            self.loss(outputs := self.forward(size)).backward()
+        return outputs
+
+    def overlaps_shapes(self):
+        outputs = [self.forward(size) for size in (2, 5)]
+        self.loss(outputs[1]).backward()
+        outputs.append(self.forward(5))
+        (self.loss(outputs[0]) + self.loss(outputs[2])).backward()
+        return outputs
+
+    def evaluates_before_backward(self):
+        outputs, modes = self.forward(), [(part, part.training) for part in self.model.modules()]
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                seen = [self.forward(size) for size in (2, 5, 2)]
+        finally:
+            for part, training in modes:
+                part.training = training
+        self.loss(outputs).backward()
+        return seen
+
+    def goes_backward_steps_later(self):
+        first = self.forward(2)
+        for size in (5, 2, 5):
+            self.loss(self.forward(size)).backward()
+        self.loss(first).backward(retain_graph=self.accumulates)
+        return first
 
     def gets_bad_input(self):
         self.model(randn(3, 5, 2, 2, dtype=self.dtype))

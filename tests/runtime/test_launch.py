@@ -19,7 +19,7 @@ import triton.language as tl
 from support import run_python
 from triton.runtime import build
 
-from normfuse.runtime import profiles
+from normfuse.runtime import cuda_driver, cuda_graphs, profiles
 from normfuse.runtime.compat import triton as triton_compat
 from normfuse.runtime.launch import Launch, only_compiling
 from normfuse.runtime.profiles import PROFILES, Unsupported
@@ -182,6 +182,25 @@ def check_each_device_gets_its_own_precompiled_kernel():
     with mock.patch.object(sum_kernel, "compile", side_effect=AssertionError("not precompiled")):
         for launch in pair:
             assert_launches(launch)
+
+
+def check_another_device_than_the_current_one_is_launched_on_directly():
+    launch, before = planned(next(_versions), device=1), counter("launches").value
+    launch(x=X, out=X)
+    with mock.patch.object(Launch, "_launch_ordinarily", side_effect=AssertionError("not direct")):
+        launch(x=X, out=X)  # The stub refuses a kernel of another device.
+    assert counter("launches").value == before + 2 and library.get_device() == 0
+
+
+def check_a_graph_is_replayed_on_its_own_device():
+    graph, seen = object.__new__(cuda_driver._DriverGraph), []
+    graph._device, graph._executable, graph._pool = torch.device("cuda", 1), None, None
+    with mock.patch.object(cuda_driver, "call", lambda *_: seen.append(library.get_device())):
+        graph.replay()
+    recorder = object.__new__(cuda_graphs.Recorder)
+    recorder.device = graph._device
+    with mock.patch.object(cuda_graphs, "_current_stream", lambda index: 0 if index == 1 else 7):
+        assert recorder.is_current() and seen == [1] and library.get_device() == 0
 
 
 def check_a_failed_precompilation_is_reported_and_tried_again():

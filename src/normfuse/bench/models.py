@@ -22,7 +22,8 @@ from normfuse.runtime import cuda_graphs
 from normfuse.runtime.python import first_line
 from normfuse.verification.verdict import Verdict
 
-_WARM_STEPS = 4
+_WARM_STEPS = 12
+"""Enough for a recording, or for a trial against eager with a clear answer."""
 """CUDA graphs are recorded in the first few steps."""
 
 

@@ -80,7 +80,7 @@ class _DriverGraph:
                 library().cuGraphDestroy(graph)
 
     def replay(self) -> None:
-        with torch.cuda.device(self._device.index):
+        with torch.cuda.device(self._device):
             call("cuGraphLaunch", self._executable, None)
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:

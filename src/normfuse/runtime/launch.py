@@ -100,7 +100,7 @@ class Launch:
             if gcd(16, *pointers) == 16:
                 if _current_device() == self._index:
                     return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
-                with torch.cuda.device(self._index):
+                with torch.cuda.device(self._device):
                     return self._direct(_current_stream(self._index), *pointers, *map(given.get, self._floats))
         compiled = self._launch_ordinarily(arguments := self.arguments(given))
         if compiled is None or self._double or self._device.type != "cuda":

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from normfuse.runtime.compat.autograd import backward_pass, current_checkpoint
+from normfuse.runtime.compat.autograd import backward_pass, current_checkpoint, has_saved_tensor_hooks
 
 SKIPPED = "_skipped_by_fuse"
 """An attribute of a module that stays in eager. It is plain data, so a pickle with it loads without normfuse."""
@@ -19,6 +19,8 @@ skip_changes = [0]
 class _Thread(threading.local):
     disabled_in: tuple[int, Any] | None = None
     """The backward pass and the checkpoint in which `disabled` was entered."""
+    is_eager = False
+    """Whether a region further out runs in eager, and so all that it holds."""
 
 
 _thread = _Thread()
@@ -57,3 +59,18 @@ def is_disabled() -> bool:
     if checkpoint is not None and checkpoint is not entered[1]:
         _checkpoints.add(checkpoint)
     return True
+
+
+class whole_in_eager:
+    """Inside, the regions that this thread calls run in eager."""
+
+    def __enter__(self) -> None:
+        self._before, _thread.is_eager = _thread.is_eager, True
+
+    def __exit__(self, *_: Any) -> None:
+        _thread.is_eager = self._before
+
+
+def is_inside_eager() -> bool:
+    """A checkpoint recomputes a part on its own, and must then find it taking the same way. So its parts decide."""
+    return _thread.is_eager and not has_saved_tensor_hooks()

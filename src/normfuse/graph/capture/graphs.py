@@ -1,10 +1,12 @@
 """The rewritten graphs that Dynamo calls, and what `status` says of those that a call ran."""
 
-import weakref
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule
 
+from normfuse.graph.capture import carriers
 from normfuse.graph.capture.precompile import precompiler
 from normfuse.graph.ir.fusion import fusions, is_fused
 from normfuse.graph.options import Options
@@ -15,36 +17,52 @@ from normfuse.runtime import cuda_graphs, launch
 from normfuse.runtime.compat.fx import forward_of
 
 
-class FusedGraph:
-    """What Dynamo calls. Its caches outlive the model, so this refers to the runner only weakly."""
+class _Current(threading.local):
+    ran: Any = None
+    """Of the innermost region that this thread is in."""
 
-    def __init__(self, runner: "weakref.ref[Any]", module: GraphModule, options: Options) -> None:
+
+current = _Current()
+
+
+class FusedGraph:
+    """What Dynamo calls. Its caches outlive the model, so this refers to no region."""
+
+    def __init__(self, module: GraphModule, options: Options, for_carriers: bool) -> None:
+        self._sources, self.is_proven = carriers.sources(module.graph) if for_carriers else None, False
         graphs = pipeline.rewrite(module, options)
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
         self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
         self.launches = False
         """Whether any of those has been seen to run a kernel."""
-        self._runner, self._precompile, traits = runner, precompiler(graphs), eligibility.traits(module.graph)
-        self.device, owner = traits.device, runner()
-        self.is_replayable = not (traits.obstacle or why_never(options.replay)) and bool(
-            cuda_graphs.recorder(traits.device)
-        )
-        self._run = owner.replays.wrap(forward_of(module), traits) if owner else forward_of(module)
+        self.run, self._precompile = forward_of(module), precompiler(graphs)
+        traits = self.traits = eligibility.traits(module.graph)
+        may_be = traits.state and not traits.obstacle and not why_never(options.replay)
+        self.is_replayable = bool(may_be and cuda_graphs.recorder(traits.device))
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._sources is not None and not self.is_proven:
+            raise carriers.Unproven(self)
         self._precompile()
-        before, result = launch.count[0], self._run(*arguments)
+        before, ran = launch.count[0], current.ran
+        results = ran.replayed_form(self)(*arguments)
         self.launches |= launch.count[0] != before
-        if runner := self._runner():
-            runner.ran.graphs.append(self)
-        return result
+        ran.graphs.append(self)
+        if self._sources is None:
+            return results
+        carrier = ran.carrier
+        places = {place for place, argument in enumerate(arguments) if argument is carrier.plain}
+        pairs = zip(results, self._sources, strict=True)
+        return tuple(carrier.wrapped(result) if places & sources else result for result, sources in pairs)
 
 
 class Ran:
     """The graphs of one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, replayed_form: Callable[[FusedGraph], Callable[..., Any]] | None = None) -> None:
+        self.replayed_form = replayed_form
+        self.carrier: carriers.Carrier | None = None
         self.graphs: list[FusedGraph] = []
         self.outcomes: list[str] = []
         """For each graph: `REPLAYED`, or why not."""

@@ -13,8 +13,8 @@ from torch import nn
 
 from normfuse.graph.capture import skips
 from normfuse.graph.capture.idle import USE_BACKEND, IdleWarning
-from normfuse.graph.capture.norms import has_forward, holders
-from normfuse.graph.capture.region import Region, is_inside_eager
+from normfuse.graph.capture.norms import equal_blocks, has_forward, holders
+from normfuse.graph.capture.region import Region
 from normfuse.graph.options import Options
 from normfuse.runtime.compat.modules import (
     CALL_OVERRIDE,
@@ -25,7 +25,7 @@ from normfuse.runtime.compat.modules import (
     is_initialized,
 )
 from normfuse.runtime.compat.names import why_unsupported
-from normfuse.runtime.switches import APART, is_skipped
+from normfuse.runtime.switches import APART, is_inside_eager, is_skipped
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -158,7 +158,7 @@ def uncover(model: nn.Module) -> None:
 
 
 def _cover(model: nn.Module, new_region: Callable[[], Region]) -> None:
-    """Gives an entry to each part that holds a norm or three convolutions, and that can be called."""
+    """Gives an entry to each part that holds a norm, three convolutions or a repeated block, and that can be called."""
     for module in holders(model):
         if has_forward(module) and not is_fused(module):
             _Entry(module, new_region())
@@ -205,6 +205,10 @@ class _Entry:
 def _refresh(module: nn.Module, region: Region) -> None:
     """Before a region is traced: parts may have been replaced since `fuse`."""
     _cover(module, region.new_like)
+    for blocks in equal_blocks(module):
+        found = [vars(block)[CALL_OVERRIDE].region for block in blocks if is_fused(block)]
+        for other in found[1:]:
+            other.share_traces(found[0])
     # Earlier releases' pickles put this method among the attributes, where a shallow copy would keep it bound.
     if isinstance(vars(module).get(REPLICATE), types.MethodType):
         del vars(module)[REPLICATE]

@@ -22,6 +22,10 @@ CALLS_A_TRACE = 256
 """A region is given up once it has been traced on more than `MOST_TRACES` calls, less one for each run of this many."""
 
 
+class NotWhole(Exception):
+    """A call with a carrier cannot be one graph, and plain Python must get the carrier itself. Nothing has run yet."""
+
+
 class _Call:
     """What one call of a region came across. It refers to the model only while it runs."""
 
@@ -46,8 +50,12 @@ class _Call:
 class Policy:
     """Whatever it stops tracing, the region goes on using the graphs that it has."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, carried: frozenset[str] | None = None) -> None:
+        """If it is for calls with a carrier, `carried` has the names of that tensor's own attributes."""
+        self._name, self.carried = name, carried
+        self._has_tried_again = self._has_whole_graph = False
+        self._tries_again: bool | None = None
+        """The mode whose first call did not trace in one piece. That may have been the model's initialization."""
         self.breaks: dict[str, None] = {}
         """Each graph break's cause and place."""
         self.closed: dict[bool, str] = {}
@@ -63,7 +71,11 @@ class Policy:
 
     def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
         """None if the call has no need of Dynamo."""
-        if model.training in self.closed and not self._has_graphs:
+        if self._tries_again is model.training and not has_saved_tensor_hooks():
+            self._tries_again = None
+            if not self._gave_up and self.closed.pop(bool(model.training), ""):
+                self._broken = set()
+        if model.training in self.closed and (not self._has_graphs or self.carried is not None):
             self.latest.training, self.latest.traces = model.training, 0
             return None
         call = self.latest = _Call(model, refresh)
@@ -78,12 +90,17 @@ class Policy:
         elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
             self._give_up(f"{dynamo.summary(failure)}; {names.versions()}")
         elif failure is not None:
+            if not (self._has_tried_again or self._has_whole_graph or call.training in self.closed):
+                self._has_tried_again, self._tries_again = True, call.training
             self.closed.setdefault(call.training, dynamo.summary(failure))
             self.note_break(dynamo.cause(failure))
         elif call.traces and not (self._has_graphs or is_holder(model) or has_saved_tensor_hooks()):
             # Not under a checkpoint, which must recompute with the same graph.
-            self.closed[call.training] = "it has nothing to fuse"
-            log.info("%s: it has nothing to fuse", self._name)
+            self.close(call.training, "it has nothing to fuse")
+
+    def close(self, training: bool, reason: str) -> None:
+        self.closed[training] = reason
+        log.info("%s: %s", self._name, reason)
 
     def note_break(self, description: str) -> None:
         if description not in self.breaks:
@@ -110,7 +127,7 @@ class Policy:
         if self._gave_up or place in self._useless:
             return dynamo.PLAIN
         # Around a norm's own neighbours, pieces keep whole chains. Anywhere else the children are the better regions.
-        in_pieces = not by_methods and calls_norms_itself(model)
+        in_pieces = not by_methods and self.carried is None and calls_norms_itself(model)
         if is_first and call.refresh is not None:
             call.refresh()
         # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
@@ -122,7 +139,7 @@ class Policy:
             # Tracing makes so many objects that the collector would take a sixth of its time.
             call.progress.enter_context(without_collections())
         log.info("%s: tracing %s", self._name, "forward" if is_first else place[1])
-        return dynamo.Trace(model, in_pieces, self._resized(place, variables))
+        return dynamo.Trace(model, in_pieces, self._resized(place, variables), self.carried)
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""
@@ -137,11 +154,16 @@ class Policy:
         """A frame that failed runs as plain Python, so bad input raises what it would have, and nothing runs twice."""
         call = self.latest
         call.traces, call.failure = call.traces + 1, call.failure or failure
+        if self.carried is not None and (failure is not None or not call.operators):
+            if failure is None:
+                self.close(call.training, "it has nothing to fuse")
+            raise NotWhole
         if failure is not None:
             call.broken |= {place} | dynamo.places(failure)
             return dynamo.PASS if dynamo.is_graph_break(failure, LeaveAlone) else dynamo.PLAIN
         if not (is_first or call.operators) and (call.broken or call.training in self.closed):
             self._useless.add(place)
             return dynamo.PLAIN
+        self._has_whole_graph |= is_first
         self._has_graphs = self._has_graphs or bool(call.operators) or not is_first
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,9 @@ from normfuse.runtime import launch, progress
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.inductor import load_inductor
-from normfuse.runtime.compat.modes import size_hint
+from normfuse.runtime.compat.modes import size_hint, size_with, symbols_in
 
+SERVED_BATCHES = range(2, 17)
 _OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare)
 
 
@@ -42,7 +44,8 @@ class _Like:
 
 def precompiler(graphs: list[Graph]) -> Callable[[], None]:
     """A function whose first call runs each distinct operator on blank tensors, with its launches only compiled."""
-    calls = dict.fromkeys(_described(node) for graph in graphs for node in graph.nodes if _launches_kernels(node))
+    nodes = [node for graph in graphs for node in graph.nodes if _launches_kernels(node)]
+    calls = dict.fromkeys(_described(node, size_of) for size_of in _sizings(nodes) for node in nodes)
     has_pieces = any("piece" in node.meta for graph in graphs for node in graph.nodes)
 
     def precompile() -> None:
@@ -65,6 +68,17 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
     return precompile
 
 
+def _sizings(nodes: list[Node]) -> list[Callable[[Any], int]]:
+    """Other batch sizes take other kernels, and a server must not stop to compile those."""
+    examples = [example for node in nodes if isinstance(example := example_value(node), Tensor)]
+    symbols = {symbol for example in examples for size in example.shape for symbol in symbols_in(size)}
+    batches = {size_hint(example.shape[0]) for example in examples if example.dim() and symbols_in(example.shape[0])}
+    serves = len(symbols) == 1 and batches and min(batches) in SERVED_BATCHES
+    if not serves or any(example.requires_grad for example in examples):
+        return [size_hint]
+    return [size_hint, *(functools.partial(size_with, value=batch) for batch in SERVED_BATCHES)]
+
+
 def _launches_kernels(node: Node) -> bool:
     fusion = fusion_at(node)
     ours = not fusion.spec.norm.synchronized if fusion else node.target in _OTHERS_WITH_KERNELS
@@ -72,12 +86,12 @@ def _launches_kernels(node: Node) -> bool:
     return ours and launch.is_compiled(example_value(node))
 
 
-def _described(node: Node) -> tuple[Any, ...]:
+def _described(node: Node, size_of: Callable[[Any], int]) -> tuple[Any, ...]:
     def like(argument: Node) -> Any:
         example = example_value(argument)
         if not isinstance(example, Tensor):
             return 0.5  # A momentum, eps or slope that varies. No kernel depends on its value.
-        shape, strides = (tuple(map(size_hint, sizes)) for sizes in (example.shape, example.stride()))
+        shape, strides = (tuple(map(size_of, sizes)) for sizes in (example.shape, example.stride()))
         is_parameter = isinstance(example, torch.nn.Parameter)
         return _Like(shape, strides, example.dtype, example.device, example.requires_grad, is_parameter)
 

@@ -19,23 +19,10 @@ from normfuse.runtime.compat.modes import is_traced, observed
 from normfuse.runtime.compat.modules import call_unfused, has_global_hooks, has_hooks
 from normfuse.runtime.profiles import Unsupported
 from normfuse.runtime.progress import clock, log
-from normfuse.runtime.switches import is_apart, is_disabled, is_skipped, skip_changes
+from normfuse.runtime.switches import is_apart, is_disabled, is_skipped, skip_changes, whole_in_eager
 
 _WATCHED = "a dispatch mode watches its operators"
 _serial_numbers = itertools.count(1)
-
-
-class _Thread(threading.local):
-    is_eager = False
-    """Whether a region further out runs in eager, and so all that it holds."""
-
-
-_thread = _Thread()
-
-
-def is_inside_eager() -> bool:
-    """A checkpoint recomputes a part on its own, and must then find it taking the same way. So its parts decide."""
-    return _thread.is_eager and not has_saved_tensor_hooks()
 
 
 class Record:
@@ -60,6 +47,8 @@ class Region:
         self.records = {True: Record(), False: Record()}
         self.runner: Any = None
         self.options = options
+        self.tracers: dict[Any, Any] = {}
+        """Equal blocks share them."""
         self._compiler = compiler
         self._trials: dict[tuple[bool, bool], Trial] = {}
         self._reasons: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
@@ -75,6 +64,10 @@ class Region:
     def latest(self) -> str:
         return str(max(self.records.values(), key=operator.attrgetter("began")))
 
+    def share_traces(self, other: "Region") -> None:
+        if self.runner is None and self.options == other.options and not self._compiler:
+            self.tracers = other.tracers
+
     def new_like(self) -> "Region":
         return Region(self.options, self._compiler)
 
@@ -87,7 +80,7 @@ class Region:
         record, trial, reason = self.records[bool(module.training)], None, self._why_eager(module, args, kwargs)
         record.calls, record.began = record.calls + 1, next(_serial_numbers)
         if has_saved_tensor_hooks():
-            reason = self._as_in_forward(reason)
+            reason = self._as_in_forward(reason or _why_not_these(args, kwargs))
         elif not reason and self.options.steps_aside and threading.current_thread() is threading.main_thread():
             mode = module.training, torch.is_grad_enabled()
             trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial(type(module).__name__))
@@ -96,7 +89,8 @@ class Region:
             if reason != record.latest:
                 log.info("%s: runs in eager: %s", type(module).__name__, reason)
             record.latest = reason
-            return _call_eagerly(module, args, kwargs)
+            with whole_in_eager():
+                return call_unfused(module, args, kwargs)
         others, clock.seconds = clock.seconds, 0.0
         try:
             result = self._call_captured(module, args, kwargs, refresh)
@@ -113,7 +107,7 @@ class Region:
             {(id(part), is_skipped(part)) for part in module.modules() if is_apart(part)},
         )
         if skipped != self._skipped:
-            self._skipped, self.runner, self._trials = skipped, None, {}
+            self._skipped, self.runner, self._trials, self.tracers = skipped, None, {}, {}
 
     def _as_in_forward(self, reason: str | None) -> str | None:
         checkpoint = current_checkpoint() or self
@@ -155,7 +149,7 @@ class Region:
         if self.runner is None:
             from normfuse.graph.capture.runner import Runner
 
-            self.runner = Runner(type(module).__name__, self.options, self._compiler)
+            self.runner = Runner(type(module).__name__, self.options, self._compiler, self.tracers)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.runner.run(module, args, kwargs, lambda: refresh(module, self))
@@ -170,12 +164,10 @@ class Region:
             replacement.restore()
 
 
-def _call_eagerly(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-    before, _thread.is_eager = _thread.is_eager, True
-    try:
-        return call_unfused(module, args, kwargs)
-    finally:
-        _thread.is_eager = before
+def _why_not_these(args: tuple, kwargs: dict[str, Any]) -> str | None:
+    """A checkpoint recomputes with subclasses switched off, and must still take the same way."""
+    plain = all(type(v) in backend.PLAIN_TENSORS for v in (*args, *kwargs.values()) if isinstance(v, torch.Tensor))
+    return None if plain else "a tensor of a subclass meets a checkpoint"
 
 
 class _ReplacedForward:

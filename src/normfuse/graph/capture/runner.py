@@ -1,85 +1,100 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
-import itertools
-import threading
-import types
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.fx import GraphModule
 
+from normfuse.graph.capture import carriers, graphs
 from normfuse.graph.capture.graphs import FusedGraph, Ran
-from normfuse.graph.capture.policy import Policy
+from normfuse.graph.capture.policy import NotWhole, Policy
+from normfuse.graph.capture.tracer import Tracer
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 from normfuse.graph.replay.kinds import WARMING_UP
 from normfuse.graph.replay.policy import REPLAYED, Replays
-from normfuse.ops.chain.modules import capturable_forward
 from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat import dynamo
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
+from normfuse.runtime.switches import whole_in_eager
 
-_serial_numbers = itertools.count()
-_lock = threading.Lock()
-
-
-def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return model.forward(*args, **kwargs)
+_MOST = 8
 
 
 class Runner:
-    def __init__(self, name: str, options: Options, compiler: Callable[..., Any] | None) -> None:
-        self.policy, self.replays, self.ran = Policy(name), Replays(name, options.replay), Ran()
+    def __init__(self, name: str, options: Options, compiler: Callable[..., Any] | None, tracers: dict) -> None:
+        """`tracers` may be shared. It has one for each kind of carrier, and under None that for plain tensors."""
+        self.replays, self.ran, self.has_fused = Replays(name, options.replay), Ran(), False
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
-        self.has_fused = False
-        self._options, self._compiler = options, compiler
-        self._captured: Callable[..., Any] | None = None
+        self._name, self._options, self._compiler, self._tracers = name, options, compiler, tracers
+        self._replayed: dict[FusedGraph, Callable[..., Any]] = {}
+        self.policy = self._tracer(None).policy
+        """Of the latest call."""
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
-        ran = self.ran = Ran()
-        if (call := self.policy.begin(model, refresh)) is None:
-            ran.why_not_traced = self.policy.closed.get(model.training)
+        ran = self.ran = Ran(self._replayed_form)
+        carrier = carriers.find((*args, *kwargs.values()))
+        if isinstance(carrier, carriers.Carrier) and carrier.key not in self._tracers and len(self._tracers) >= _MOST:
+            carrier = "its tensors have too many kinds of metadata"
+        if isinstance(carrier, str):
+            ran.why_not_traced, self.policy.latest.traces = carrier, 0
+            return model.forward(*args, **kwargs)
+        tracer = self._tracer(carrier)
+        policy = self.policy = tracer.policy
+        if (call := policy.begin(model, refresh)) is None:
+            ran.why_not_traced = policy.closed.get(model.training)
             return model.forward(*args, **kwargs)
         self.replays.count_call()
         if has_saved_tensor_hooks():
             dynamo.keep_cache_order()
+        outer, graphs.current.ran = graphs.current.ran, ran
         try:
-            result = (self._captured or self._capture())(model, args, kwargs)
+            result = self._carrying(carrier, model, args, kwargs) if carrier else tracer(model, args, kwargs)
         finally:
-            failure = call.end()
-        self.policy.judge(model, call, failure)
-        ran.outcomes, ran.why_not_traced = self.replays.latest, self.policy.closed.get(call.training)
+            failure, graphs.current.ran, ran.carrier, ran.replayed_form = call.end(), outer, None, None
+        policy.judge(model, call, failure)
+        ran.outcomes, ran.why_not_traced = self.replays.latest, ran.why_not_traced or policy.closed.get(call.training)
         self.has_fused = self.has_fused or REPLAYED in ran.outcomes or any(graph.launches for graph in ran.graphs)
         return result
 
+    def _carrying(self, carrier: carriers.Carrier, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        ran, tracer, unproven = graphs.current.ran, self._tracer(carrier), None
+        ran.carrier = carrier
+        try:
+            named = {name: carrier.unwrapped(value) for name, value in kwargs.items()}
+            result = tracer(model, tuple(map(carrier.unwrapped, args)), named)
+            return carrier.tensor if result is carrier.plain else result
+        except carriers.Unproven as error:
+            [unproven] = error.args
+        except NotWhole:
+            pass
+        if unproven is None:
+            return model.forward(*args, **kwargs)
+        with whole_in_eager():
+            result, fault = carrier.observe(functools.partial(model.forward, *args, **kwargs))
+        unproven.is_proven, ran.why_not_traced = fault is None, fault or f"{WARMING_UP}: this call checked its subclass"
+        if fault:
+            tracer.policy.close(model.training, fault)
+        return result
+
+    def _tracer(self, carrier: carriers.Carrier | None) -> Tracer:
+        if (key := carrier and carrier.key) not in self._tracers:
+            policy = Policy(self._name, carrier.own_names() if carrier else None)
+            self._tracers.setdefault(key, Tracer(policy, self._options, self._compiler))
+        return self._tracers[key]
+
+    def _replayed_form(self, graph: FusedGraph) -> Callable[..., Any]:
+        return self._replayed.get(graph) or self._replayed.setdefault(graph, self.replays.wrap(graph.run, graph.traits))
+
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
-        graphs, outcomes = self.ran.graphs, set(self.replays.latest)
-        if self.policy.latest.traces or not graphs or graphs[0].device is None or REPLAYED in outcomes:
+        ran = self.ran.graphs
+        if self.policy.latest.traces or not ran or ran[0].traits.device is None or REPLAYED in self.ran.outcomes:
             return None
         # Ranks that chose differently would run their collectives in different orders.
-        return None if any(graph.communicates for graph in graphs) else cuda_graphs.recorder(graphs[0].device)
+        return None if any(graph.communicates for graph in ran) else cuda_graphs.recorder(ran[0].traits.device)
 
     def prospects(self) -> tuple[bool, bool]:
         """Whether calls like the latest may yet be replayed, and whether it was."""
         return WARMING_UP in self.ran.outcomes, REPLAYED in self.ran.outcomes
-
-    def _capture(self) -> Callable[..., Any]:
-        # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
-        name, runner, compiler = f"fused_forward_{next(_serial_numbers)}", weakref.ref(self), self._compiler
-        options, policy = self._options, weakref.proxy(self.policy)
-        clone = types.FunctionType(
-            _forward.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": __builtins__}, name
-        )
-
-        def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            graph = None if compiler else FusedGraph(runner, module, options)
-            if runner():
-                policy.latest.operators += graph.operators + graph.is_replayable if graph else 1
-            return graph.__call__ if graph else compiler(module, inputs)  # type: ignore[misc]
-
-        with _lock:
-            self._captured = self._captured or dynamo.capture(clone, compile_graph, policy, capturable_forward)
-        return self._captured

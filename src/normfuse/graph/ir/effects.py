@@ -108,7 +108,7 @@ def _reads_number(node: Node) -> bool:
     return node.target == "item" and all(map(is_wrapped_number, node.all_input_nodes))
 
 
-def _has_memory(node: Node) -> bool:
+def has_memory(node: Node) -> bool:
     return not isinstance(example_value(node), torch.SymInt | torch.SymFloat | torch.Size | int | float)
 
 
@@ -116,9 +116,9 @@ def bases(node: Node) -> list[Node]:
     """The nodes in whose memory a node's value may lie."""
     if base := overwritten(node):
         return [base]
-    if node.op == "output" or is_fresh(node) or not _has_memory(node):
+    if node.op == "output" or is_fresh(node) or not has_memory(node):
         return []
-    return list(filter(_has_memory, node.all_input_nodes))
+    return list(filter(has_memory, node.all_input_nodes))
 
 
 def written(node: Node) -> list[Node]:
@@ -126,7 +126,7 @@ def written(node: Node) -> list[Node]:
     if base := overwritten(node):
         return [base]
     harmless = node.op == "output" or is_fused(node) or _is_among(node, _FRESH) or _is_among(node, _READ_ONLY)
-    return [] if harmless else list(filter(_has_memory, node.all_input_nodes))
+    return [] if harmless else list(filter(has_memory, node.all_input_nodes))
 
 
 def owners(values: Iterable[Any]) -> set[Node]:

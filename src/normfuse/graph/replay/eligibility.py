@@ -18,7 +18,7 @@ from normfuse.runtime.imitation.rules import package
 
 FEWEST_CALLS = 4
 """A replay costs the CPU about as much as this many calls."""
-FEWEST_PLAIN_CALLS = 24
+FEWEST_PLAIN_CALLS = 12
 """A graph with nothing fused must also repay Dynamo's guards."""
 
 _FROM_THE_HOST = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy"}

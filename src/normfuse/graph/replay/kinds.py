@@ -87,7 +87,7 @@ class Kinds:
             modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
         )  # fmt: skip
         kinds = state.kinds
-        kind = kinds[key] = kinds.pop(key, None) or Kind()
+        kind = kinds[key] = kinds.pop(key) if key in kinds else Kind()
         if len(kinds) > _MOST_KINDS:
             del kinds[next(key for key, other in kinds.items() if not other.recordings)]
         return kind

@@ -90,7 +90,7 @@ class Recording:
         given = {index: self.aliases[index] for index in self.traits.inputs + self.traits.state}
         versions, forms = {index: version(alias) for index, alias in given.items()}, list(map(_form, given.values()))
         passed = {id(alias): Passed(index) for index, alias in given.items()}
-        self.outputs = [passed.get(id(output), output) for output in self._capture_forward(run)]
+        self.outputs: list[Any] = [passed.get(id(output), output) for output in self._capture_forward(run)]
         self.forward = self.capture.cut()
         self.written = [index for index, count in versions.items() if version(given[index]) != count]
         if list(map(_form, given.values())) != forms:

@@ -58,6 +58,8 @@ class Trace(NamedTuple):
     """Whether graph breaks are allowed."""
     dynamic: tuple[str, ...] = ()
     """Dynamo's names for the tensors all of whose sizes may vary."""
+    carried: frozenset[str] | None = None
+    """If a tensor stands in for one of a subclass: the attributes in which they differ."""
 
 
 Place = tuple[str, str]
@@ -200,7 +202,7 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
 
     def trace(how: Trace, frame: Any, *args: Any) -> Any:
         """A model that asks whether it is compiled hears eager's answer, unless it traces only with the other."""
-        watch = Watch(how.region, admits_compiler=frame.f_code in written_for_compiler)
+        watch = Watch(how.region, how.carried, admits_compiler=frame.f_code in written_for_compiler)
         try:
             with compile_lock, progress.timed(), _tracing(how, substitute, watch), _quietly():
                 result = convert(frame, *args)

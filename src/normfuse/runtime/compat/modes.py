@@ -111,6 +111,15 @@ def size_hint(size: Any) -> int:
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def symbols_in(size: Any) -> set[Any]:
+    return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
+
+
+def size_with(size: Any, value: int) -> int:
+    """What a size is if each of its symbols has this value."""
+    return int(size.node.expr.subs(dict.fromkeys(symbols_in(size), value))) if isinstance(size, torch.SymInt) else size
+
+
 def is_mutating(operator: Any) -> bool:
     return operator._schema.is_mutable
 

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import logging
 import sys
 import types
 import weakref
@@ -75,12 +76,13 @@ def _handling(frame: Any) -> Handling:
 class Watch:
     """Each hook takes the method that it wraps, and then that method's arguments."""
 
-    def __init__(self, region: Any, admits_compiler: bool) -> None:
+    def __init__(self, region: Any, carried: frozenset[str] | None, admits_compiler: bool) -> None:
         """With `admits_compiler`, a model that asks is told that it is being compiled."""
         self.was_asked = False
         self.latest_break: tuple[str, Any] | None = None
         """Its message and its stack."""
         self._region, self._admits_compiler = weakref.ref(region), admits_compiler
+        self._carried = carried
         self._output: Any = None
 
     @contextlib.contextmanager
@@ -133,7 +135,8 @@ class Watch:
         elif operation in _IDENTIFYING:
             self._identify(frame.stack[-(instruction.arg if operation == "BUILD_SET" else 2) :], operation == "IS_OP")
         elif not is_users:
-            return
+            if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                self._subclass_attribute(frame.stack[-1], name)
         elif operation == "IMPORT_NAME":
             self._assumed.calls += [(sys.modules.get, (name,), {}, sys.modules[name])] if name in sys.modules else []
         elif operation == "YIELD_VALUE" and _handling(frame):
@@ -145,7 +148,12 @@ class Watch:
         elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
             self._attribute(frame.stack[-1], name)
 
+    def _subclass_attribute(self, owner: Any, name: str) -> None:
+        if self._carried is not None and name in {*self._carried, "__class__"} and owner.is_tensor():
+            _refuse(f"{name} of a tensor of a subclass")
+
     def _attribute(self, owner: Any, name: str) -> None:
+        self._subclass_attribute(owner, name)
         if name in rules.TENSOR_STATE and owner.is_tensor():
             _refuse(f"a tensor's {name}")
         if name in rules.REFLECTION and owner.source is not None:
@@ -208,6 +216,12 @@ class Watch:
             self._identify([*args[:1], *[owner] * (owner is not None)])
         if not _is_users(frame):
             return call(frame, callee, args, kwargs)
+        if self._logs_nothing(callee, args, kwargs):
+            return frame.push(ConstantVariable.create(None))
+        if self._carried is not None and (function is type or function is isinstance) and args[0].is_tensor():
+            asked = [_value(one) for kinds in args[1:] for one in vars(kinds.realize()).get("items", [kinds])]
+            if not (asked and all(map(rules.is_blind_to_subclasses, asked))):
+                _refuse("the type of a tensor of a subclass")
         if not rules.is_imitated_call(function, _type(args[0]) if function is id and args else None):
             _refuse(f"a call of {name}")
         if function is id:  # Dynamo 2.11 checks only a function's code.
@@ -237,6 +251,20 @@ class Watch:
         uses_tensors = self._operators > operators or any(value.is_tensor() for value in given if is_torchs)
         if is_torchs and not uses_tensors and not rules.is_imitated_query(function):
             _refuse(f"a call of torch's {name}")
+
+    def _logs_nothing(self, callee: Any, args: Any, kwargs: Any) -> bool:
+        """Whether it is a logger's method whose level is off, or that logs each message only once."""
+        owner, name = vars(callee.realize()).get("obj"), _method_name(callee)
+        if owner is None or name is None or not isinstance(logger := _value(owner), logging.Logger):
+            return False
+        method, level = getattr(logger, name), rules.LOG_LEVELS.get(name)
+        if level and getattr(method, "__func__", None) is vars(logging.Logger)[name] and not logger.isEnabledFor(level):
+            self._assumed.calls.append((logger.isEnabledFor, (level,), {}, False))
+            return True
+        if kwargs or not (hasattr(method, "cache_info") and all(value.is_python_constant() for value in args)):
+            return False
+        self._assumed.calls.append((method, values := tuple(value.as_python_constant() for value in args), {}, None))
+        return method(*values) is None
 
     def _ask_classes(self, kind: Any, classes: Any) -> None:
         """An abstract class may change its answer."""

@@ -9,6 +9,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import logging
 import operator
 import re
 import types
@@ -55,6 +56,7 @@ _TORCH_QUERIES = {
     "are_deterministic_algorithms_enabled",
 }
 """Of PyTorch's functions that neither take nor return a tensor, those whose answers are checked or fixed."""
+LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 COMPILER_QUERIES = {"is_compiling", "is_dynamo_compiling"}
 CONTEXTS = (
     *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.autocast),
@@ -93,6 +95,11 @@ def package(name: str | None) -> str:
 def is_left_out(value: Any, region: Any) -> bool:
     """Of the graphs of the module `region`."""
     return issubclass(type(value), torch.nn.Module) and is_apart(value) and (value is not region or is_skipped(value))
+
+
+def is_blind_to_subclasses(kind: Any) -> bool:
+    """Whether `isinstance(tensor, kind)` is the same for a tensor of any subclass."""
+    return kind is Tensor or kind is torch.nn.Parameter or getattr(kind, "__module__", None) in ("builtins", "numpy")
 
 
 def is_imitated(value: Any) -> bool:

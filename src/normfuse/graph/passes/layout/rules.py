@@ -58,9 +58,18 @@ def prefers_channels_last(conv: Convolution) -> bool:
         return False
     if conv.conv.groups == 1 or width != outputs or is_transposed(conv):
         return conv.conv.groups == 1
+    if width == 1 and WANTED not in conv.node.meta and _is_slow_depthwise(conv):
+        return False
     # For other widths cuDNN transposes each group, and depthwise in 3-D it takes fifty times as long.
     has_kernels = width & (width - 1) == 0 or (conv.dtype == torch.float32 and width % 4 == 0)
     return (has_kernels and (width >= 8 or (width != 2 and conv.dims < 3))) or is_regrouped(conv)
+
+
+def _is_slow_depthwise(conv: Convolution) -> bool:
+    """In channels-last, cuDNN takes two to six times as long for these 2-D filters."""
+    dilation = conv.conv.dilation if isinstance(conv.conv.dilation, tuple) else (conv.conv.dilation,)
+    side = min(examples.shape(conv.weight)[2:])
+    return conv.dims == 2 and (max(dilation) > 1 or side >= (13 if conv.dtype.itemsize == 2 else 9))
 
 
 def is_regrouped(conv: Convolution) -> bool:

@@ -14,6 +14,7 @@ from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, same_places
 from normfuse.ops.shared.registered import like_needed
 from normfuse.ops.shared.samples import Samples, Walk
+from normfuse.runtime import backend
 from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import accumulator
@@ -74,6 +75,8 @@ class GroupNormPlan(Plan):
     def choose(cls, request: Request) -> Plan | Declined:
         plan = cls(request)
         reason = plan.why_not_added(request.operands.residual)
+        if backend.backend() == "auto" and not request.traced and not tuning.beats_library(plan.shape):
+            reason = "with so few positions, its table for each sample and channel would outweigh the input"
         return Declined(reason) if reason else plan
 
     def build(self) -> None:

@@ -19,6 +19,10 @@ class Schedule(NamedTuple):
     apply: Walk
 
 
+def beats_library(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape[2:]) >= 4 or math.prod(shape) < 1 << 18
+
+
 def whole_width(samples: Samples, group_width: int, nbytes: int) -> int:
     """The fewest whole groups that are whole vectors, and `nbytes` of a channels-last row."""
     if not samples.channels_last:

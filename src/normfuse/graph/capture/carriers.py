@@ -1,0 +1,151 @@
+"""A carrier is a tensor of a subclass that only carries metadata, as MONAI's do.
+
+A region runs on the plain tensor, and the subclass sees it as one function. Before a graph first does that, one call
+runs in eager, to show that the subclass leaves each operator as it is and gives each result the same metadata.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
+
+from normfuse.graph.ir import effects
+from normfuse.runtime.backend import PLAIN_TENSORS
+from normfuse.runtime.compat.tensors import tree_leaves
+
+_HARMLESS = {
+    *("__torch_function__", "__new__", "__init__", "__repr__", "__str__", "__format__", "__deepcopy__", "__array__"),
+    *("__reduce_ex__", "__setstate__", "__array_wrap__", "__init_subclass__"),
+}
+
+
+class Unproven(Exception):
+    """A graph is about to run on a carrier for the first time. Nothing of the call has run yet."""
+
+
+class Carrier:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, kind = tensor, type(tensor)
+        self.key = kind, *((name, value if type(value) is bool else None) for name, value in vars(tensor).items())
+        self.plain = _as_plain(tensor)
+
+    def own_names(self) -> frozenset[str]:
+        """The attributes that the plain tensor lacks, or has otherwise."""
+        return frozenset({*vars(self.tensor), *_class_names(type(self.tensor))})
+
+    def unwrapped(self, value: Any) -> Any:
+        return self.plain if value is self.tensor else value
+
+    def wrapped(self, result: Tensor) -> Tensor:
+        def region(_: Tensor) -> Tensor:
+            return result
+
+        return self.tensor.__torch_function__(region, (type(self.tensor),), (self.tensor,), {})
+
+    def observe(self, call: Callable[[], Any]) -> tuple[Any, str | None]:
+        """The result of a call in eager, and why it shows that this is no carrier."""
+        watcher = _Outside(type(self.tensor), self.wrapped(self.plain.detach()))
+        with watcher:
+            result = call()
+        return result, watcher.fault and f"{type(self.tensor).__name__} {watcher.fault}"
+
+
+def find(values: Sequence[Any]) -> Carrier | str | None:
+    """The carrier among a call's arguments, or why their subclasses must see plain Python."""
+    found = [value for value in values if type(value) not in PLAIN_TENSORS and isinstance(value, Tensor)]
+    if not found or not torch.overrides.has_torch_function(found):
+        return None
+    if len(found) > 1:
+        return "several of its arguments are tensors of a subclass"
+    names = {name for name in _class_names(type(found[0])) if name.startswith("__")}
+    own = sorted(name for name in names - _HARMLESS if callable(getattr(Tensor, name, None)))
+    return f"{type(found[0]).__name__} has its own {own[0]}" if own else Carrier(found[0])
+
+
+def _class_names(kind: type) -> set[str]:
+    return {name for part in kind.__mro__ if part not in Tensor.__mro__ for name in vars(part)}
+
+
+def _as_plain(tensor: Tensor) -> Tensor:
+    return Tensor.as_subclass(tensor, Tensor)
+
+
+def sources(graph: Graph) -> list[frozenset[int]]:
+    """For each output that is a tensor, the positions of the tensors among the inputs that it is computed from."""
+    found: dict[Node, frozenset[int]] = {}
+    for position, node in enumerate(graph.nodes):
+        is_number = not effects.is_tensor(node) and not effects.has_memory(node)
+        inherited = frozenset().union(*(found[other] for other in node.all_input_nodes))
+        found[node] = frozenset() if is_number else frozenset([position]) if node.op == "placeholder" else inherited
+    outputs: Any = graph.output_node().args[0]
+    return [found[node] if effects.is_tensor(node) else frozenset() for node in outputs]
+
+
+class _Outside(TorchFunctionMode):
+    """Sees what the model calls."""
+
+    def __init__(self, kind: Any, example: Tensor) -> None:
+        """`example` is like what the region would return."""
+        super().__init__()
+        self._kind, self._example = kind, example
+        self.fault: str | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "a function")
+        if self.fault or not any(type(value) is self._kind for value in tree_leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        with _Inside(function, (args, kwargs)) as inside:
+            result = self._kind.__torch_function__(function, types, args, kwargs)
+        found = tree_leaves(result)
+        if inside.writes or list(map(_identity, found)) != inside.results:
+            self.fault = f"changes what {name} does"
+        elif name != "__get__" and not all(self._is_like_the_input(t) for t in found if isinstance(t, Tensor)):
+            self.fault = f"gives the result of {name} another type or other metadata"
+        return result
+
+    def _is_like_the_input(self, tensor: Tensor) -> bool:
+        return type(tensor) is type(self._example) and _are_equal(vars(tensor), vars(self._example))
+
+
+class _Inside(TorchFunctionMode):
+    """Sees what the subclass calls in its place."""
+
+    def __init__(self, function: Any, arguments: Any) -> None:
+        super().__init__()
+        self._function, self._arguments = function, list(map(_identity, tree_leaves(arguments)))
+        self.results: list[Any] | None = None
+        self.writes = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        is_first = self.results is None and function == self._function
+        is_it = is_first and list(map(_identity, tree_leaves((args, kwargs)))) == self._arguments
+        result = function(*args, **kwargs)
+        if is_it:
+            self.results, self._kept = list(map(_identity, tree_leaves(result))), result
+        else:
+            self.writes |= name.endswith("_") != name.endswith("__") or name.startswith(("__i", "__setitem"))
+        return result
+
+
+def _identity(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, int | float | str | torch.dtype | torch.device) else id(value)
+    plain = _as_plain(value)
+    return (plain.data_ptr(), plain.shape, plain.stride(), plain.dtype) if plain.layout == torch.strided else id(value)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, Mapping):
+        return one.keys() == other.keys() and all(_are_equal(value, other[key]) for key, value in one.items())
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if isinstance(one, Tensor):
+        return one.device == other.device and torch.equal(_as_plain(one), _as_plain(other))
+    return np.array_equal(one, other) if isinstance(one, np.ndarray) else (one == other) is True

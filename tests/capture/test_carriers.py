@@ -1,0 +1,120 @@
+"""Tensors of a subclass: fused if it only carries metadata, and as in eager in any case."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import Model, batch, pair, two_blocks
+from replay_support import Net
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import normfuse
+
+
+class Labelled(torch.Tensor):
+    """As MONAI's: each result gets a copy of the first argument's metadata."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, *cls.arguments(function, args), kwargs)
+        source = next((value for value in torch.utils._pytree.tree_leaves(args) if isinstance(value, cls)), None)
+        for out in result if isinstance(result, tuple) else [result]:
+            if isinstance(out, cls) and out is not source and hasattr(source, "notes"):
+                out.notes = cls.passed_on(function, copy.deepcopy(source.notes))
+        return cls.changed(function, result)
+
+    arguments = staticmethod(lambda function, args: [args])
+    passed_on = changed = staticmethod(lambda function, value: value)
+
+
+class Logging(Labelled):
+    passed_on = staticmethod(lambda function, notes: notes | {"calls": notes.get("calls", 0) + 1})
+
+
+class Doubling(Labelled):
+    changed = staticmethod(lambda function, result: result * 2 if function is torch.relu else result)
+
+
+class DoublingInPlace(Labelled):
+    changed = staticmethod(lambda function, result: result.mul_(2) if function is F.conv2d else result)
+
+
+class Halving(Labelled):
+    arguments = staticmethod(
+        lambda function, args: [(args[0], args[1] / 2, *args[2:]) if function is F.conv2d else args]
+    )
+
+
+class Adding(Labelled):
+    def __add__(self, other):
+        return torch.add(self, other, alpha=2)
+
+
+class Squaring(Labelled):
+    def sin(self):
+        return self.square()
+
+
+def run(model, kind, x, number):
+    torch.manual_seed(number)
+    model.zero_grad()
+    leaf = x.clone().requires_grad_()
+    given = (leaf * 1).as_subclass(kind)
+    given.notes = {"number": number, "affine": torch.eye(2) * number}
+    outputs = model(given)
+    outputs = [*(outputs if isinstance(outputs, tuple) else [outputs]), getattr(model, "kept", x)]
+    plain = [out.as_subclass(torch.Tensor) for out in outputs]
+    sum(out.sin().sum() for out in plain).backward()
+    values = plain, list(map(vars, outputs)), leaf.grad, [p.grad for p in model.parameters()], model.state_dict()
+    return list(map(type, outputs)), values
+
+
+def states(models, kind):
+    for number in range(4):
+        x = batch()
+        (kinds, found), (eagers_kinds, expected) = (run(model, kind, x, number) for model in models)
+        assert kinds == eagers_kinds
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+    return {row.name: row.state for row in normfuse.status(models[0]).regions}
+
+
+def keeps(m, x):
+    m.kept = two_blocks(m, x)
+    return m.kept.sin() * x.size(0), m.conv.weight * 2
+
+
+def test_a_carrier_is_fused_and_each_result_has_eagers_type_and_metadata(launches):
+    assert states(pair(Model(keeps)), Labelled)[""] == "fused" and launches
+
+
+def test_a_carrier_is_replayed(replays):
+    assert states(pair(Net()), Labelled) == {"": "fused"} and len(replays) == 2
+
+
+@pytest.mark.parametrize("kind", [Logging, Doubling, DoublingInPlace, Halving, Adding, Squaring])
+def test_a_subclass_that_does_more_is_not_passed_by(kind):
+    assert states(pair(Model(keeps)), kind)[""] != "fused"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda y: y * y.notes["number"],
+        lambda y: y * (2 if hasattr(y, "notes") else 1),
+        lambda y: y * (2 if isinstance(y, Labelled) else 1),
+        lambda y: y * (2 if type(y) is torch.Tensor else 1),
+        lambda y: y * y.sum().item(),
+    ],
+)
+def test_a_model_that_looks_at_the_subclass_gets_it_and_its_parts_are_fused(ending):
+    found = states(pair(nn.Sequential(Model(two_blocks), Model(lambda m, x: ending(x)))), Labelled)
+    assert found[""] == "plain Python" and found["0"] == "fused"
+
+
+def test_under_a_checkpoint_a_carrier_recomputes_as_it_computed():
+    models = pair(Model(two_blocks))
+    x = batch().as_subclass(Labelled)
+    found = [torch.autograd.grad(checkpoint(m, x, use_reentrant=False).sum(), m.conv.weight) for m in models]
+    torch.testing.assert_close(*found)
