@@ -53,7 +53,7 @@ class Policy:
     def __init__(self, name: str, carried: frozenset[str] | None = None) -> None:
         """If it is for calls with a carrier, `carried` has the names of that tensor's own attributes."""
         self._name, self.carried = name, carried
-        self._has_tried_again = self._has_whole_graph = False
+        self._has_tried_again = False
         self._tries_again: bool | None = None
         """The mode whose first call did not trace in one piece. That may have been the model's initialization."""
         self.breaks: dict[str, None] = {}
@@ -90,7 +90,7 @@ class Policy:
         elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):
             self._give_up(f"{dynamo.summary(failure)}; {names.versions()}")
         elif failure is not None:
-            if not (self._has_tried_again or self._has_whole_graph or call.training in self.closed):
+            if not (self._has_tried_again or self._has_graphs or call.training in self.closed):
                 self._has_tried_again, self._tries_again = True, call.training
             self.closed.setdefault(call.training, dynamo.summary(failure))
             self.note_break(dynamo.cause(failure))
@@ -164,6 +164,5 @@ class Policy:
         if not (is_first or call.operators) and (call.broken or call.training in self.closed):
             self._useless.add(place)
             return dynamo.PLAIN
-        self._has_whole_graph |= is_first
         self._has_graphs = self._has_graphs or bool(call.operators) or not is_first
         return None

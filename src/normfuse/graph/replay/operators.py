@@ -22,7 +22,7 @@ _USING_THE_HOST = re.compile(
     r"fake_quant|assert|multinomial|randperm|chunk_cat|with_sizes_copy|nested|record_stream|lift_fresh_copy"
 )
 """They wait for the device, send it tables, or keep plans that may be evicted. No tag says so."""
-_TAKING_A_NUMBER = re.compile(r"fill|lift_fresh|scalar_tensor")
+_TAKING_A_NUMBER = re.compile(r"fill|lift_fresh|scalar_tensor|detach|empty")
 
 
 class Declined(Exception):
