@@ -27,7 +27,7 @@ ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=16, compiles=True))
 ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=16))  # torch.compile takes many minutes.
 SCRIPTS = {
     **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),
-    "gin": Case("loops", first=3),
+    "gin": Case("loops", first=3, warm_up=53),
     **dict.fromkeys(("dcgan", "simclr", "mlp"), Case("loops")),
     "ema": Case("loops", period=10),
     "float16": Case("loops", period=4),
@@ -45,9 +45,15 @@ JOBS = {
     "tutorial_fp32": Case("jobs", first=24, warm_up=96, period=24),
     "serving": Case("jobs", first=2, warm_up=200, period=16),
 }
-CASES = ZOO | SCRIPTS | DETECTORS | JOBS
+OTHERS = {
+    **dict.fromkeys(("dqn", "distillation", "adversarial", "separation"), Case("others", first=2, warm_up=24)),
+    "text_lines": Case("others", first=24, warm_up=48, period=8),
+    "bert": Case("others", first=12, warm_up=32, period=4),
+}
+UNREPLAYED = dict.fromkeys(("unreplayed_resnet50", "unreplayed_mobilenet_v3"), Case("others", warm_up=64))
+CASES = ZOO | SCRIPTS | DETECTORS | JOBS | OTHERS | UNREPLAYED
 GROUPS = {
     "zoo": [*ZOO, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))],
     "scripts": [*SCRIPTS, *DETECTORS],
-    "jobs": [*JOBS],
+    "jobs": [*JOBS, *OTHERS, *UNREPLAYED],
 }

@@ -188,6 +188,7 @@ class Worker:
         found = {
             "gib": (torch.cuda.max_memory_allocated() - self.held) / 2**30,
             "reserved_gib": max(torch.cuda.max_memory_reserved(), self.reserved) / 2**30,
+            "slow_steps": self.slow_steps[:24],
             "warnings": [text for text in dict.fromkeys(self.warnings) if "normfuse" in text],
         }
         if self.job["peer"] == "fuse":
@@ -195,7 +196,6 @@ class Worker:
                 rows = [row for model in self.run.models for row in normfuse.status(model).regions]
             details = collections.Counter(re.sub(r"at /\S*/", "at ", f"{row.mode}: {row.detail}") for row in rows)
             found |= {"status": dict(details), "traces": sum(row.traces for row in rows)}
-            found["slow_steps"] = self.slow_steps[:24]
         return found
 
     def results(self):

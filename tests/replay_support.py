@@ -132,7 +132,7 @@ class StandIn:
     device, on_capture_stream = torch.device("cpu"), contextlib.nullcontext
     is_current, is_capturing, allocated, room = (lambda self, value=value: value for value in (True, True, 0, 1 << 30))
 
-    has_memory_to_spare, limit, release_cache = (lambda self, value=value: value for value in (True, 1 << 40, None))
+    has_memory_to_spare, limit = (lambda self, value=value: value for value in (True, 1 << 40))
 
     def new_pool(self):
         return cuda_graphs.Pool([])

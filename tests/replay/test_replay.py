@@ -715,3 +715,38 @@ def test_a_recording_does_not_add_a_bias_that_the_norm_cancels(replays, monkeypa
     for _ in range(3):
         assert_same_step(*models, batch())
     assert replays
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_slices_of_a_dataset_share_their_traces_and_recordings(replays, traces, mode):
+    models, data = pair(Net().eval()), batch(12)
+    for first, size in [(5, 4), (2, 3), (0, 3), (7, 3), (1, 2), (0, 2), (9, 3)]:
+        with mode():
+            torch.testing.assert_close(*(model(data[first : first + size]) for model in models))
+    assert len(traces) == 2 and len(replays) == 4
+
+
+UNDER_A_CAP = """
+import gc, torch, torchvision, normfuse
+
+def train(prepare):
+    model = prepare(torchvision.models.resnet18().cuda())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9)
+    for step, batch in enumerate([16] * 6 + [8, 16, 96, 16, 8, 96] * 3):
+        with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(step != 15):
+            loss = model(torch.randn(batch, 3, 224, 224, device="cuda")).square().mean()
+        if loss.requires_grad:
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+    return model
+
+train(lambda model: model)
+gc.collect(), torch.cuda.empty_cache()
+torch.cuda.set_per_process_memory_fraction(torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1])
+assert normfuse.status(train(lambda model: normfuse.fuse(model, replay=True))).regions[0].state == "fused"
+"""
+
+
+@pytest.mark.gpu
+def test_a_model_that_trains_under_a_memory_cap_trains_fused_under_it():
+    result = run_python("-c", UNDER_A_CAP)
+    assert result.returncode == 0, result.stderr[-2000:]

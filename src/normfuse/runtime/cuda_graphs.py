@@ -102,6 +102,13 @@ def current_capture() -> Capture | None:
     return active[1] if active is not None and active[0].is_capturing() else None
 
 
+def release_cache() -> None:
+    """Gives the device back what the allocator has cached, after work whose sizes will not come again."""
+    if torch.cuda.is_initialized() and not (_active or torch.cuda.is_current_stream_capturing()):
+        _parked.clear()
+        torch.cuda.empty_cache()
+
+
 def outside_graphs(step: Step) -> None:
     """Calls `step`, which writes to tensors that exist already. A capture leaves that call to each replay."""
     if capture := current_capture():
@@ -171,10 +178,6 @@ class Recorder:
         """Whether a step that needed three times the memory would still fit, as eager's may."""
         return 3 * torch.cuda.max_memory_allocated(self.device) + self.held() < self.limit()
 
-    def release_cache(self) -> None:
-        _parked.clear()
-        torch.cuda.empty_cache()
-
     @contextlib.contextmanager
     def on_capture_stream(self) -> Iterator[None]:
         """Work inside follows, and is followed by, that of the current stream."""
@@ -198,7 +201,7 @@ class Recorder:
         """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
         capture = Capture(functools.partial(begin_graph, self.device, pool.handle))
         with without_collections(), holding_device_synchronization(), self.on_capture_stream():
-            self.release_cache()  # The pool takes the place of the memory that ordinary steps left cached.
+            release_cache()  # The pool takes the place of the memory that ordinary steps left cached.
             before = torch.cuda.memory_reserved(self.device)
             try:
                 with capture.running(self):

@@ -18,7 +18,7 @@ from normfuse.ops.layout import concat
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small.broadcast import broadcast
-from normfuse.runtime import launch, progress
+from normfuse.runtime import cuda_graphs, launch, progress
 from normfuse.runtime.compat.autograd import backward_of
 from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.compat.inductor import load_inductor
@@ -62,6 +62,7 @@ def precompiler(graphs: list[Graph]) -> Callable[[], None]:
                 for call in pending:
                     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # The real call will raise it.
                         _run_blank(*call)
+                cuda_graphs.release_cache()
                 if has_pieces:
                     load_inductor()  # It takes seconds, in which the kernels go on compiling.
 

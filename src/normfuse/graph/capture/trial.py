@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from normfuse.runtime import backend
+from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.progress import log
 
 PATIENCE = 6
@@ -61,10 +61,10 @@ class Trial:
         if not self._during:
             if backend.is_deterministic() or backend.backend() != "auto" or not self._recorder.has_memory_to_spare():
                 return self._decide(None)
-            self._recorder.release_cache()  # Eager's tensors have other sizes, so the two caches would add up.
+            cuda_graphs.release_cache()  # Eager's tensors have other sizes, so the two caches would add up.
         elif (share := self._share()) is not None:
             log.info("%s: timed both ways, eager took %.0f%% of the fused time", self._name, 100 * share)
-            self._recorder.release_cache()
+            cuda_graphs.release_cache()
             return self._decide(f"eager took {share:.0%} of the fused time" if share < MARGIN else None)
         return self._timed(self._during, None if len(self._during) // BLOCK % 2 else _TIMED)
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from normfuse.graph.replay.kinds import WARMING_UP, Kind, Kinds
 from normfuse.graph.replay.recording import Recording
-from normfuse.runtime.cuda_graphs import Pool
+from normfuse.runtime.cuda_graphs import Pool, release_cache
 from normfuse.runtime.progress import log
 
 ORDINARY_CALLS = 3
@@ -71,10 +73,11 @@ class Budget:
         """Before the first call of a kind, which is ordinary and cannot use the pools' memory."""
         free = [pool for pool in self.pools() if not pool.lock.locked()] if self.has_paid else []
         held, needed = sum(pool.nbytes for pool in free), differentiable * self._kept_for_a_byte * input_bytes
-        if held > SMALL_BYTES and (needed > SMALL_BYTES + held / 4 or held > recorder.limit() / 16):
+        is_large = needed > SMALL_BYTES + held / 4 or torch.backends.cudnn.benchmark  # Its search takes much.
+        if held > SMALL_BYTES and (is_large or held > recorder.limit() / 16):
             self._drop(lambda one: one.pool in free, "a call with new shapes needs their memory")
             free.clear()
-            recorder.release_cache()
+            release_cache()
 
     def drop_pool(self, pool: Pool, why: str) -> None:
         self._drop(lambda one: one.pool is pool, why)

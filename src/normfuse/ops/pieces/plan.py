@@ -14,6 +14,7 @@ from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 from normfuse.runtime.compat.inductor import compile_without_gradients
 from normfuse.runtime.compat.modes import without_autocast
+from normfuse.runtime.cuda_graphs import release_cache
 
 
 class Plan:
@@ -42,7 +43,9 @@ class Plan:
                 _check_strides(results, split.strides)
                 self.saved_strides = [(*tensors, *results)[place].stride() for place in split.saved]
             del given, tensors, results
+            release_cache()
             check(self.apply, body, arguments)
+            release_cache()
 
     def apply(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
         tensors = [value for value in arguments if isinstance(value, Tensor)]

@@ -22,6 +22,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 
 from normfuse.runtime import progress, tracing
@@ -119,6 +120,7 @@ def keep_cache_order() -> None:
 def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]:
     """All of this is process-wide, so it needs Dynamo's lock."""
     inline, run_node = UserFunctionVariable.call_function, utils.run_node
+    symbolize = ShapeEnv._create_symbolic_sizes_strides_storage_offset
 
     def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         given = [*self.self_args(), *args]
@@ -135,6 +137,10 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         result = run_node(tracer, node, args, kwargs, module)
         return result.to(interpolated_dtype(*args, **kwargs)) if node.target in _UPSAMPLING else result
 
+    def with_fixed_offset(shapes: Any, sizes: Any, strides: Any, offset: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in a graph for fixed shapes. A symbol would be guarded against 0, and be an input that varies."""
+        return *symbolize(shapes, sizes, strides, offset, *args, **kwargs)[:2], modes.size_hint(offset)
+
     sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, *how.dynamic)))
     with (
         config.patch({name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}),
@@ -142,6 +148,7 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
+        mock.patch.object(ShapeEnv, "_create_symbolic_sizes_strides_storage_offset", with_fixed_offset),
         modes.capture(),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),

@@ -43,7 +43,9 @@ USED_LATER = {
     "torch.compiler.config": "dynamic_sources",
     "torch.fx.experimental._config": "use_duck_shape",
     "torch.fx.experimental.proxy_tensor": "make_fx",
-    "torch.fx.experimental.symbolic_shapes": "ShapeEnv statically_known_true",
+    "torch.fx.experimental.symbolic_shapes": (
+        "ShapeEnv._create_symbolic_sizes_strides_storage_offset statically_known_true"
+    ),
 }
 """By their modules, most of which `import normfuse` must not load. A piece reports Inductor's own."""
 _USED_WITH_CUDA = {
