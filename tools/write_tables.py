@@ -63,6 +63,25 @@ DETECTORS = {
     "yolo_loss": "YOLO11s with its loss, batch 32",
     "faster_rcnn": "Faster R-CNN, changing sizes, batch 2",
 }
+JOBS = {
+    "segformer": "SegFormer-B0 with its loss",
+    "gpt2": "A small GPT-2",
+    "conformer_ctc": "A Conformer with layer drop, 20 lengths",
+    "nnunet": "MONAI's nnU-Net on `MetaTensor`, with validation",
+    "edsr": "EDSR, with validation",
+    "gan_r1": "A GAN with spectral norm and a gradient penalty",
+    "yolo_multiscale": "YOLOv8n with its loss, 11 sizes",
+    "tutorial_fp32": "ResNet-34 in float32, with validation",
+    "serving": "A MobileNetV3 server, batches of 1 to 8",
+}
+OTHERS = {
+    "bert": "BERT, four lengths",
+    "distillation": "Distillation, with hooks",
+    "separation": "A Conv-TasNet",
+    "adversarial": "Adversarial training",
+    "text_lines": "Convolutions and an LSTM, eight widths",
+    "dqn": "Reinforcement learning",
+}
 
 
 @functools.cache
@@ -99,7 +118,7 @@ def held_out():
 def first_steps():
     yield "Model", "`fuse`, cold", "torch.compile, cold", "`fuse`, warm", "torch.compile, warm"
     for label, row in zoo_rows(ZOO):
-        if "compile" in row and row["dtype"] == "bfloat16":
+        if "warm_first_step_s" in row.get("compile", {}) and row["dtype"] == "bfloat16":
             times = (
                 row[peer].get(key) for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile")
             )
@@ -141,6 +160,24 @@ def scripts():
     yield from itertools.starmap(cells, rows)
     yield "Geometric mean of these", "", "", f"**{mean:.2f}**"
     yield from itertools.starmap(cells, script_rows("scripts", DETECTORS))
+
+
+def with_memory(name, labels):
+    rows = script_rows(name, labels)
+    yield "Job", "Eager ms", "Fused ms", "Speed-up", "Eager GiB", "Fused GiB"
+    for label, row in rows:
+        times, memory = ([f"{row[peer][key]:.1f}" for peer in ("eager", "fuse")] for key in ("ms", "reserved_gib"))
+        yield label, *times, f"{row['fuse']['speedup']:.2f}", *memory
+    mean = statistics.geometric_mean(row["fuse"]["speedup"] for _, row in rows)
+    yield "Geometric mean", "", "", f"**{mean:.2f}**", "", ""
+
+
+def jobs():
+    return with_memory("jobs", JOBS)
+
+
+def other_jobs():
+    return with_memory("other_jobs", OTHERS)
 
 
 def ratio(times, peer):

@@ -1,6 +1,8 @@
 """Tensors of a subclass: fused if it only carries metadata, and as in eager in any case."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -118,3 +120,124 @@ def test_under_a_checkpoint_a_carrier_recomputes_as_it_computed():
     x = batch().as_subclass(Labelled)
     found = [torch.autograd.grad(checkpoint(m, x, use_reentrant=False).sum(), m.conv.weight) for m in models]
     torch.testing.assert_close(*found)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def block(m, x):
+    return torch.relu(m.bn(x))
+
+
+def twice(wiring, make=lambda x, number: x.as_subclass(Tagged)):
+    models = pair(Model(wiring))
+    for number in range(2):
+        x = batch()
+        given = [make(x.clone(), number) for _ in models]
+        results = [model(one) for model, one in zip(models, given, strict=True)]
+    return zip(models, given, results, strict=True)
+
+
+def values(tensor):
+    return tensor.as_subclass(torch.Tensor)
+
+
+def stores(m, x):
+    m.kept = x
+    return block(m, x)
+
+
+@pytest.mark.parametrize(
+    "wiring, pick",
+    [
+        (lambda m, x: (x, block(m, x)), lambda m, out: out[0]),
+        (lambda m, x: {"image": x, "out": block(m, x)}, lambda m, out: out["image"]),
+        (stores, lambda m, out: m.kept),
+    ],
+    ids=["tuple", "dict", "attribute"],
+)
+def test_the_input_escapes_with_its_type(wiring, pick):
+    assert [type(pick(m, out)) for m, x, out in twice(wiring)] == [Tagged, Tagged]
+
+
+def test_an_inner_hook_gets_the_subclass():
+    found = []
+    for model in pair(Model(block)):
+        seen = {}
+        model.bn.register_forward_hook(lambda m, given, out, seen=seen: seen.update(x=given[0]))
+        for _ in range(3):
+            model(batch().as_subclass(Tagged))
+        found.append(type(seen["x"]))
+    assert found == [Tagged, Tagged]
+
+
+def matches(m, x):
+    match x:
+        case Tagged():
+            return block(m, x) * 2
+    return block(m, x)
+
+
+@pytest.mark.parametrize(
+    "wiring", [matches, lambda m, x: block(m, x) * (2 if Tagged in map(type, [x]) else 1)], ids=["match", "map_type"]
+)
+def test_a_test_of_the_type_sees_the_subclass(wiring):
+    torch.testing.assert_close(*[values(out) for m, x, out in twice(wiring)])
+
+
+def test_an_attribute_set_on_the_input_stays():
+    def tags(m, x):
+        x.tag = 3
+        return block(m, x)
+
+    assert [getattr(x, "tag", None) for m, x, out in twice(tags)] == [3, 3]
+
+
+def test_an_input_changed_in_place_is_returned_itself():
+    assert [out is x for m, x, out in twice(lambda m, x: x.add_(block(m, x * 2)))] == [True, True]
+
+
+class Masked(torch.Tensor):
+    """Keeps padding at zero after each ReLU, if the batch has any."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        out = super().__torch_function__(function, types, args, kwargs)
+        if isinstance(out, cls) and isinstance(args[0], cls):
+            mask = args[0].mask
+            if mask is not None and function is torch.relu:
+                with torch._C.DisableTorchFunctionSubclass():
+                    out = (out * mask).as_subclass(cls)
+            out.mask = mask
+        return out
+
+
+def test_a_subclass_that_acts_only_with_some_metadata():
+    def make(x, number):
+        x = x.as_subclass(Masked)
+        x.mask = torch.tensor([1.0, 1.0, 0.0]) if number else None
+        return x
+
+    torch.testing.assert_close(*[values(out) for m, x, out in twice(block, make)])
+
+
+def test_tv_tensors_after_the_return_type_changes():
+    tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+    models = pair(Model(lambda m, x: (block(m, x), x.clone())))
+    with tv_tensors.set_return_type("TVTensor"):
+        for model in models:
+            model(tv_tensors.Image(batch()))
+    assert [type(model(tv_tensors.Image(batch()))[1]) for model in models] == [tv_tensors.Image] * 2
+
+
+def test_a_subclass_that_remembers_functions_keeps_no_result_alive():
+    seen = []
+
+    class Remembering(Labelled):
+        changed = staticmethod(lambda function, result: seen.append(function) or result)
+
+    model, _ = pair(Model(two_blocks))
+    memory = [weakref.ref(model(batch().as_subclass(Remembering)).untyped_storage()) for _ in range(4)]
+    gc.collect()
+    assert not any(storage() is not None for storage in memory[1:]) and seen

@@ -265,8 +265,8 @@ def test_a_region_steps_aside_where_eager_is_faster(monkeypatch, timed, eager_co
 
 def test_shapes_that_come_again_are_replayed_although_eager_wins_on_new_ones(monkeypatch, timed, replays):
     monkeypatch.setattr(trial, "FIRST_PAUSE", 100)
-    history, _ = timed(0.5, [*range(2, 11), 10, 10, 11, 10])
-    assert history.endswith("eeffef") and len(replays) == 2
+    history, _ = timed(0.5, [*range(2, 11), 10, 10, 10, 11, 10])
+    assert history.endswith("eeeffef") and len(replays) == 2
 
 
 @pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 600, False), (False, 0, False)])

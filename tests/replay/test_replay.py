@@ -750,3 +750,40 @@ assert normfuse.status(train(lambda model: normfuse.fuse(model, replay=True))).r
 def test_a_model_that_trains_under_a_memory_cap_trains_fused_under_it():
     result = run_python("-c", UNDER_A_CAP)
     assert result.returncode == 0, result.stderr[-2000:]
+
+
+class Plain(nn.Module):
+    """It has nothing to fuse."""
+
+    def __init__(self, ending):
+        super().__init__()
+        self.weight, self.ending = nn.Parameter(torch.randn(3, 4)), ending
+        self.register_buffer("index", torch.tensor([0, 2]))
+
+    def forward(self, x, k=None):
+        y = x
+        for _ in range(6):
+            y = y.sin() + x
+        return self.ending(self, x, y, k)
+
+
+@torch.no_grad()
+def test_an_input_that_is_part_of_a_parameter_sees_its_update():
+    models = pair(Plain(lambda m, x, y, k: (torch._foreach_mul_([m.weight], 0.5), y + x)[1]))
+    for _ in range(4):
+        torch.testing.assert_close(*[model(model.weight.detach()) for model in models])
+
+
+@torch.no_grad()
+def test_integers_that_are_equal_as_floats_have_their_own_recordings(replays):
+    models, x = pair(Plain(lambda m, x, y, k: y * m.weight + ((m.index + k) % 7).sum())), batch()[..., 0, 0].clone()
+    for k in (3, 4, 2**60, 2**60, 2**60, 2**60 + 1):
+        torch.testing.assert_close(*[model(x, k) for model in models])
+    assert replays
+
+
+def test_a_sparse_gradient_is_not_recorded(replays):
+    model, _ = pair(Plain(lambda m, x, y, k: y + torch.gather(m.weight, 0, m.index[None], sparse_grad=True).sum()))
+    for _ in range(3):
+        model(batch()[..., 0, 0].clone()).sum().backward()
+    assert model.weight.grad.is_sparse and not replays

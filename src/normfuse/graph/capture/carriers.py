@@ -17,6 +17,7 @@ from normfuse.graph.ir import effects
 from normfuse.runtime.backend import PLAIN_TENSORS
 from normfuse.runtime.compat.tensors import tree_leaves
 
+_SETTINGS = (bool, int, float, str)
 _HARMLESS = {
     *("__torch_function__", "__new__", "__init__", "__repr__", "__str__", "__format__", "__deepcopy__", "__array__"),
     *("__reduce_ex__", "__setstate__", "__array_wrap__", "__init_subclass__"),
@@ -29,22 +30,24 @@ class Unproven(Exception):
 
 class Carrier:
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, kind = tensor, type(tensor)
-        self.key = kind, *((name, value if type(value) is bool else None) for name, value in vars(tensor).items())
-        self.plain = _as_plain(tensor)
+        self.tensor, self.plain = tensor, _as_plain(tensor)
+        example = self.wrapped(blank := self.plain.detach())
+        self.leaves_results = _identity(example) == _identity(blank)
+        settings = ((name, value if type(value) in _SETTINGS else type(value)) for name, value in vars(tensor).items())
+        self.key = type(tensor), type(example), *settings
+        """All on which the subclass's doings are likely to depend. Each key is shown in eager anew."""
 
     def own_names(self) -> frozenset[str]:
         """The attributes that the plain tensor lacks, or has otherwise."""
-        return frozenset({*vars(self.tensor), *_class_names(type(self.tensor))})
+        return frozenset({"__class__", "__dict__", *vars(self.tensor), *_class_names(type(self.tensor))})
 
     def unwrapped(self, value: Any) -> Any:
         return self.plain if value is self.tensor else value
 
     def wrapped(self, result: Tensor) -> Tensor:
-        def region(_: Tensor) -> Tensor:
-            return result
-
-        return self.tensor.__torch_function__(region, (type(self.tensor),), (self.tensor,), {})
+        if result is self.plain:
+            return self.tensor
+        return self.tensor.__torch_function__(region, (type(self.tensor),), (self.tensor, lambda: result), {})
 
     def observe(self, call: Callable[[], Any]) -> tuple[Any, str | None]:
         """The result of a call in eager, and why it shows that this is no carrier."""
@@ -52,6 +55,11 @@ class Carrier:
         with watcher:
             result = call()
         return result, watcher.fault and f"{type(self.tensor).__name__} {watcher.fault}"
+
+
+def region(_: Tensor, result: Callable[[], Tensor]) -> Tensor:
+    """What a subclass sees. It may cache each function that it meets, so this is no closure."""
+    return result()
 
 
 def find(values: Sequence[Any]) -> Carrier | str | None:
@@ -63,7 +71,10 @@ def find(values: Sequence[Any]) -> Carrier | str | None:
         return "several of its arguments are tensors of a subclass"
     names = {name for name in _class_names(type(found[0])) if name.startswith("__")}
     own = sorted(name for name in names - _HARMLESS if callable(getattr(Tensor, name, None)))
-    return f"{type(found[0]).__name__} has its own {own[0]}" if own else Carrier(found[0])
+    if own:
+        return f"{type(found[0]).__name__} has its own {own[0]}"
+    carrier = Carrier(found[0])
+    return carrier if carrier.leaves_results else f"{type(found[0]).__name__} changes what functions return"
 
 
 def _class_names(kind: type) -> set[str]:

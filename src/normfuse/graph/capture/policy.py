@@ -71,7 +71,9 @@ class Policy:
 
     def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
         """None if the call has no need of Dynamo."""
-        if self._tries_again is model.training and not has_saved_tensor_hooks():
+        if has_saved_tensor_hooks():  # A checkpoint must recompute as it computed, whatever calls come between.
+            self._has_tried_again, self._tries_again = True, None
+        elif self._tries_again is model.training:
             self._tries_again = None
             if not self._gave_up and self.closed.pop(bool(model.training), ""):
                 self._broken = set()

@@ -63,8 +63,7 @@ class Runner:
         ran.carrier = carrier
         try:
             named = {name: carrier.unwrapped(value) for name, value in kwargs.items()}
-            result = tracer(model, tuple(map(carrier.unwrapped, args)), named)
-            return carrier.tensor if result is carrier.plain else result
+            return tracer(model, tuple(map(carrier.unwrapped, args)), named)
         except carriers.Unproven as error:
             [unproven] = error.args
         except NotWhole:

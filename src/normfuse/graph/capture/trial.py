@@ -22,7 +22,7 @@ FIRST_PAUSE = 1000
 """Calls for which a verdict stands. Each later one stands twice as long."""
 HOPES = 8
 """Calls with the same shapes that run fused in any case, while they may lead to a replay."""
-_MOST_SHAPES = 256
+_MOST_SHAPES = 64
 _TIMED = "it is being timed both ways"
 
 
@@ -37,7 +37,8 @@ class Trial:
         self._calls, self._until, self._pause = 0, 0, FIRST_PAUSE
         self._verdict: str | None = None
         self._recorder: Any = None
-        self._hopes: dict[tuple, int] = {}
+        self._hopes: dict[tuple, tuple[int, int]] = {}
+        """For the latest shapes: their calls, and how many more run fused in any case."""
         self._shapes: tuple = ()
         self._running: Any = None
         self._before: collections.deque[Any] = collections.deque(maxlen=PATIENCE)
@@ -71,24 +72,21 @@ class Trial:
     def end_call(self, recorder: Any, is_hopeful: bool, was_replayed: bool) -> None:
         """After a fused call. There is a `recorder`, for its device, if the call was neither traced nor replayed."""
         self._recorder = recorder or self._recorder
-        if was_replayed:
-            self._hopes[self._shapes] = HOPES
-        elif not is_hopeful:
-            self._hopes[self._shapes] = 0
+        if was_replayed or not is_hopeful:
+            self._hopes[self._shapes] = 2, HOPES * was_replayed
         if recorder is None and self._running is not None:
             self._forget()
 
     def _may_be_replayed(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         """A trial is for the shapes that never come again, and for those that cannot be replayed."""
         shapes = self._shapes = tuple(value.shape for value in (*args, *kwargs.values()) if _has_shape(value))
-        if (hopes := self._hopes.get(shapes)) is None:
-            if len(self._hopes) >= _MOST_SHAPES:
-                self._hopes = {other: count for other, count in self._hopes.items() if count > HOPES // 2}
-                self._hopes = dict(list(self._hopes.items())[: _MOST_SHAPES // 2])
-            self._hopes[shapes] = HOPES // 2 if shapes else 8 * HOPES  # Its tensors are in containers, or new.
-            return False
-        self._hopes[shapes] = max(hopes - 1, 0)
-        return hopes > 0
+        visits, hopes = self._hopes.pop(shapes, (0, HOPES // 2 if shapes else 8 * HOPES))  # Or they are in a dict.
+        if len(self._hopes) >= _MOST_SHAPES:
+            del self._hopes[next(iter(self._hopes))]
+        # Where eager is faster, a single return may be chance.
+        is_hopeful = hopes > 0 and (visits > 1 or (visits == 1 and self._verdict is None))
+        self._hopes[shapes] = visits + 1, hopes - is_hopeful
+        return is_hopeful
 
     def _timed(self, watches: Any, reason: str | None) -> str | None:
         watches.append(watch := self._recorder.stopwatch())

@@ -21,6 +21,7 @@ FEWEST_CALLS = 4
 FEWEST_PLAIN_CALLS = 12
 """A graph with nothing fused must also repay Dynamo's guards."""
 
+_UNSAFE_KEYWORDS = {"generator", "sparse_grad"}
 _FROM_THE_HOST = {"tensor", "as_tensor", "asarray", "new_tensor", "from_numpy"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -126,7 +127,7 @@ def _is_plain(example: torch.Tensor) -> bool:
 
 def _can_be_vetted(node: Node) -> bool:
     """Whether all that it does passes through ATen's dispatcher."""
-    if is_higher_order(node.target) or "generator" in node.kwargs or effects.name(node) in _FROM_THE_HOST:
+    if is_higher_order(node.target) or _UNSAFE_KEYWORDS & node.kwargs.keys() or effects.name(node) in _FROM_THE_HOST:
         return False
     if node.target in (operator.getitem, operator.setitem):
         indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
@@ -137,7 +138,7 @@ def _can_be_vetted(node: Node) -> bool:
 
 
 def _is_listed(node: Node) -> bool:
-    if {"out", "generator"} & node.kwargs.keys():
+    if {"out", *_UNSAFE_KEYWORDS} & node.kwargs.keys():
         return False
     if not any(map(effects.is_tensor, node.all_input_nodes)) and isinstance(
         example_value(node), (*_NUMBERS, torch.Size)

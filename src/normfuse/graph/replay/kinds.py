@@ -82,7 +82,7 @@ class Kinds:
                 del self._states[min(self._states, key=lambda key: self._states[key].is_watched)]
             state = self._states[addresses] = _State(tensors)
         key = (
-            *[float(arguments[index]) for index in traits.numbers],
+            *[_number(arguments[index]) for index in traits.numbers],
             *[signature(arguments[index]) for index in traits.inputs],
             modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
         )  # fmt: skip
@@ -99,6 +99,10 @@ class Kinds:
         if tensors and state is not None and not state.is_watched:
             state.is_watched = True
             weakref.finalize(tensors[0].untyped_storage(), _forget, weakref.ref(self), addresses)
+
+
+def _number(value: Any) -> float:
+    return value.item() if isinstance(value, Tensor) else value
 
 
 def _forget(reference: "weakref.ref[Kinds]", addresses: tuple[int, ...]) -> None:

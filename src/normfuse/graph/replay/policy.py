@@ -149,7 +149,8 @@ class _Replayer:
     def _why_not_these(self, arguments: tuple) -> str | None:
         if not self._recorder.is_current():
             return "it was not called on the device's default stream"
-        buffers = sorted(map(Tensor.data_ptr, map(arguments.__getitem__, self._traits.buffers)))
+        written = self._traits.state if self._traits.has_unlisted else self._traits.buffers
+        buffers = sorted(map(Tensor.data_ptr, map(arguments.__getitem__, written)))
         for memory in (arguments[index].untyped_storage() for index in self._traits.inputs):
             start = memory.data_ptr()
             if bisect.bisect_left(buffers, start) < bisect.bisect_left(buffers, start + memory.nbytes()):

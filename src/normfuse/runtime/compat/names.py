@@ -16,6 +16,7 @@ USED_LATER = {
     "torch._C": "_log_api_usage_once _dynamo.eval_frame._set_lru_cache",
     "torch._dispatch.python": "no_python_dispatcher",
     "torch._dynamo": "config optimize trace_rules.check",
+    "torch._dynamo.codegen": "PyCodegen",
     "torch._dynamo.convert_frame": "compile_lock",
     "torch._dynamo.exc": (
         "ObservedUserStopIteration TorchDynamoException UncapturedHigherOrderOpError Unsupported UserError "

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import logging
+import re
 import sys
 import types
 import weakref
@@ -13,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo import exc, utils
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import GlobalSource, GlobalStateSource
@@ -30,6 +32,7 @@ from normfuse.runtime.imitation.handlers import Handling, handling
 from normfuse.runtime.imitation.objects import Objects, spelled_types
 from normfuse.runtime.python import first_line
 
+_ARGUMENT = re.compile(r"L\['(kw)?args'\](\[[^]]*\])?$")
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
 _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
 _IDENTIFYING = {"IS_OP", "CONTAINS_OP", "COMPARE_OP", "BINARY_SUBSCR", "SET_ADD", "MAP_ADD", "BUILD_SET", "SET_UPDATE"}
@@ -95,6 +98,7 @@ class Watch:
             (VariableBuilder, "_wrap", self._read),
             (SideEffects, "check_allowed_side_effect", self._write),
             (exc.Unsupported, "__init__", self._break),
+            *[(PyCodegen, "__call__", self._hand_over)] * (self._carried is not None),
         )
         with contextlib.ExitStack() as stack:
             for owner, name, hook in hooks:
@@ -105,6 +109,13 @@ class Watch:
     def _break(self, initialize: Callable[..., None], error: Any, *args: Any, **kwargs: Any) -> None:
         initialize(error, *args, **kwargs)
         self.latest_break = first_line(error), error.real_stack
+
+    def _hand_over(self, emit: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        """A value leaves the frame, or is stored. An argument may be the stand-in for a tensor of a subclass."""
+        source = value.source if issubclass(type(value), VariableTracker) else None
+        if source is not None and _ARGUMENT.match(source.name) and _type(value) not in rules.IMMUTABLE:
+            _refuse("an argument that is returned or kept, beside a tensor of a subclass")
+        emit(codegen, value, *args, **kwargs)
 
     def _follow(self, output: Any) -> None:
         """Dynamo may start a frame again, with a new graph."""
@@ -132,6 +143,8 @@ class Watch:
             context = frame.stack[-1].realize()
             if type(context).__name__ not in _CONTEXTS and _type(context) not in rules.CONTEXTS:
                 _refuse("a context manager other than autocast and the gradient modes")
+        elif operation == "MATCH_CLASS" and self._carried is not None and frame.stack[-3].is_tensor():
+            _refuse("the type of a tensor of a subclass")
         elif operation in _IDENTIFYING:
             self._identify(frame.stack[-(instruction.arg if operation == "BUILD_SET" else 2) :], operation == "IS_OP")
         elif not is_users:
@@ -149,7 +162,7 @@ class Watch:
             self._attribute(frame.stack[-1], name)
 
     def _subclass_attribute(self, owner: Any, name: str) -> None:
-        if self._carried is not None and name in {*self._carried, "__class__"} and owner.is_tensor():
+        if self._carried is not None and name in self._carried and owner.is_tensor():
             _refuse(f"{name} of a tensor of a subclass")
 
     def _attribute(self, owner: Any, name: str) -> None:
@@ -192,6 +205,8 @@ class Watch:
     def _write(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
         if isinstance(item.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             self._effects += 1
+            if self._carried is not None and item.is_tensor():
+                _refuse("an attribute that is set on a tensor, which may be of a subclass")
             if _type(item) is dict and any(item is one for one in self._iterated):
                 _refuse("a write to a dict that is iterated over")  # Python raises if its size changes meanwhile.
             if reason := self._objects.write(_type(item), _value(item)):
@@ -218,10 +233,8 @@ class Watch:
             return call(frame, callee, args, kwargs)
         if self._logs_nothing(callee, args, kwargs):
             return frame.push(ConstantVariable.create(None))
-        if self._carried is not None and (function is type or function is isinstance) and args[0].is_tensor():
-            asked = [_value(one) for kinds in args[1:] for one in vars(kinds.realize()).get("items", [kinds])]
-            if not (asked and all(map(rules.is_blind_to_subclasses, asked))):
-                _refuse("the type of a tensor of a subclass")
+        if self._carried is not None and _may_see_a_subclass(function, args, given):
+            _refuse("the type of a tensor of a subclass")
         if not rules.is_imitated_call(function, _type(args[0]) if function is id and args else None):
             _refuse(f"a call of {name}")
         if function is id:  # Dynamo 2.11 checks only a function's code.
@@ -257,11 +270,16 @@ class Watch:
         owner, name = vars(callee.realize()).get("obj"), _method_name(callee)
         if owner is None or name is None or not isinstance(logger := _value(owner), logging.Logger):
             return False
-        method, level = getattr(logger, name), rules.LOG_LEVELS.get(name)
+        if owner.source is None or name in vars(logger):
+            return False
+        method, level, source = getattr(logger, name), rules.LOG_LEVELS.get(name), owner.source.name
+        self._objects.checks.append(f"id({source}) == {id(logger)} and {name!r} not in {source}.__dict__")
+        self._assumed.classes.add(type(logger))
         if level and getattr(method, "__func__", None) is vars(logging.Logger)[name] and not logger.isEnabledFor(level):
             self._assumed.calls.append((logger.isEnabledFor, (level,), {}, False))
             return True
-        if kwargs or not (hasattr(method, "cache_info") and all(value.is_python_constant() for value in args)):
+        never_forgets = hasattr(method, "cache_info") and method.cache_info().maxsize is None
+        if kwargs or not (never_forgets and all(value.is_python_constant() for value in args)):
             return False
         self._assumed.calls.append((method, values := tuple(value.as_python_constant() for value in args), {}, None))
         return method(*values) is None
@@ -326,6 +344,14 @@ class Watch:
             if around is Handling.CATCHES:
                 _refuse("an operator inside `try` with an `except`")
         return run(output, node, args, kwargs, module)
+
+
+def _may_see_a_subclass(function: Any, args: Any, given: list[Any]) -> bool:
+    if (function is type or function is isinstance) and args[0].is_tensor():
+        asked = [_value(one) for kinds in args[1:] for one in vars(kinds.realize()).get("items", [kinds])]
+        return not (asked and all(map(rules.is_blind_to_subclasses, asked)))
+    passed = [] if function is isinstance or function is issubclass else map(_value, given)
+    return any(value is one for value in passed for one in (type, isinstance, getattr, hasattr, vars))
 
 
 def _frames(frame: Any) -> Iterator[Any]:
