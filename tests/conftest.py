@@ -16,6 +16,7 @@ poison.install()
 import pytest
 import quick
 import replay_support
+from fuse_support import assert_same_step, batch, pair
 from hypothesis import HealthCheck, settings
 
 from normfuse.ops.routes.conv1x1 import tuning as product_tuning
@@ -85,6 +86,16 @@ def traces(monkeypatch):
 def replays(monkeypatch):
     """Turns replay on. One entry for each forward pass that was replayed."""
     return replay_support.turn_on(monkeypatch)
+
+
+@pytest.fixture
+def warm(replays):
+    """A fused model whose training step has been recorded, and its stock copy."""
+    models = pair(replay_support.Net())
+    for _ in range(2):
+        assert_same_step(*models, batch())
+    assert replays.pop() and not replays
+    return models
 
 
 @pytest.fixture

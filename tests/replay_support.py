@@ -183,3 +183,13 @@ def turn_on(monkeypatch):
 
     monkeypatch.setattr(call, "replay", counted)
     return seen
+
+
+def trains(model, x):
+    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.1), []
+    for scale in (1, 2, 3):
+        optimizer.zero_grad(set_to_none=scale == 1)
+        outputs.append(model(x * scale))
+        outputs[-1].square().sum().backward(inputs=list(model.parameters()))
+        optimizer.step()
+    return outputs

@@ -15,6 +15,7 @@ from torch import nn
 import normfuse
 from normfuse.ops.pieces import check, pieces
 from normfuse.ops.pieces import plan as pieces_plan
+from normfuse.ops.shared import distance
 
 
 @pytest.fixture(autouse=True)
@@ -118,9 +119,9 @@ def test_the_check_draws_no_number_and_runs_no_hook(monkeypatch):
 
 def test_a_large_tensor_is_compared_in_parts(monkeypatch):
     ours, eager = randn(3, 50, 7), randn(3, 50, 7)
-    whole = check._distance(ours, eager)
-    monkeypatch.setattr(check, "_CHUNK", 100)
-    torch.testing.assert_close(check._distance(ours, eager), whole, rtol=1e-5, atol=0)
+    whole = distance.distance(ours, eager)
+    monkeypatch.setattr(distance, "_CHUNK", 100)
+    torch.testing.assert_close(distance.distance(ours, eager), whole, rtol=1e-5, atol=0)
     assert whole[0][0] == pytest.approx((ours - eager).norm().item())
 
 

@@ -86,7 +86,7 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
     fused, stock = pair(Norms(wiring))
     assert_same_step(fused, stock, batch(5))
     [graph] = [module.graph for module in traces]
-    small = [node.meta["small operator"][0] for node in graph.nodes if "small operator" in node.meta]
+    small = [node.meta["small operator"] for node in graph.nodes if "small operator" in node.meta]
     assert [" ".join(names) for names in [f.spec.stage_names for f in fusions(graph)] + small] == chains
     assert launches
 

@@ -86,7 +86,7 @@ STEP = st.tuples(st.sampled_from(list(STEPS)) | st.sampled_from(list(STEPS)[-9:]
 
 def only_worth(chosen):
     """The pieces whose places, modulo four, are among those chosen."""
-    pick = lambda graph, parts: [part for index, part in enumerate(parts) if index % 4 in chosen]  # noqa: E731
+    pick = lambda graph, parts, _: [part for index, part in enumerate(parts) if index % 4 in chosen]  # noqa: E731
     return mock.patch.object(pipeline.pieces, "worth_compiling", pick)
 
 

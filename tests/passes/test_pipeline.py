@@ -41,7 +41,8 @@ def test_a_model_is_right_without_any_one_pass(monkeypatch, caplog, launches, na
     with caplog.at_level(logging.DEBUG, "normfuse.passes"):
         compare(randn(2, 8, 4, 4, dtype=torch.float32), 1e-4)
     logged = [record.args[0] for record in caplog.records if record.name == "normfuse.passes"]
-    assert logged == [one.name for one in PASSES if one.name != name] and (launches or name == "find_norms")
+    expected = [one.name for one in PASSES if one.name not in (name, "compile_pieces")]  # Its option is off.
+    assert logged == expected and (launches or name == "find_norms")
 
 
 def test_a_pass_that_does_not_exist_is_an_error(monkeypatch):

@@ -1,51 +1,27 @@
 """Replaying a fused model as CUDA graphs changes nothing that its caller can see."""
 
 import copy
-import gc
-import itertools
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import assert_same_step, batch, pair, step, without_inductor
-from replay_support import Net, alike, reasons, recordings
-from support import DEVICE, channels_last, randn, run_python
+from replay_support import Net, alike, reasons, trains
+from support import DEVICE, channels_last, randn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph.replay import budget, clock, policy
+from normfuse.graph.replay import clock, policy
 from normfuse.ops.chain import stages
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
-from normfuse.runtime.python import without_collections
 
 pytestmark = pytest.mark.usefixtures("replays")
-
-
-@pytest.fixture
-def warm(replays):
-    """A fused model whose training step has been recorded, and its stock copy."""
-    models = pair(Net())
-    for _ in range(2):
-        assert_same_step(*models, batch())
-    assert replays.pop() and not replays
-    return models
-
-
-def trains(model, x):
-    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.1), []
-    for scale in (1, 2, 3):
-        optimizer.zero_grad(set_to_none=scale == 1)
-        outputs.append(model(x * scale))
-        outputs[-1].square().sum().backward(inputs=list(model.parameters()))
-        optimizer.step()
-    return outputs
 
 
 def accumulates(model, x):
@@ -336,153 +312,6 @@ def test_a_shared_weight_gets_the_same_bits_replayed_or_not(monkeypatch, replays
 
 
 @pytest.mark.gpu
-def test_moving_a_model_off_the_device_frees_its_recording(warm):
-    warm[0].cpu()
-    assert not recordings(warm[0])
-
-
-def test_shapes_and_modes_share_a_pool_unless_their_calls_overlap(warm, replays):
-    for size, training in itertools.product((2, 3, 4) * 2, (True, False)):
-        alike([model.train(training) for model in warm], lambda model, x, size=size: trains(model, x[[0, 1] * size]))
-    found = recordings(warm[0])
-    assert len(found) == 7 and len({recording.pool for recording in found}) == 1
-
-    def overlapping(model, x):
-        first, second = model(x[[0, 1] * 2]), model(x[[0, 1] * 3])
-        with torch.no_grad():
-            third = model(x[[0, 1] * 4])
-        return [torch.autograd.grad(out.sin().sum(), model.conv.weight) for out in (first, second)], third
-
-    for _ in range(3):
-        replays.clear()
-        alike(warm, overlapping)
-    assert len(replays) == 3 and len({recording.pool for recording in recordings(warm[0])}) == 3
-
-
-def test_a_pool_is_freed_at_once_when_idle_too_small_or_in_the_way(warm, replays, monkeypatch):
-    recorder, allocated = type(cuda_graphs.recorder(batch().device)), itertools.count(0, 1 << 30)
-    monkeypatch.setattr(budget, "SMALL_BYTES", 0)
-    monkeypatch.setattr(recorder, "room", lambda self: 1 << 40)
-
-    def frees(*sizes):
-        pools = [weakref.ref(recording.pool) for recording in recordings(warm[0])]
-        with without_collections():
-            for size in sizes:
-                assert_same_step(*warm, batch(size))
-            return pools and all(pool() is None for pool in pools)
-
-    monkeypatch.setattr(recorder, "allocated", lambda self: next(allocated))
-    with monkeypatch.context() as patched:
-        patched.setattr(budget.Budget, "make_way", lambda *_: None)
-        assert not frees(4) and frees(4) and not frees(2, 2)
-    assert frees(5) and not frees(5, 2, 4) and len(recordings(warm[0])) == 3
-    monkeypatch.setattr(budget, "IDLE_CALLS", 2)
-    monkeypatch.setenv("NORMFUSE_REPLAY", "0")
-    assert frees(*[2] * 19)
-
-
-def test_shapes_that_seldom_come_again_are_recorded_ever_later(monkeypatch):
-    monkeypatch.setattr(budget, "MOST_ORDINARY_CALLS", 16)
-    account = budget.Budget("")
-    for _ in range(100):
-        account.note_recording()
-        account.note_call(was_replayed=True)
-    assert account.patience() > 3
-    for _ in range(300):
-        account.note_call(was_replayed=True)
-    assert account.patience() == 1
-
-
-def rebinds(m, x, y):
-    m.mask = m.mask.type_as(y)
-    return y + m.mask[:5]
-
-
-def assigns(m, x, y):
-    out = y.clone()
-    out[:, 1:3] = y[:, 3:].logcumsumexp(1)
-    return out
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        rebinds,
-        assigns,
-        lambda m, x, y: y[:, m.mask[:5].argsort()] + y.tril().topk(2).values.prod(),
-        lambda m, x, y: F.rms_norm(y, (5,)) + F.unfold(x, 2).mean() + torch.outer(y[0], y[1]).diagonal(),
-        lambda m, x, y: y + torch.mul(m.spare, 0.9, out=m.spare) + torch.empty_like(y).exponential_(),
-        lambda m, x, y: F.scaled_dot_product_attention(*[y[None]] * 3, dropout_p=0.5),
-    ],
-)
-def test_any_operator_that_stays_on_the_device_is_replayed(replays, ending):
-    alike(pair(Net(ending)), trains)
-    assert len(replays) == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_attention_with_dropout_is_replayed_with_eagers_numbers(replays, kernel):
-    layer = nn.TransformerEncoderLayer(128, 2, 256, 0.3, batch_first=True)
-    stock = nn.Sequential(layer, copy.deepcopy(layer)).to(DEVICE, torch.float16)
-    fused = normfuse.fuse(copy.deepcopy(stock), inductor=False)
-    for seed, length in enumerate((128, 128, 128, 64, 64, 128, 64)):
-        x, found = randn(4, length, 128, dtype=torch.float16), []
-        for model in (fused, stock):
-            torch.manual_seed(seed)
-            with sdpa_kernel(getattr(SDPBackend, kernel)):
-                out = model(x)
-                grads = torch.autograd.grad(out, list(model.parameters()), x)
-            found.append((out, torch.cat([grad.flatten() for grad in grads]), torch.rand(3, device=DEVICE)))
-        for ours, eager in zip(*found, strict=True):
-            assert (ours - eager).float().norm() <= 2e-3 * eager.float().norm()
-    assert len(replays) >= 4, reasons(fused)
-
-
-@pytest.mark.gpu
-def test_a_dozen_shapes_hold_little_more_than_the_largest(replays):
-    blocks = (m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.SiLU()))
-    models, held = pair(nn.Sequential(*blocks)), []
-    for rows in [*[8192] * 3, *[*range(7600, 1000, -600)] * 3]:
-        assert_same_step(*models, randn(rows, 512, dtype=torch.float64))
-        held.append(models[0]._compiled_call_impl.region.runner.replays.held())
-    assert len(recordings(models[0])) >= 11 and 0 < max(held) < 1.3 * held[2]
-
-
-def under_other_modes(m, x, y):
-    with torch.no_grad():
-        scale = y.abs().sum()
-    with torch.autocast(DEVICE, torch.bfloat16):
-        return m.head(x.flatten(1)) * y / scale
-
-
-@pytest.mark.parametrize(
-    ("ending", "reason"),
-    [
-        (lambda m, x, y: (y, y.t()), "a view of"),
-        (lambda m, x, y: y + torch.linalg.det(y.T @ y), "may need the CPU"),
-        (lambda m, x, y: y.clone().index_put_((y > 0,), y[0, 0]), "may need the CPU"),
-        (lambda m, x, y: y + torch.tensor([1, 2, 3, 4, 5], device=y.device), "tensor is not known"),
-        (lambda m, x, y: y + x.data.cumsum_(0).sum(), "writes to an input"),
-        (lambda m, x, y: F.rrelu(y, training=True), "draws numbers and writes"),
-        (lambda m, x, y: y.max(1)[0] + y.argmax(1), None),
-        (lambda m, x, y: y * torch.rand(5, device=y.device) + torch.randn_like(y).bernoulli_(0.5), None),
-        (under_other_modes, None),
-        (lambda m, x, y: F.cross_entropy(y, y.argmax(1), label_smoothing=0.1) + F.mse_loss(y, y.sin()), None),
-        (lambda m, x, y: y[:, [0, 2]], "getitem is not known"),
-        (lambda m, x, y: y + x.detach().mul_(1).sum(), "writes to an input"),
-        (lambda m, x, y: y * torch.ones(()), None if DEVICE == "cpu" else "one device"),
-        (lambda m, x, y: y[:, ::2], "not dense in memory"),
-    ],
-)
-def test_what_cannot_be_replayed_runs_as_before(replays, ending, reason):
-    fused, stock = pair(Net(ending))
-    for x in [batch() for _ in range(3)]:
-        with torch.no_grad():
-            torch.testing.assert_close(*((torch.manual_seed(0), model(x.clone()))[1] for model in (fused, stock)))
-    assert bool(replays) == (reason is None) and (reason or "replayed") in reasons(fused)
-
-
 @pytest.mark.parametrize(
     ("limit", "reason"),
     [
@@ -589,71 +418,6 @@ def test_a_capture_that_fails_warns_and_leaves_all_working(monkeypatch, replays)
     assert replays
 
 
-RUNS_OUT = """
-import copy, torch, normfuse
-from normfuse.graph.replay import clock, policy
-from normfuse.runtime import cuda_graphs
-clock.CPU_SHARE, policy.RETRY_CALLS = 0, 0
-total, failed = torch.cuda.mem_get_info()[1], []
-
-def capped(function):
-    def call(*arguments):
-        if not failed:
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
-        result = function(*arguments)
-        if not failed and function.__name__ == "cut":  # What follows a cut may fit into blocks that the pool has.
-            torch.empty(2**28, device="cuda")
-        return result
-    return call
-
-def postpone(kind, reason, costly, postpone=policy._postpone):
-    failed.append(reason)
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    postpone(kind, reason, costly)
-
-policy._postpone = postpone
-{target} = capped({target})
-layers = [torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512), torch.nn.SiLU(), torch.nn.Dropout()]
-stock = torch.nn.Sequential(*layers, torch.nn.Linear(512, 8)).cuda().double()
-fused, x = normfuse.fuse(copy.deepcopy(stock)), torch.randn(4096, 512).cuda().double()
-for seed in range(12):
-    for model in (fused, stock):
-        torch.manual_seed(seed)
-        model(x).sin().sum().backward()
-torch.testing.assert_close(fused[0].weight.grad, stock[0].weight.grad)
-assert failed == ["memory ran out while it was recorded"] and cuda_graphs.recorder(x.device).held(), failed
-"""
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("target", ["Recorder.capture", "begin_graph", "Capture.cut"])
-def test_running_out_of_memory_while_recording_only_puts_it_off(target):
-    result = run_python("-c", RUNS_OUT.format(target=f"cuda_graphs.{target}"))
-    assert result.returncode == 0, result.stderr[-2000:]
-
-
-@pytest.mark.gpu
-def test_recordings_outlive_each_other_and_free_their_memory(replays):
-    def layers():
-        return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.ReLU())))
-
-    kept, dropped = pair(layers()), pair(layers())
-    x, recorder = randn(2048, 512, dtype=torch.float64), cuda_graphs.recorder(torch.device("cuda", 0))
-    gc.collect()
-    before = recorder.held()
-    for models in (dropped, kept, dropped, kept):
-        assert_same_step(*models, x)
-    both = recorder.held() - before
-    del dropped, models
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    litter = [torch.full((1 << 22,), 7.0, device=DEVICE) for _ in range(16)]
-    assert_same_step(*kept, x)
-    assert len(replays) == 3 and 0 < recorder.held() - before < both and all((t == 7).all() for t in litter)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", "efficientnet_b0"])
 def test_replayed_training_has_the_same_bits_as_ordinary_training(monkeypatch, replays, name):
@@ -724,66 +488,3 @@ def test_slices_of_a_dataset_share_their_traces_and_recordings(replays, traces, 
         with mode():
             torch.testing.assert_close(*(model(data[first : first + size]) for model in models))
     assert len(traces) == 2 and len(replays) == 4
-
-
-UNDER_A_CAP = """
-import gc, torch, torchvision, normfuse
-
-def train(prepare):
-    model = prepare(torchvision.models.resnet18().cuda())
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9)
-    for step, batch in enumerate([16] * 6 + [8, 16, 96, 16, 8, 96] * 3):
-        with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(step != 15):
-            loss = model(torch.randn(batch, 3, 224, 224, device="cuda")).square().mean()
-        if loss.requires_grad:
-            optimizer.zero_grad(), loss.backward(), optimizer.step()
-    return model
-
-train(lambda model: model)
-gc.collect(), torch.cuda.empty_cache()
-torch.cuda.set_per_process_memory_fraction(torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1])
-assert normfuse.status(train(lambda model: normfuse.fuse(model, replay=True))).regions[0].state == "fused"
-"""
-
-
-@pytest.mark.gpu
-def test_a_model_that_trains_under_a_memory_cap_trains_fused_under_it():
-    result = run_python("-c", UNDER_A_CAP)
-    assert result.returncode == 0, result.stderr[-2000:]
-
-
-class Plain(nn.Module):
-    """It has nothing to fuse."""
-
-    def __init__(self, ending):
-        super().__init__()
-        self.weight, self.ending = nn.Parameter(torch.randn(3, 4)), ending
-        self.register_buffer("index", torch.tensor([0, 2]))
-
-    def forward(self, x, k=None):
-        y = x
-        for _ in range(6):
-            y = y.sin() + x
-        return self.ending(self, x, y, k)
-
-
-@torch.no_grad()
-def test_an_input_that_is_part_of_a_parameter_sees_its_update():
-    models = pair(Plain(lambda m, x, y, k: (torch._foreach_mul_([m.weight], 0.5), y + x)[1]))
-    for _ in range(4):
-        torch.testing.assert_close(*[model(model.weight.detach()) for model in models])
-
-
-@torch.no_grad()
-def test_integers_that_are_equal_as_floats_have_their_own_recordings(replays):
-    models, x = pair(Plain(lambda m, x, y, k: y * m.weight + ((m.index + k) % 7).sum())), batch()[..., 0, 0].clone()
-    for k in (3, 4, 2**60, 2**60, 2**60, 2**60 + 1):
-        torch.testing.assert_close(*[model(x, k) for model in models])
-    assert replays
-
-
-def test_a_sparse_gradient_is_not_recorded(replays):
-    model, _ = pair(Plain(lambda m, x, y, k: y + torch.gather(m.weight, 0, m.index[None], sparse_grad=True).sum()))
-    for _ in range(3):
-        model(batch()[..., 0, 0].clone()).sum().backward()
-    assert model.weight.grad.is_sparse and not replays
