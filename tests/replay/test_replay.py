@@ -311,7 +311,6 @@ def test_a_shared_weight_gets_the_same_bits_replayed_or_not(monkeypatch, replays
     assert replays and torch.equal(*results)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("limit", "reason"),
     [

@@ -18,6 +18,7 @@ from normfuse.runtime.python import without_collections
 pytestmark = pytest.mark.usefixtures("replays")
 
 
+@pytest.mark.gpu
 def test_moving_a_model_off_the_device_frees_its_recording(warm):
     warm[0].cpu()
     assert not recordings(warm[0])

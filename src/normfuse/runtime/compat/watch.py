@@ -90,7 +90,7 @@ class Watch:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        hooks = (
+        hooks: tuple[tuple[Any, str, Any], ...] = (
             (InstructionTranslatorBase, "step", self._step),
             (InstructionTranslatorBase, "call_function", self._call),
             (InstructionTranslatorBase, "exception_handler", self._exception),
