@@ -65,7 +65,7 @@ def falls_back() -> None:
     with (
         mock.patch.dict(os.environ, NORMFUSE_BACKEND="auto"),
         mock.patch.object(backend, "kernel_profile", lambda *_, **__: profile),
-        mock.patch("normfuse.graph.explain._has_no_gpu", return_value=False),
+        mock.patch("normfuse.graph.notes.has_no_gpu", return_value=False),
     ):
         torch.testing.assert_close(normfuse.normalize(x), F.normalize(x))
         torch.testing.assert_close(normfuse.soft_margin_loss(x, x), F.soft_margin_loss(x, x))

@@ -216,7 +216,7 @@ class Masked(torch.Tensor):
 def test_a_subclass_that_acts_only_with_some_metadata():
     def make(x, number):
         x = x.as_subclass(Masked)
-        x.mask = torch.tensor([1.0, 1.0, 0.0]) if number else None
+        x.mask = torch.tensor([1.0, 1.0, 0.0], device=x.device) if number else None
         return x
 
     torch.testing.assert_close(*[values(out) for m, x, out in twice(block, make)])

@@ -22,6 +22,7 @@ from normfuse.graph.replay import call
 from normfuse.ops.pieces import plan as pieces_plan
 from normfuse.ops.routes.group_norm.plan import GroupNormPlan
 from normfuse.verification.comparison import Key, Yardstick
+from normfuse.verification.steps import Call
 
 
 def images(dtype=torch.float32):
@@ -253,3 +254,12 @@ def test_labels_stay_labels_and_a_teacher_stays_as_it_was():
     verdict = normfuse.verify(Student(), x, (x > 0).float(), teacher)
     assert verdict.ok and verdict.errors["gradients"][1] < 1e-3, verdict
     assert teacher.num_batches_tracked == 0 and outside.weight.grad is None is teacher.weight.grad
+
+
+def test_each_timed_step_gets_the_arguments_as_they_were():
+    model, seen = Stateful(), []
+    model.forward = lambda x: seen.append(x.mul_(2).sum().item())
+    with Call(model, (torch.ones(2, device=DEVICE),), {}).steps(lambda model: None) as steps:
+        steps.run([])
+        steps.step(), steps.step()
+    assert seen == [4, 4, 4]

@@ -554,3 +554,13 @@ def test_a_fused_model_trains_like_its_eager_twin(monkeypatch, replays):
             break
     print(dict(counts))
     assert counts["replayed"] >= REPLAYED_SHARE * counts["steps"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+def test_behind_a_backward_hook_an_unused_output_gives_no_gradients():
+    model, found = Net().to(DEVICE, torch.float64), []
+    for script in (Script(normfuse.fuse(copy.deepcopy(model))), Script(model)):
+        for part, kind in (("", "full_backward_hook"), ("apart", "full_backward_hook"), ("block.bn", "forward_hook")):
+            getattr(script.model.get_submodule(part), f"register_{kind}")(HOOKS[kind])
+        found.append(script.run("uses_the_other_head", 0))
+    torch.testing.assert_close(*found)

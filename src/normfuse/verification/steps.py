@@ -75,7 +75,7 @@ class Steps:
         for leaf in leaves:
             leaf.grad = None
         torch.clear_autocast_cache()  # It would keep the weights' casts for as long as the caller's autocast lasts.
-        given = sandbox.map_tensors(self._call.arguments, self._argument)
+        given = sandbox.map_tensors(self._call.arguments, functools.partial(self._argument, {}))
         outputs = tensors_in(self._call.target(*given.args, **given.kwargs), "output")
         roots = {name: out for name, out in outputs.items() if out.requires_grad and torch.is_grad_enabled()}
         try:
@@ -103,9 +103,10 @@ class Steps:
             if inputs != []:
                 torch.autograd.backward(list(roots.values()), list(self._grads.values()), inputs=inputs)
 
-    def _argument(self, tensor: Tensor, _: str) -> Tensor:
+    def _argument(self, copies: dict[int, Tensor], tensor: Tensor, _: str) -> Tensor:
         own = self._inputs[id(tensor)][1]
-        return own.clone() if own.requires_grad and not tensor.is_leaf else own
+        # The model may write to it, and a timing repeats the step.
+        return own if own.requires_grad and tensor.is_leaf else copies.setdefault(id(tensor), own.clone())
 
     def _reset(self, changes: Sequence[Change]) -> None:
         self._holdings.restore()

@@ -91,6 +91,7 @@ class FusedChain(torch.autograd.Function):
         # The biases are not saved: eager lets a script overwrite one, and backward takes the norm's from its table.
         ctx.call = plan, strides, t.conv_bias, t.input_bias, bias, t.eps, t.slope, t.group
         if not (spec.fork or spec.passes_input):
+            ctx.set_materialize_grads(t.group is not None)  # As in SyncBatchNorm, the other ranks wait for zeros.
             results.append(result)
             return result.out
         # Two names for one memory: their gradients arrive apart, and the kernel adds them in registers.

@@ -17,6 +17,7 @@ from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.form import has_channels_last
+from normfuse.ops.shared.autograd import no_gradients
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.autograd import direct_apply, may_be_interrupted
 from normfuse.runtime.compat.modes import recording_for_compiler, transformed
@@ -67,11 +68,14 @@ class _ZeroGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.bias = bias.shape, bias.dtype
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return no_gradients(ctx)
         shape, dtype = ctx.bias
         return grad, torch.zeros(shape, dtype=dtype, device=grad.device)
 

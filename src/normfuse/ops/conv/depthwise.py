@@ -9,7 +9,7 @@ from torch import Tensor
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout import wrappers
 from normfuse.ops.routes.depthwise.convolution import Convolution, plan_convolution, read_shape
-from normfuse.ops.shared.autograd import reference_gradients
+from normfuse.ops.shared.autograd import no_gradients, reference_gradients
 from normfuse.ops.shared.checks import autocast_dtype
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import backend
@@ -47,11 +47,14 @@ class Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Convolution, conv: Conv) -> Tensor:
         ctx.call = plan, conv, x.stride(), weight.stride()
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         return plan.forward(x.resolve_neg(), weight.resolve_neg(), None if bias is None else conform(bias, (1,)))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return no_gradients(ctx)
         plan: Convolution
         plan, conv, *strides = ctx.call
         # A saved-tensor hook may hand back other strides.

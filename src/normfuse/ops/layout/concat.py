@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.layout.form import strides_of
+from normfuse.ops.shared.autograd import no_gradients
 from normfuse.ops.shared.memory import conform, copy_into
 from normfuse.runtime import backend
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
@@ -57,7 +58,7 @@ class Joined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
+            return no_gradients(ctx)
         grads = grad.split(ctx.widths, 1)
         if needs_reference_backward(None, grad):
             return None, *grads

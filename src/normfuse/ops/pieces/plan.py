@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from normfuse.ops.pieces.check import check
 from normfuse.ops.pieces.split import Split, blank
+from normfuse.ops.shared.autograd import no_gradients
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import launch
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
@@ -106,7 +107,7 @@ class CompiledPiece(torch.autograd.Function):
         plan, split = ctx.plan, ctx.plan.split
         present = {index for index in split.roots if grads[index] is not None}
         if not present:
-            return (None,) * len(ctx.needs_input_grad)
+            return no_gradients(ctx)
         saved, given = ctx.saved_tensors, [split.zeros(i) if grads[i] is None else grads[i] for i in split.roots]
         # Saved-tensor hooks may hand back other strides.
         if needs_reference_backward(None, *grads) or [t.stride() for t in saved] != plan.saved_strides:

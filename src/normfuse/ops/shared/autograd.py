@@ -1,4 +1,4 @@
-"""For second derivatives: gradients from an operator's reference in plain PyTorch."""
+"""Backward passes that no kernel runs: second derivatives, from an operator's reference, and those with no gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +20,11 @@ def reference_gradients(
         needs_grad = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
         found = iter(torch.autograd.grad(reference(*aliases), needs_grad, grad, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
+
+
+def no_gradients(ctx: Any) -> tuple[None, ...]:
+    """For an incoming gradient of None, as behind a backward hook. Zeros would make an optimizer take a step."""
+    return (None,) * len(ctx.needs_input_grad)
 
 
 def unpack_bits(packed: Tensor, group: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

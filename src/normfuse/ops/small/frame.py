@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.shared import checks
-from normfuse.ops.shared.autograd import reference_gradients
+from normfuse.ops.shared.autograd import no_gradients, reference_gradients
 from normfuse.ops.shared.memory import conform
 from normfuse.ops.shared.registered import Call, Operator, dtype_name, finished, like_needed, require_strides
 from normfuse.runtime import backend, tracing
@@ -99,11 +99,14 @@ class FusedOperator(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, number: float, *tensors: Any) -> Tensor:
         out, saved = plan.forward(tensors, number)
         ctx.save_for_backward(*tensors, saved)
+        ctx.set_materialize_grads(False)
         ctx.call = plan, number
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return no_gradients(ctx)
         (plan, number), (*tensors, saved) = ctx.call, ctx.saved_tensors
         # Saved-tensor hooks may hand back other strides than those planned for.
         if needs_reference_backward(plan, grad) or _strides(tensors) != plan.operand_strides:

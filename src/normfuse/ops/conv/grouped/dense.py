@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.ops.shared.autograd import reference_gradients
+from normfuse.ops.shared.autograd import no_gradients, reference_gradients
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
 from normfuse.runtime.launch import Launch
@@ -61,11 +61,14 @@ class DenseGroups(torch.autograd.Function):
         (*geometry, groups), ctx.call = call[0], call
         dense = weight.new_zeros(len(weight), *weight.shape[2:], len(weight)).movedim(-1, 1)
         _blocks(dense, groups).copy_(weight.unflatten(0, (groups, -1)))
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, dense)
         return _repaired(F.conv2d(x, dense, bias, *geometry), x, weight, bias, call, False)  # type: ignore[call-overload]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return no_gradients(ctx)
         (x, weight, dense), (stride, padding, dilation, groups) = ctx.saved_tensors, ctx.call[0]
         needs_dx, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
         dbias = grad.sum((0, 2, 3)) if needs_dbias else None

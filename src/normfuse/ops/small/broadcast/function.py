@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared.autograd import no_gradients
 from normfuse.ops.shared.memory import conform
 from normfuse.ops.small.broadcast.plan import Plan
 from normfuse.runtime.compat.autograd import direct_apply, needs_reference_backward
@@ -39,11 +40,14 @@ class Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, factor: Tensor, plan: Plan) -> Any:
         ctx.plan = plan
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if factor.requires_grad else None, factor if x.requires_grad else None)
         return plan(x, _dense(factor), None, None)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return no_gradients(ctx)
         plan: Plan = ctx.plan
         x, factor = ctx.saved_tensors
         if needs_reference_backward(plan, grad):

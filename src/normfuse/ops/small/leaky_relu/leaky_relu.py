@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.ops.shared.autograd import unpack_bits
+from normfuse.ops.shared.autograd import no_gradients, unpack_bits
 from normfuse.ops.shared.memory import conform
 from normfuse.ops.small import frame
 from normfuse.ops.small.leaky_relu.plan import SMALL_BYTES, Plan
@@ -65,11 +65,15 @@ class FusedLeakyReLU(torch.autograd.Function):
         link = x.new_empty(0)
         ctx.save_for_backward(mask_bits, link)
         ctx.call = plan, slope
+        ctx.set_materialize_grads(False)
         return out, link
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, link_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None and link_grad is None:
+            return no_gradients(ctx)
         (plan, slope), (mask_bits, link) = ctx.call, ctx.saved_tensors
+        grad = link.new_zeros(plan.shape) if grad is None else grad
         if needs_reference_backward(plan, grad):
             passing = unpack_bits(mask_bits, 8, plan.shape, plan.strides)
             return torch.where(passing, grad, grad * slope) + link.sum().to(grad.dtype), None, None, None
