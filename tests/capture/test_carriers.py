@@ -241,3 +241,16 @@ def test_a_subclass_that_remembers_functions_keeps_no_result_alive():
     memory = [weakref.ref(model(batch().as_subclass(Remembering)).untyped_storage()) for _ in range(4)]
     gc.collect()
     assert not any(storage() is not None for storage in memory[1:]) and seen
+
+
+class Gated(Labelled):
+    """It acts on one function, and only for a value deep in its metadata."""
+
+    @staticmethod
+    def changed(function, result):
+        acts = function is torch.relu and result.notes["number"] == 2
+        return result * 2 if acts else result
+
+
+def test_a_subclass_that_acts_only_for_some_values_in_its_metadata():
+    assert states(pair(Model(keeps)), Gated)[""] == "plain Python"

@@ -2,10 +2,12 @@
 
 A region runs on the plain tensor, and the subclass sees it as one function. Before a graph first does that, one call
 runs in eager, to show that the subclass leaves each operator as it is and gives each result the same metadata.
+That may depend on the metadata, so each later call shows the subclass one example of each of those functions again.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from normfuse.graph.ir import effects
 from normfuse.runtime.backend import PLAIN_TENSORS
-from normfuse.runtime.compat.tensors import tree_leaves
+from normfuse.runtime.compat.tensors import tree_leaves, tree_map_only
 
 _SETTINGS = (bool, int, float, str)
 _HARMLESS = {
@@ -25,7 +27,17 @@ _HARMLESS = {
 
 
 class Unproven(Exception):
-    """A graph is about to run on a carrier for the first time. Nothing of the call has run yet."""
+    """A graph is about to run on a carrier that has not been shown to be one. Nothing of the call has run yet."""
+
+
+class Example(NamedTuple):
+    """One of the model's calls, on tensors with no data."""
+
+    function: Any
+    arguments: tuple
+    carried: frozenset[int]
+    """The ids of those among them that were of the subclass."""
+    result: Any
 
 
 class Carrier:
@@ -49,12 +61,33 @@ class Carrier:
             return self.tensor
         return self.tensor.__torch_function__(region, (type(self.tensor),), (self.tensor, lambda: result), {})
 
-    def observe(self, call: Callable[[], Any]) -> tuple[Any, str | None]:
-        """The result of a call in eager, and why it shows that this is no carrier."""
+    def observe(self, call: Callable[[], Any]) -> tuple[Any, list[Example] | str]:
+        """The result of a call in eager, and either its examples or why it shows that this is no carrier."""
         watcher = _Outside(type(self.tensor), self.wrapped(self.plain.detach()))
         with watcher:
             result = call()
-        return result, watcher.fault and f"{type(self.tensor).__name__} {watcher.fault}"
+        examples = list(watcher.examples.values())
+        return result, f"{type(self.tensor).__name__} {watcher.fault}" if watcher.fault else examples
+
+    def leaves_alone(self, examples: list[Example]) -> bool:
+        """Whether, with this tensor's metadata, the subclass still changes none of these calls. No operator runs."""
+        kind = type(self.tensor)
+        for function, arguments, carried, result in examples:
+            args, kwargs = tree_map_only(Tensor, functools.partial(self._dressed, carried), arguments)
+            try:
+                with _Inside(function, (args, kwargs), lambda *_, result=result, **__: result) as inside:
+                    found = kind.__torch_function__(function, (kind,), args, kwargs)
+            except (RuntimeError, IndexError, ValueError):  # It works on the values. The eager call will show how.
+                return False
+            if inside.changed(found):
+                return False
+        return True
+
+    def _dressed(self, carried: frozenset[int], tensor: Tensor) -> Tensor:
+        if id(tensor) in carried:
+            tensor = Tensor.as_subclass(tensor, type(self.tensor))
+            vars(tensor).update(vars(self.tensor))
+        return tensor
 
 
 def region(_: Tensor, result: Callable[[], Tensor]) -> Tensor:
@@ -104,6 +137,7 @@ class _Outside(TorchFunctionMode):
         super().__init__()
         self._kind, self._example = kind, example
         self.fault: str | None = None
+        self.examples: dict[Any, Example] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "a function")
@@ -112,10 +146,15 @@ class _Outside(TorchFunctionMode):
         with _Inside(function, (args, kwargs)) as inside:
             result = self._kind.__torch_function__(function, types, args, kwargs)
         found = tree_leaves(result)
-        if inside.writes or list(map(_identity, found)) != inside.results:
+        if inside.changed(result):
             self.fault = f"changes what {name} does"
         elif name != "__get__" and not all(self._is_like_the_input(t) for t in found if isinstance(t, Tensor)):
             self.fault = f"gives the result of {name} another type or other metadata"
+        elif function not in self.examples and name != "__get__" and any(isinstance(t, Tensor) for t in found):
+            blanks = tree_map_only(Tensor, _blank, (args, kwargs))
+            pairs = zip(tree_leaves((args, kwargs)), tree_leaves(blanks), strict=True)
+            carried = frozenset(id(blank) for given, blank in pairs if type(given) is self._kind)
+            self.examples[function] = Example(function, blanks, carried, tree_map_only(Tensor, _blank, result))
         return result
 
     def _is_like_the_input(self, tensor: Tensor) -> bool:
@@ -125,22 +164,32 @@ class _Outside(TorchFunctionMode):
 class _Inside(TorchFunctionMode):
     """Sees what the subclass calls in its place."""
 
-    def __init__(self, function: Any, arguments: Any) -> None:
+    def __init__(self, function: Any, arguments: Any, stand_in: Any = None) -> None:
+        """`stand_in` runs in the place of the model's own call."""
         super().__init__()
+        self._stand_in = stand_in or function
         self._function, self._arguments = function, list(map(_identity, tree_leaves(arguments)))
         self.results: list[Any] | None = None
         self.writes = False
+
+    def changed(self, result: Any) -> bool:
+        return self.writes or list(map(_identity, tree_leaves(result))) != self.results
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         is_first = self.results is None and function == self._function
         is_it = is_first and list(map(_identity, tree_leaves((args, kwargs)))) == self._arguments
-        result = function(*args, **kwargs)
+        result = (self._stand_in if is_it else function)(*args, **kwargs)
         if is_it:
             self.results, self._kept = list(map(_identity, tree_leaves(result))), result
         else:
             self.writes |= name.endswith("_") != name.endswith("__") or name.startswith(("__i", "__setitem"))
         return result
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def _identity(value: Any) -> Any:

@@ -29,7 +29,9 @@ class FusedGraph:
     """What Dynamo calls. Its caches outlive the model, so this refers to no region."""
 
     def __init__(self, module: GraphModule, options: Options, for_carriers: bool) -> None:
-        self._sources, self.is_proven = carriers.sources(module.graph) if for_carriers else None, False
+        self._sources = carriers.sources(module.graph) if for_carriers else None
+        self.examples: list[carriers.Example] | None = None
+        """Of the call in eager that showed its carrier to be one."""
         graphs = pipeline.rewrite(module, options)
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
@@ -42,7 +44,7 @@ class FusedGraph:
         self.is_replayable = bool(may_be and cuda_graphs.recorder(traits.device))
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._sources is not None and not self.is_proven:
+        if self._sources is not None and (self.examples is None or not current.ran.carrier.leaves_alone(self.examples)):
             raise carriers.Unproven(self)
         self._precompile()
         before, ran = launch.count[0], current.ran

@@ -71,10 +71,11 @@ class Runner:
         if unproven is None:
             return model.forward(*args, **kwargs)
         with whole_in_eager():
-            result, fault = carrier.observe(functools.partial(model.forward, *args, **kwargs))
-        unproven.is_proven, ran.why_not_traced = fault is None, fault or f"{WARMING_UP}: this call checked its subclass"
-        if fault:
-            tracer.policy.close(model.training, fault)
+            result, found = carrier.observe(functools.partial(model.forward, *args, **kwargs))
+        if isinstance(found, str):
+            tracer.policy.close(model.training, found)
+        else:
+            unproven.examples, ran.why_not_traced = found, f"{WARMING_UP}: this call checked its subclass"
         return result
 
     def _tracer(self, carrier: carriers.Carrier | None) -> Tracer:
