@@ -254,3 +254,51 @@ class Gated(Labelled):
 
 def test_a_subclass_that_acts_only_for_some_values_in_its_metadata():
     assert states(pair(Model(keeps)), Gated)[""] == "plain Python"
+
+
+class Padded(torch.Tensor):
+    """Keeps padding at zero in each result that is as wide as its mask."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        out = super().__torch_function__(function, types, args, kwargs)
+        if isinstance(out, cls):
+            mask = args[0].mask
+            with torch._C.DisableTorchFunctionSubclass():
+                if function is torch.relu and out.shape[-1] == len(mask):
+                    out = (out * mask).as_subclass(cls)
+            out.mask = mask
+        return out
+
+
+def test_a_subclass_that_acts_on_only_some_calls_of_a_function():
+    def make(x, number):
+        x = x.as_subclass(Padded)
+        x.mask = torch.zeros(2 if number else 100, device=x.device)
+        return x
+
+    results = twice(lambda m, x: torch.relu(block(m, x)[..., :2] + 1), make)
+    torch.testing.assert_close(*[values(out) for m, x, out in results])
+
+
+class Shortened(Labelled):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result - 1 if function is torch.Tensor.size and args[0].notes["number"] == 2 else result
+
+
+def test_a_subclass_that_gives_another_size_for_some_metadata():
+    assert states(pair(Model(keeps)), Shortened)[""] == "plain Python"
+
+
+class Clipping(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        out = super().__torch_function__(function, types, args, kwargs)
+        return out.clamp(max=100) if function is torch.relu and out.max() > 100 else out
+
+
+def test_a_subclass_that_acts_only_for_some_values_in_the_tensor():
+    results = twice(lambda m, x: torch.relu(m.bn(x) + x), lambda x, number: (x * 1000**number).as_subclass(Clipping))
+    torch.testing.assert_close(*[values(out) for m, x, out in results])

@@ -2,12 +2,11 @@
 
 A region runs on the plain tensor, and the subclass sees it as one function. Before a graph first does that, one call
 runs in eager, to show that the subclass leaves each operator as it is and gives each result the same metadata.
-That may depend on the metadata, so each later call shows the subclass one example of each of those functions again.
+That may depend on the metadata and on shapes, so each later call shows the subclass each distinct call again.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,20 +23,43 @@ _HARMLESS = {
     *("__torch_function__", "__new__", "__init__", "__repr__", "__str__", "__format__", "__deepcopy__", "__array__"),
     *("__reduce_ex__", "__setstate__", "__array_wrap__", "__init_subclass__"),
 }
+_READS_NO_VALUES = {
+    *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_floating_point"),
+    *("as_subclass", "detach"),
+}
 
 
 class Unproven(Exception):
     """A graph is about to run on a carrier that has not been shown to be one. Nothing of the call has run yet."""
 
 
-class Example(NamedTuple):
+class Example:
     """One of the model's calls, on tensors with no data."""
 
-    function: Any
-    arguments: tuple
-    carried: frozenset[int]
-    """The ids of those among them that were of the subclass."""
-    result: Any
+    def __init__(self, function: Any, args: tuple, kwargs: dict[str, Any], result: Any, kind: type) -> None:
+        self._function = function
+        self._args, self._kwargs, self._result = tree_map_only(Tensor, _blank, (args, kwargs, result))
+        self._arguments = _identities(self._args, self._kwargs)
+        pairs = zip(tree_leaves((args, kwargs)), tree_leaves((self._args, self._kwargs)), strict=True)
+        self._carried = {id(blank) for given, blank in pairs if type(given) is kind}
+
+    def is_left_alone_by(self, carrier: Tensor) -> bool:
+        args = tuple(self._dressed(value, carrier) for value in self._args)
+        kwargs = {name: self._dressed(value, carrier) for name, value in self._kwargs.items()}
+        try:
+            with _Inside(self._function, self._arguments, lambda *_, **__: self._result) as inside:
+                found = carrier.__torch_function__(self._function, (type(carrier),), args, kwargs)
+        except (RuntimeError, IndexError, ValueError):  # It works on the values. The eager call will show how.
+            return False
+        return not inside.changed(found)
+
+    def _dressed(self, value: Any, carrier: Tensor) -> Any:
+        if id(value) in self._carried:
+            value = Tensor.as_subclass(value, type(carrier))
+            vars(value).update(vars(carrier))
+        elif type(value) in (list, tuple):
+            value = type(value)(self._dressed(part, carrier) for part in value)
+        return value
 
 
 class Carrier:
@@ -71,23 +93,7 @@ class Carrier:
 
     def leaves_alone(self, examples: list[Example]) -> bool:
         """Whether, with this tensor's metadata, the subclass still changes none of these calls. No operator runs."""
-        kind = type(self.tensor)
-        for function, arguments, carried, result in examples:
-            args, kwargs = tree_map_only(Tensor, functools.partial(self._dressed, carried), arguments)
-            try:
-                with _Inside(function, (args, kwargs), lambda *_, result=result, **__: result) as inside:
-                    found = kind.__torch_function__(function, (kind,), args, kwargs)
-            except (RuntimeError, IndexError, ValueError):  # It works on the values. The eager call will show how.
-                return False
-            if inside.changed(found):
-                return False
-        return True
-
-    def _dressed(self, carried: frozenset[int], tensor: Tensor) -> Tensor:
-        if id(tensor) in carried:
-            tensor = Tensor.as_subclass(tensor, type(self.tensor))
-            vars(tensor).update(vars(self.tensor))
-        return tensor
+        return all(example.is_left_alone_by(self.tensor) for example in examples)
 
 
 def region(_: Tensor, result: Callable[[], Tensor]) -> Tensor:
@@ -143,18 +149,17 @@ class _Outside(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "a function")
         if self.fault or not any(type(value) is self._kind for value in tree_leaves((args, kwargs))):
             return function(*args, **kwargs)
-        with _Inside(function, (args, kwargs)) as inside:
+        with _Inside(function, _identities(args, kwargs)) as inside:
             result = self._kind.__torch_function__(function, types, args, kwargs)
         found = tree_leaves(result)
         if inside.changed(result):
-            self.fault = f"changes what {name} does"
+            self.fault = f"changes what {name} does, or reads its values"
         elif name != "__get__" and not all(self._is_like_the_input(t) for t in found if isinstance(t, Tensor)):
             self.fault = f"gives the result of {name} another type or other metadata"
-        elif function not in self.examples and name != "__get__" and any(isinstance(t, Tensor) for t in found):
-            blanks = tree_map_only(Tensor, _blank, (args, kwargs))
-            pairs = zip(tree_leaves((args, kwargs)), tree_leaves(blanks), strict=True)
-            carried = frozenset(id(blank) for given, blank in pairs if type(given) is self._kind)
-            self.examples[function] = Example(function, blanks, carried, tree_map_only(Tensor, _blank, result))
+        elif not isinstance(result, torch.autograd.graph.Node):  # An example must not keep the call's graph alive.
+            key = function, *kwargs, *map(_outline, tree_leaves((args, kwargs)))
+            if key not in self.examples:
+                self.examples[key] = Example(function, args, kwargs, result, self._kind)
         return result
 
     def _is_like_the_input(self, tensor: Tensor) -> bool:
@@ -164,32 +169,50 @@ class _Outside(TorchFunctionMode):
 class _Inside(TorchFunctionMode):
     """Sees what the subclass calls in its place."""
 
-    def __init__(self, function: Any, arguments: Any, stand_in: Any = None) -> None:
-        """`stand_in` runs in the place of the model's own call."""
+    def __init__(self, function: Any, arguments: list[Any], stand_in: Any = None) -> None:
+        """`arguments` are identities. `stand_in` runs in the place of the model's own call."""
         super().__init__()
         self._stand_in = stand_in or function
-        self._function, self._arguments = function, list(map(_identity, tree_leaves(arguments)))
+        self._function, self._arguments = function, arguments
         self.results: list[Any] | None = None
-        self.writes = False
+        self.meddles = False
+        """Whether it wrote to a tensor, or read one of the model's: on other values it might then do anything."""
 
     def changed(self, result: Any) -> bool:
-        return self.writes or list(map(_identity, tree_leaves(result))) != self.results
+        return self.meddles or _identities(result) != self.results
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         is_first = self.results is None and function == self._function
-        is_it = is_first and list(map(_identity, tree_leaves((args, kwargs)))) == self._arguments
+        is_it = is_first and _identities(args, kwargs) == self._arguments
         result = (self._stand_in if is_it else function)(*args, **kwargs)
         if is_it:
-            self.results, self._kept = list(map(_identity, tree_leaves(result))), result
-        else:
-            self.writes |= name.endswith("_") != name.endswith("__") or name.startswith(("__i", "__setitem"))
+            self.results, self._kept = _identities(result), result
+        elif name not in _READS_NO_VALUES:
+            writes = name.endswith("_") != name.endswith("__") or name.startswith(("__i", "__setitem"))
+            given = [_identity(value) for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+            self.meddles |= writes or any(one in self._arguments or one in (self.results or ()) for one in given)
         return result
 
 
 def _blank(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def _outline(value: Any) -> Any:
+    return (type(value), (plain := _as_plain(value)).shape, plain.dtype) if isinstance(value, Tensor) else repr(value)
+
+
+def _identities(*values: Any) -> list[Any]:
+    """Of the leaves. Each call of a region runs this hundreds of times, which `tree_leaves` is too slow for."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple | dict):
+            found += _identities(*(value.values() if isinstance(value, dict) else value))
+        else:
+            found.append(_identity(value))
+    return found
 
 
 def _identity(value: Any) -> Any:
