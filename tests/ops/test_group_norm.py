@@ -17,9 +17,11 @@ from normfuse.ops.activations import ACTIVATIONS
 from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.plan import Plan
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.group_norm import tuning
 from normfuse.ops.shared.samples import Walk
+from normfuse.runtime import backend
 
 LAYOUTS = pytest.mark.parametrize("layout", [arranged, channels_last])
 
@@ -177,6 +179,16 @@ def test_modules_follow_their_stock_child_through_training_and_eval(norm, wrappe
         torch.testing.assert_close(out, F.elu(stock.train(training)(x) + residual))
         torch.testing.assert_close(ours.norm.state_dict(), stock.state_dict())
         assert out.stride() == x.stride()
+
+
+@pytest.mark.parametrize(
+    ("shape", "taken"), [((512, 512), False), ((512, 256, 2), False), ((256, 256, 4), True), ((8, 512), True)]
+)
+def test_by_default_a_large_input_with_few_positions_is_left_to_pytorch(monkeypatch, shape, taken):
+    profile = backend.kernel_profile(torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device(DEVICE))
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    choice = dispatch.chain_op(group(8)).choose(Operands(randn(*shape)), profile)
+    assert isinstance(choice, Plan) if taken else "few positions" in choice.reason
 
 
 def test_an_empty_batch_and_an_unbatched_image():

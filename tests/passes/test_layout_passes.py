@@ -120,6 +120,25 @@ def test_depthwise_convolutions_move_only_where_cudnn_has_kernels_for_that(trace
     assert traces and moved(traces) == expected
 
 
+@pytest.mark.parametrize(
+    ("side", "dilation", "dtype", "expected"),
+    [
+        (3, 2, torch.bfloat16, 0),
+        (3, (1, 2), torch.float32, 0),
+        (11, 1, torch.bfloat16, 2),
+        (13, 1, torch.bfloat16, 0),
+        (7, 1, torch.float32, 2),
+        (9, 1, torch.float32, 0),
+    ],
+)
+def test_dilated_and_large_depthwise_filters_keep_their_layout(traces, side, dilation, dtype, expected):
+    layers = [nn.Conv2d(CHANNELS, CHANNELS, side, 1, "same", dilation, CHANNELS) for _ in range(2)]
+    model, stock = pair(nn.Sequential(*layers), dtype)
+    x = images(dtype=dtype)
+    torch.testing.assert_close(model(x), stock(x))
+    assert traces and moved(traces) == expected
+
+
 def test_logits_are_converted_back_before_they_are_upsampled(traces):
     assert_nothing_shows(Model(lambda m, x: F.interpolate(m.bn(m.conv(x)), (8, 9), mode="bilinear")), images())
     assert [user.target for user in calls(traces, convert)[-1].users] == [F.interpolate]
