@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ from normfuse.runtime.compat.inductor import load_inductor
 from normfuse.runtime.compat.modes import size_hint, size_with, symbols_in
 
 SERVED_BATCHES = range(2, 17)
+LARGEST_BLANK = 128 << 20
+"""In bytes. A batch size that may never come must not cost much memory."""
 _OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare)
 
 
@@ -73,11 +76,15 @@ def _sizings(nodes: list[Node]) -> list[Callable[[Any], int]]:
     """Other batch sizes take other kernels, and a server must not stop to compile those."""
     examples = [example for node in nodes if isinstance(example := example_value(node), Tensor)]
     symbols = {symbol for example in examples for size in example.shape for symbol in symbols_in(size)}
-    batches = {size_hint(example.shape[0]) for example in examples if example.dim() and symbols_in(example.shape[0])}
-    serves = len(symbols) == 1 and batches and min(batches) in SERVED_BATCHES
-    if not serves or any(example.requires_grad for example in examples):
+    batched = [example for example in examples if example.dim() and symbols_in(example.shape[0])]
+    serves = len(symbols) == 1 and min((size_hint(one.shape[0]) for one in batched), default=0) in SERVED_BATCHES
+    if not serves or any(example.requires_grad for example in batched):  # A weight's does, even under `no_grad`.
         return [size_hint]
-    return [size_hint, *(functools.partial(size_with, value=batch) for batch in SERVED_BATCHES)]
+
+    def fits(size_of: Callable[[Any], int]) -> bool:
+        return all(math.prod(map(size_of, one.shape)) * one.element_size() <= LARGEST_BLANK for one in batched)
+
+    return [size_hint, *filter(fits, (functools.partial(size_with, value=batch) for batch in SERVED_BATCHES))]
 
 
 def _launches_kernels(node: Node) -> bool:
