@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["NORMFUSE_BACKEND"] = "triton"
 os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
+os.environ.setdefault("NORMFUSE_LAUNCH_LISTS", "0")
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Inductor would first try out each of the CPU's vector instruction sets.
 poison.install()
 
@@ -83,9 +84,9 @@ def traces(monkeypatch):
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    """Turns replay on. One entry for each forward pass that was replayed."""
-    return replay_support.turn_on(monkeypatch)
+def replays(request, monkeypatch):
+    """Turns replay on, or else launch lists. One entry for each forward pass that followed a template."""
+    return replay_support.turn_on(monkeypatch, lists=getattr(request, "param", None) == "lists")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import threading
 import types
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import batch
@@ -21,6 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from normfuse.graph.replay import budget, call, clock
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
+
+both_ways = pytest.mark.parametrize("replays", ["recordings", "lists"], indirect=True)
 
 
 class Net(nn.Module):
@@ -164,9 +167,12 @@ def reasons(model):
     return " ".join(model._compiled_call_impl.region.runner.replays.latest)
 
 
-def turn_on(monkeypatch):
-    """The second call of a kind is recorded. Returns a list with one entry for each forward pass that is replayed."""
-    monkeypatch.setenv("NORMFUSE_REPLAY", "1")
+def turn_on(monkeypatch, lists=False):
+    """The second call of a kind is recorded. Returns a list with one entry for each forward pass that is replayed.
+
+    With `lists`, launch lists take the place of recordings.
+    """
+    monkeypatch.setenv("NORMFUSE_LAUNCH_LISTS" if lists else "NORMFUSE_REPLAY", "1")
     monkeypatch.setattr(clock, "CPU_SHARE", 0)  # Other tests share the device.
     monkeypatch.setattr(budget, "ORDINARY_CALLS", 1)
     monkeypatch.setattr(budget, "MOST_ORDINARY_CALLS", 1)
@@ -174,14 +180,14 @@ def turn_on(monkeypatch):
     monkeypatch.setattr(threading, "main_thread", lambda: main)
     if DEVICE == "cpu":
         monkeypatch.setattr(cuda_graphs, "recorder", lambda device: StandIn())
-    seen, replay = [], call.replay
+    seen, replay = [], call.follow
 
     def counted(recording, arguments):
         outputs = replay(recording, arguments)
         seen.extend([1] * (outputs is not None))
         return outputs
 
-    monkeypatch.setattr(call, "replay", counted)
+    monkeypatch.setattr(call, "follow", counted)
     return seen
 
 

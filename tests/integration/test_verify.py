@@ -75,12 +75,12 @@ def test_a_wrong_piece_is_named(monkeypatch, fresh_plans):
 
 @pytest.mark.parametrize("is_stale", [False, True])
 def test_a_stale_replay_is_named(monkeypatch, replays, is_stale):
-    def stale(recording, arguments, replay=call.replay):
+    def stale(recording, arguments, replay=call.follow):
         recording.copies = [copy.clone() for copy in recording.copies]  # The graphs go on reading the first input.
         return replay(recording, arguments)
 
     if is_stale:
-        monkeypatch.setattr(call, "replay", stale)
+        monkeypatch.setattr(call, "follow", stale)
     verdict = normfuse.verify(Net().to(DEVICE), images())
     assert verdict.replayed and verdict.ok != is_stale
     assert not is_stale or (verdict.option == "replay" and "in a later call" in verdict.differences[0].problem)

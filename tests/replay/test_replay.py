@@ -9,14 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import assert_same_step, batch, pair, step, without_inductor
-from replay_support import Net, alike, reasons, trains
+from replay_support import Net, alike, both_ways, reasons, trains
 from support import DEVICE, channels_last, randn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph.replay import clock, policy
+from normfuse.graph.replay import clock, kinds, policy
 from normfuse.ops.chain import stages
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
@@ -127,6 +127,7 @@ def is_checkpointed(model, x):
         (is_checkpointed, 0),
     ],
 )
+@both_ways
 def test_a_replayed_model_does_what_eager_does(warm, replays, use, count):
     alike(warm, use)
     assert len(replays) == count
@@ -134,6 +135,7 @@ def test_a_replayed_model_does_what_eager_does(warm, replays, use, count):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@both_ways
 def test_inference_is_replayed_and_follows_the_statistics(replays, mode):
     def infers(model, x):
         outputs = []
@@ -147,6 +149,7 @@ def test_inference_is_replayed_and_follows_the_statistics(replays, mode):
     assert len(replays) == 3
 
 
+@both_ways
 def test_a_batched_backward_pass_sees_the_buffers_that_forward_saw(replays):
     def use(model, x):
         for _ in range(2):
@@ -163,6 +166,7 @@ def test_a_batched_backward_pass_sees_the_buffers_that_forward_saw(replays):
 
 
 @pytest.mark.parametrize("changed", ["head.weight", "mask"])
+@both_ways
 def test_what_changes_before_backward_raises_as_in_eager(warm, replays, changed):
     for model in warm:
         out = model(batch().requires_grad_() * 1)
@@ -177,6 +181,7 @@ def test_what_changes_before_backward_raises_as_in_eager(warm, replays, changed)
     assert replays  # Autograd's thread may still hold the failed call when the second starts.
 
 
+@both_ways
 def test_a_late_retain_graph_needs_no_reproducible_forward_pass(replays):
     """On a GPU, `index_add` gives other bits in each run."""
     index = torch.zeros(64, dtype=torch.long, device=DEVICE)
@@ -199,6 +204,7 @@ def test_a_late_retain_graph_needs_no_reproducible_forward_pass(replays):
     ],
     ids=["unfrozen", "frozen", "other strides at the same address"],
 )
+@both_ways
 def test_a_recording_checks_its_tensors_even_where_dynamo_does_not(replays, change):
     models = pair(Net())
     for model in models:
@@ -228,6 +234,7 @@ def test_unfreezing_a_resnet_gives_every_parameter_a_gradient(monkeypatch):
         assert reasons(model) == "replayed"
 
 
+@both_ways
 def test_a_second_derivative_uses_the_attention_that_forward_chose(replays):
     def use(model, x):
         for last in (False, False, True):
@@ -258,6 +265,7 @@ def test_a_checkpoint_inside_is_right_and_replayed_where_it_can_be(replays, reen
     assert (reasons(models[0]) == "replayed") == replayed == bool(replays)
 
 
+@both_ways
 def test_a_number_that_changes_once_does_not_end_replay(warm, replays):
     for model in warm:
         model.bn.momentum, model.bn2.eps, model.dropout.p = 0.3, 0.01, 0.5
@@ -270,6 +278,7 @@ def test_a_number_that_changes_once_does_not_end_replay(warm, replays):
     assert len(replays) == 2
 
 
+@both_ways
 def test_third_derivatives(replays):
     def use(model, x, order=1):
         value = model.eval()(x).sin().sum()
@@ -282,6 +291,7 @@ def test_third_derivatives(replays):
     assert replays
 
 
+@both_ways
 def test_a_script_that_always_keeps_its_graph_is_never_recorded(replays):
     models = pair(Net())
     for _ in range(3):
@@ -322,7 +332,7 @@ def test_a_shared_weight_gets_the_same_bits_replayed_or_not(monkeypatch, replays
 )
 def test_it_does_not_replay_where_that_is_off_or_would_not_pay_until_that_changes(monkeypatch, replays, limit, reason):
     models = pair(Net())
-    monkeypatch.setattr(policy, "RETRY_CALLS", 1)
+    monkeypatch.setattr(kinds, "RETRY_CALLS", 1)
     with monkeypatch.context() as limited:
         if limit == "NORMFUSE_REPLAY":
             limited.setenv(limit, "0")

@@ -26,6 +26,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from replay_support import both_ways
 from support import DEVICE, randn
 from torch import nn
 from torch.nn.modules import module as global_hooks
@@ -34,7 +35,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from normfuse.graph.capture import trial
-from normfuse.graph.replay import policy
+from normfuse.graph.replay import kinds
 
 SEED = int(os.environ.get("MACHINE_SEED", "0"))
 SECONDS = float(os.environ.get("MACHINE_SECONDS", "0"))
@@ -535,8 +536,9 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing", "ignore:None of the inputs have requires_grad")
 @pytest.mark.filterwarnings("ignore:normfuse. (nothing in|.* traced anew)", "ignore:backward hook .* will not be seri")
+@both_ways
 def test_a_fused_model_trains_like_its_eager_twin(monkeypatch, replays):
-    monkeypatch.setattr(policy, "RETRY_CALLS", 0)
+    monkeypatch.setattr(kinds, "RETRY_CALLS", 0)
     monkeypatch.setattr(trial, "PATIENCE", 1 << 40)  # No clock decides, so a seed always does the same.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's make tracing slow and loud.
     counts, deadline = collections.Counter(), time.monotonic() + (SECONDS or float("inf"))

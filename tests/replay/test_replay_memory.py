@@ -88,9 +88,9 @@ def test_a_dozen_shapes_hold_little_more_than_the_largest(replays):
 
 RUNS_OUT = """
 import copy, torch, normfuse
-from normfuse.graph.replay import clock, policy
+from normfuse.graph.replay import clock, kinds
 from normfuse.runtime import cuda_graphs
-clock.CPU_SHARE, policy.RETRY_CALLS = 0, 0
+clock.CPU_SHARE, kinds.RETRY_CALLS = 0, 0
 total, failed = torch.cuda.mem_get_info()[1], []
 
 def capped(function):

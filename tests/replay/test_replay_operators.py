@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import batch, pair
-from replay_support import Net, alike, reasons, trains
+from replay_support import Net, alike, both_ways, reasons, trains
 from support import DEVICE, randn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,6 +38,7 @@ def assigns(m, x, y):
         lambda m, x, y: F.scaled_dot_product_attention(*[y[None]] * 3, dropout_p=0.5),
     ],
 )
+@both_ways
 def test_any_operator_that_stays_on_the_device_is_replayed(replays, ending):
     alike(pair(Net(ending)), trains)
     assert len(replays) == 2
@@ -45,6 +46,7 @@ def test_any_operator_that_stays_on_the_device_is_replayed(replays, ending):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@both_ways
 def test_attention_with_dropout_is_replayed_with_eagers_numbers(replays, kernel):
     layer = nn.TransformerEncoderLayer(128, 2, 256, 0.3, batch_first=True)
     stock = nn.Sequential(layer, copy.deepcopy(layer)).to(DEVICE, torch.float16)

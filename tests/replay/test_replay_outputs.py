@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import pair
-from replay_support import Net, alike, reasons
+from replay_support import Net, alike, both_ways, reasons
 from torch import nn
 
-from normfuse.graph.replay import call, policy
+from normfuse.graph.replay import call, kinds
 
 
 class Pyramid(Net):
@@ -84,6 +84,7 @@ def eager_passes(monkeypatch):
 
 
 @pytest.mark.parametrize("recorded", [(0, 1, 2, 3), (2,)], ids=str)
+@both_ways
 def test_any_use_of_the_outputs_gives_eagers_gradients(replays, eager_passes, recorded):
     models = pair(Pyramid())
     others = [uses(0), uses(3), uses(1, 2), uses(2, 3), watches_the_features, differentiates_by_a_feature]
@@ -98,6 +99,7 @@ def test_any_use_of_the_outputs_gives_eagers_gradients(replays, eager_passes, re
     assert len(replays) == 2 * len(others)
 
 
+@both_ways
 def test_what_an_unused_output_alone_depends_on_is_left_alone(replays):
     def hooks_the_unused_head(model, x):
         with model.apart.weight.register_hook(lambda grad: grad * 2):
@@ -126,7 +128,7 @@ def test_what_an_unused_output_alone_depends_on_is_left_alone(replays):
 
 
 def test_a_script_that_changes_its_loss_for_good_is_recorded_anew(monkeypatch, replays, eager_passes):
-    monkeypatch.setattr(policy, "RETRY_CALLS", -3)
+    monkeypatch.setattr(kinds, "RETRY_CALLS", -3)
     models = pair(Pyramid())
     for use in [uses(2)] + [uses(3)] + [uses(2, 3)] * 10:
         eager_passes.clear()

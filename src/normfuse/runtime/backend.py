@@ -53,10 +53,17 @@ def is_deterministic() -> bool:
 
 
 def replays() -> bool:
-    """The value of NORMFUSE_REPLAY."""
-    setting = os.environ.get("NORMFUSE_REPLAY") or "1"
+    return _is_on("NORMFUSE_REPLAY")
+
+
+def lists() -> bool:
+    return _is_on("NORMFUSE_LAUNCH_LISTS")
+
+
+def _is_on(variable: str) -> bool:
+    setting = os.environ.get(variable) or "1"
     if setting not in ("0", "1"):
-        raise ValueError(f"NORMFUSE_REPLAY is {setting!r}, but must be 0 or 1")
+        raise ValueError(f"{variable} is {setting!r}, but must be 0 or 1")
     return setting == "1"
 
 

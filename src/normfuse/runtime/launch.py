@@ -14,6 +14,8 @@ from normfuse.runtime.profiles import Profile, Unsupported
 
 _current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
+listener: ContextVar[Callable[..., Any] | None] = ContextVar("listener", default=None)
+"""While a launch list is traced, `listener(function, *args, **kwargs)` makes each call that ATen does not see."""
 _address: Any = torch.Tensor.data_ptr
 _TENSORS = (torch.Tensor, tuple, type(None))
 count = [0]
@@ -42,6 +44,15 @@ def only_compiling() -> Iterator[None]:
             yield
         finally:
             _compiling.reset(token)
+
+
+@contextlib.contextmanager
+def heard_by(call: Callable[..., Any] | None) -> Iterator[None]:
+    token = listener.set(call)
+    try:
+        yield
+    finally:
+        listener.reset(token)
 
 
 def _flat(values: Iterable[Any]) -> list[Any]:
@@ -92,6 +103,8 @@ class Launch:
         self._direct: Callable[..., None] | None = None
 
     def __call__(self, **given: Any) -> None:
+        if heard := listener.get():
+            return heard(self, **given)
         count[0] += 1
         if self._direct:
             tensors = map(given.get, self._tensors)
@@ -112,6 +125,10 @@ class Launch:
             self._tensors = [name for name in self._varying if name not in self._floats and given.get(name) is not None]
             self._in_tuples = tuple in map(type, arguments)
             self._direct = triton_compat.direct_launcher(compiled, self._device, self.programs, self.fixed)
+
+    def direct(self) -> tuple[Callable[..., None], list[str], list[str]] | None:
+        """Once it has run: a call that takes a stream, aligned addresses and floats, and the names of those two."""
+        return (self._direct, self._tensors, self._floats) if self._direct else None
 
     def argument(self, name: str) -> Any:
         """One of the fixed ones."""

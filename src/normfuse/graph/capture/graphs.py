@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from normfuse.graph.capture import carriers
 from normfuse.graph.capture.precompile import precompiler
-from normfuse.graph.ir.fusion import fusions, is_fused
+from normfuse.graph.ir.fusion import is_fused
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
 from normfuse.graph.replay import eligibility
@@ -35,7 +35,6 @@ class FusedGraph:
         graphs = pipeline.rewrite(module, options)
         self.pieces = [node.meta["piece"] for graph in graphs for node in graph.nodes if "piece" in node.meta]
         self.operators = sum(is_fused(node) for graph in graphs for node in graph.nodes)
-        self.communicates = any(fusion.spec.norm.synchronized for graph in graphs for fusion in fusions(graph))
         self.launches = False
         """Whether any of those has been seen to run a kernel."""
         self.run, self._precompile = forward_of(module), precompiler(graphs)

@@ -93,8 +93,8 @@ class Runner:
         if self.policy.latest.traces or not ran or ran[0].traits.device is None or REPLAYED in self.ran.outcomes:
             return None
         # Ranks that chose differently would run their collectives in different orders.
-        return None if any(graph.communicates for graph in ran) else cuda_graphs.recorder(ran[0].traits.device)
+        return None if any(graph.traits.communicates for graph in ran) else cuda_graphs.recorder(ran[0].traits.device)
 
     def prospects(self) -> tuple[bool, bool]:
-        """Whether calls like the latest may yet be replayed, and whether it was."""
-        return WARMING_UP in self.ran.outcomes, REPLAYED in self.ran.outcomes
+        """Whether calls like the latest may yet be replayed or get a launch list, and whether it was replayed."""
+        return any(WARMING_UP in outcome for outcome in self.ran.outcomes), REPLAYED in self.ran.outcomes

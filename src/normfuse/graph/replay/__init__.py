@@ -1,1 +1,1 @@
-"""Records a captured graph's forward and backward pass as CUDA graphs, and replays them while the step is CPU-bound."""
+"""Spares the CPU a graph's Python, by CUDA graphs or by launch lists, where calls of one kind repeat."""

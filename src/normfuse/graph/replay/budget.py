@@ -37,7 +37,7 @@ class Budget:
         """Of the inputs, by the latest call with gradients."""
 
     def recordings(self) -> list[Recording]:
-        return [recording for kinds in self.graphs for kind in kinds for recording in kind.recordings]
+        return [recording for kinds in self.graphs for kind in kinds for recording in kind.templates]
 
     def pools(self) -> list[Pool]:
         return _pools(self.recordings())
@@ -62,7 +62,7 @@ class Budget:
 
     def free_pool(self, own: Kinds, kept_bytes: int) -> Pool | None:
         """For a new recording: one that no call is using, if possible the graph's own."""
-        pools = _pools([*(one for kind in own for one in kind.recordings), *self.recordings()])
+        pools = _pools([*(one for kind in own for one in kind.templates), *self.recordings()])
         pool = next((pool for pool in pools if not pool.lock.locked()), None)
         if pool is not None and pool.nbytes > SMALL_BYTES // 4 and kept_bytes > GROWTH * pool.most_kept_bytes:
             self.drop_pool(pool, "a larger call gets a new pool")
@@ -83,9 +83,9 @@ class Budget:
         self._drop(lambda one: one.pool is pool, why)
 
     def _drop(self, goes: Callable[[Recording], bool], why: str) -> None:
-        kinds: list[Kind] = [kind for kinds in self.graphs for kind in kinds if any(map(goes, kind.recordings))]
+        kinds: list[Kind] = [kind for kinds in self.graphs for kind in kinds if any(map(goes, kind.templates))]
         for kind in kinds:
-            kind.recordings = [recording for recording in kind.recordings if not goes(recording)]
+            kind.templates = [recording for recording in kind.templates if not goes(recording)]
             kind.reason, kind.due = WARMING_UP, kind.calls + self.patience() - 1
         if kinds:
             log.info("%s: dropped the recordings of %d kinds of call: %s", self._name, len(kinds), why)

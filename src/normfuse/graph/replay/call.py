@@ -1,9 +1,8 @@
-"""One replayed call, and its place in the caller's autograd graph.
+"""One call that follows a template, and its place in the caller's autograd graph.
 
-Nothing that the caller sees lies in the recording's memory: inputs are copied in, and outputs and gradients out. Each
-output has an autograd node that hands its gradient to the call. Then each segment's node replays its part of the
-backward pass and returns its gradients. A backward pass other than the recorded one runs on the recording's own
-autograd graph instead, as ordinary calls.
+Each output has an autograd node that hands its gradient to the call. Then each segment's node runs its part of the
+backward pass and returns its gradients. A backward pass other than the template's runs on the template's own autograd
+graph instead, as ordinary calls.
 """
 
 import collections
@@ -17,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.graph.replay.recording import Passed, Recording
 from normfuse.graph.replay.saved import Saved
+from normfuse.graph.replay.template import Memory, Passed, Template
 from normfuse.runtime.compat.autograd import (
     backward_pass,
     direct_apply,
@@ -29,51 +28,41 @@ from normfuse.runtime.compat.autograd import (
     will_run,
 )
 from normfuse.runtime.compat.cuda import library_settings
-from normfuse.runtime.compat.tensors import multiply_each, version
+from normfuse.runtime.compat.tensors import version
 
 Grads = Sequence[Tensor | None]
 
+UNUSUAL = "its backward pass keeps the graph, is differentiated or batched, or runs under other settings"
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True"
 _MODIFIED = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation: a parameter or a "
-    "buffer of a fused model, with shape {}"
+    "one of the variables needed for gradient computation has been modified by an inplace operation: an input, a "
+    "parameter or a buffer of a fused model, with shape {}"
 )
 
 
-def replay(recording: Recording, arguments: tuple) -> tuple[Any, ...] | None:
-    """The outputs, or None while an earlier call still needs the recording's memory."""
-    if not recording.pool.lock.acquire(blocking=False):
+def follow(template: Template, arguments: tuple) -> tuple[Any, ...] | None:
+    """The outputs, or None if the template cannot serve this call."""
+    if (memory := template.begin(arguments)) is None:
         return None
-    call = _Call(recording, arguments)
-    with torch.no_grad():
-        for index, copy in zip(recording.traits.inputs, recording.copies, strict=True):
-            copy.copy_(arguments[index])
-        for step in recording.forward:
-            step()
-        outputs = [_output(result, arguments) for result in recording.results]
-    torch.autograd.graph.increment_version([arguments[index] for index in recording.written])
-    if not recording.segments:
+    call = _Call(template, memory, arguments)
+    outputs = [arguments[out.argument] if type(out) is Passed else out for out in memory.forward(arguments)]
+    torch.autograd.graph.increment_version([arguments[index] for index in template.written])
+    if not template.segments:
         call.finish()
         return tuple(outputs)
     call.save()
     link = None
-    for number, segment in reversed(list(enumerate(recording.segments))):
-        link = _apply_segment(call, number, link, *[arguments[index] for index in segment.leaves])
-    for index, ancestors in recording.ancestors.items():
+    for number, leaves in reversed(list(enumerate(template.segments))):
+        link = _apply_segment(call, number, link, *map(arguments.__getitem__, leaves))
+    for index, ancestors in template.ancestors.items():
         outputs[index] = _apply_output(call, index, outputs, link, *[outputs[other] for other in ancestors])
-    for index in recording.intermediate:
+    for index in template.intermediate:
         call.watched.append((weakref.ref(outputs[index]), hooks_of(outputs[index])))
     return tuple(outputs)
 
 
-def _output(result: Any, arguments: tuple) -> Any:
-    if isinstance(result, Tensor):
-        return result.clone()
-    return arguments[result.argument] if isinstance(result, Passed) else result
-
-
 def is_plain_backward(grads: Grads, settings: tuple[Any, ...]) -> bool:
-    """Whether the backward pass under way is one that a recording made under `settings` can serve."""
+    """Whether the backward pass under way is one that a template made under `settings` can serve."""
     unusual = keeps_graph() or needs_reference_backward(None, *grads)
     return not unusual and library_settings() == settings
 
@@ -91,27 +80,28 @@ class _Pass:
 
 
 class _Call:
-    """It owns the recording's pool until its backward pass has run, or never can."""
+    """It owns its memory until its backward pass has run, or never can."""
 
-    def __init__(self, recording: Recording, arguments: tuple) -> None:
-        self.recording: Any = recording
+    def __init__(self, template: Template, memory: Memory, arguments: tuple) -> None:
+        self.template: Any = template
+        self._memory: Any = memory
         self.watched: list[tuple[Any, dict]] = []
         """The outputs that other outputs were computed from, and their hooks."""
         self._arguments = arguments
-        self._pending = set(recording.ancestors)
+        self._pending = set(template.ancestors)
         self._passes: dict[int, _Pass] = collections.defaultdict(_Pass)
         self._replayed = self._linked = False
 
     def save(self) -> None:
-        """As autograd would, holds the parameters and buffers that backward reads, and notes their versions."""
-        indices = self.recording.addresses
+        """As autograd would, holds the arguments that backward reads, and notes their versions."""
+        indices = self.template.saved.arguments
         self._saved = dict(zip(indices, map(Tensor.detach, map(self._arguments.__getitem__, indices)), strict=True))
         self._versions = dict(zip(self._saved, map(version, self._saved.values()), strict=True))
 
     def finish(self) -> None:
-        recording, self.recording, self._arguments, self._saved = self.recording, None, (), {}
-        if recording is not None:
-            recording.pool.lock.release()
+        memory, self._memory, self.template, self._arguments, self._saved = self._memory, None, None, (), {}
+        if memory is not None:
+            memory.release()
 
     __del__ = finish
 
@@ -120,10 +110,10 @@ class _Call:
         if index not in self._pending:
             raise RuntimeError(_TWICE)
         # A partial pass visits an output that others were computed from, even if it needs nothing behind that.
-        current, ancestors = self._passes[backward_pass()], self.recording.ancestors[index]
+        current, ancestors = self._passes[backward_pass()], self.template.ancestors[index]
         is_partial = is_partial_backward()
-        current.leaves_some = is_partial and not self.recording.serves_one_pass and not all(self._needed(link))
-        if not (keeps_graph() or current.leaves_some or (is_partial and index in self.recording.intermediate)):
+        current.leaves_some = is_partial and not self.template.serves_one_pass and not all(self._needed(link))
+        if not (keeps_graph() or current.leaves_some or (is_partial and index in self.template.intermediate)):
             self._pending.remove(index)
         if grad is not None and ancestors and (is_partial or self._is_watched()):
             return self._run_eagerly(current, {index: grad}, link, ancestors)
@@ -136,55 +126,52 @@ class _Call:
         return any(hooks or getattr(output(), "retains_grad", False) for output, hooks in self.watched)
 
     def segment_backward(self, number: int, node: Any) -> Grads:
-        recording, current = self.recording, self._passes[backward_pass()]
-        segment = recording.segments[number]
+        template, current = self.template, self._passes[backward_pass()]
+        leaves = template.segments[number]
         if number == 0 and current.found is None and not current.leaves_some and self._can_replay(current.given):
-            self._replayed, recording.credit = True, min(recording.credit + 1, 8)
-            for index, grad in recording.grads.items():
-                grad.copy_(current.given.pop(index)) if index in current.given else grad.zero_()
+            self._replayed, template.credit = True, min(template.credit + 1, 8)
+            self._memory.begin_backward(current.given)
         elif number == 0:
-            recording.credit -= 1
+            template.credit -= 1
             self._run_eagerly(current, current.given, node)
         if current.found is None:
-            for step in segment.steps:
-                step()
-            gradients = [grad for group in segment.gradients for grad in multiply_each(group, 1)]
-            gradients += [None] * (len(segment.leaves) - len(gradients))
+            gradients = self._memory.backward(number)
+            gradients += [None] * (len(leaves) - len(gradients))
         else:
-            gradients = [current.found.pop(index, None) for index in segment.leaves]
-        if number == len(recording.segments) - 1:
+            gradients = [current.found.pop(index, None) for index in leaves]
+        if number == len(template.segments) - 1:
             del self._passes[backward_pass()]
             if not self._pending and not self._linked:
                 self.finish()
         return gradients
 
     def _can_replay(self, given: dict[int, Tensor]) -> bool:
-        recording, saved = self.recording, map(self._arguments.__getitem__, self._saved)
+        template, saved = self.template, map(self._arguments.__getitem__, self._saved)
         return (
             not (self._replayed or self._linked)
-            and {other for index in given for other in (index, *recording.ancestors[index])} == recording.reached
-            and is_plain_backward(list(given.values()), recording.settings)
+            and {other for index in given for other in (index, *template.ancestors[index])} == template.reached
+            and is_plain_backward(list(given.values()), template.settings)
             # It would run collectives that a rank which does not replay leaves out.
-            and not (recording.distributed and is_partial_backward())
+            and not (template.distributed and is_partial_backward())
             and list(map(version, self._saved.values())) == list(self._versions.values())
-            and list(map(Tensor.data_ptr, saved)) == list(recording.addresses.values())
+            and list(map(Tensor.data_ptr, saved)) == list(map(Tensor.data_ptr, self._saved.values()))
         )
 
     def _needed(self, node: Any) -> list[bool]:
         """From the first segment's node: which leaves' gradients the pass under way wants."""
         needed: list[bool] = []
-        for segment in self.recording.segments:
+        for leaves in self.template.segments:
             edges = [other for other, _ in node.next_functions]
-            needed += map(will_run, edges[len(edges) - len(segment.leaves) :])
+            needed += map(will_run, edges[len(edges) - len(leaves) :])
             node = edges[0]
         return needed
 
     def _run_eagerly(self, current: _Pass, given: dict[int, Tensor], node: Any, until: Sequence[int] = ()) -> Grads:
         """Adds to the leaves' gradients, and returns those of the outputs `until`, beyond which nothing flows."""
-        recording, needed = self.recording, self._needed(node)
-        leaves = [index for segment in recording.segments for index in segment.leaves]
-        inner, outer = ([side[index] for index in leaves] for side in (recording.aliases, self._arguments))
-        roots, stops = ([recording.outputs[index] for index in chosen] for chosen in (given, until))
+        template, needed = self.template, self._needed(node)
+        leaves = [index for segment in template.segments for index in segment]
+        inner, outer = ([side[index] for index in leaves] for side in (template.aliases, self._arguments))
+        roots, stops = ([template.outputs[index] for index in chosen] for chosen in (given, until))
         with contextlib.ExitStack() as hooks:
             for stop in stops:
                 hooks.enter_context(stop.grad_fn.register_prehook(functools.partial(_without, stop.output_nr)))
@@ -217,10 +204,10 @@ class _Call:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        saved = self.recording.saved
+        saved = self.template.saved
         before, saved.read = saved.read, self._read
         try:
-            with self.recording.recorder.on_capture_stream():
+            with self.template.on_own_stream():
                 yield
         finally:
             saved.read = before
@@ -230,7 +217,7 @@ class _Call:
         if index is None:
             if saved.overwritten and self._replayed:
                 raise RuntimeError(_TWICE)
-            return tensor
+            return self._memory.read(saved)
         base = self._saved[index]
         if version(base) != self._versions[index]:
             raise RuntimeError(_MODIFIED.format(tuple(base.shape)))
@@ -245,7 +232,7 @@ def _without(position: int, grads: Grads) -> Grads:
 
 @dataclasses.dataclass
 class _Link:
-    """Values in the recording's autograd graph, its leaves, and the caller's tensors that those stand for."""
+    """Values in the template's autograd graph, its leaves, and the caller's tensors that those stand for."""
 
     roots: list[Tensor]
     inner: list[Tensor]
@@ -253,7 +240,7 @@ class _Link:
 
 
 class _Linked(torch.autograd.Function):
-    """Joins gradients from the recording's autograd graph to the caller's, for higher derivatives."""
+    """Joins gradients from the template's autograd graph to the caller's, for higher derivatives."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, link: _Link, *outer: Tensor) -> tuple[Tensor, ...]:
@@ -274,7 +261,7 @@ class ReplayedSegment(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, number: int, later: Tensor | None, *leaves: Tensor) -> Tensor:
         ctx.call, ctx.number = call, number
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=call.recording.recorder.device)
+        return torch.empty(0, device=call.template.traits.device)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:

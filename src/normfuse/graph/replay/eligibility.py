@@ -45,6 +45,9 @@ class Traits(NamedTuple):
     device: Any
     has_unlisted: bool
     """Whether it has operators that `graph/ir/operators.py` does not vouch for. Its capture then vets them."""
+    compiled: bool
+    """Whether a compiler runs it, whose kernels no dispatch mode sees."""
+    communicates: bool
 
 
 def traits(graph: Graph, compiled: bool = False) -> Traits:
@@ -63,7 +66,8 @@ def traits(graph: Graph, compiled: bool = False) -> Traits:
     return Traits(
         obstacle or _obstacle(graph, calls, tensors), state, buffers, inputs, numbers, len(calls),
         any(map(_draws, calls)), any("recomputes" in node.meta for node in calls),
-        tensors[0].device if tensors else None, bool(unlisted),
+        tensors[0].device if tensors else None, bool(unlisted), compiled,
+        any((fusion := fusion_at(node)) and fusion.spec.norm.synchronized for node in calls),
     )  # fmt: skip
 
 

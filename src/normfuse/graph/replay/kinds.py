@@ -1,7 +1,8 @@
-"""Sorts a graph's calls into kinds, by all that a recording bakes in. Dynamo's guards skip some of that."""
+"""Sorts a graph's calls into kinds, by all that a template bakes in. Dynamo's guards skip some of that."""
 
 import collections
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,14 +11,16 @@ from torch import Tensor
 
 from normfuse.graph.replay import call
 from normfuse.graph.replay.eligibility import Traits
-from normfuse.graph.replay.recording import Recording, is_distributed, modes
-from normfuse.runtime import backend, cuda_graphs
+from normfuse.graph.replay.template import is_distributed, modes
+from normfuse.runtime import backend
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import tensor_guard
 from normfuse.runtime.plans import signature
 
 WARMING_UP = "it has not been called often enough with these shapes and settings"
 SAMPLES = 2
+RETRY_CALLS = 16
+"""Calls after which a kind that got no template is considered again."""
 _MOST_KINDS, _MOST_STATES = 256, 16
 
 
@@ -25,29 +28,47 @@ _MOST_KINDS, _MOST_STATES = 256, 16
 class Sample:
     """What one ordinary call showed."""
 
-    stopwatch: cuda_graphs.Stopwatch
-    kept_bytes: int
-    copied_bytes: int
     differentiable: bool
+    stopwatch: Any = None
+    kept_bytes: int = 0
+    copied_bytes: int = 0
     reached: set[int] = dataclasses.field(default_factory=set)
     """The outputs that its backward pass reached."""
     plain: bool = True
 
-    def note(self, index: int, settings: tuple[Any, ...], grads: Sequence[Tensor | None]) -> None:
+    def watch(self, nodes: dict[int, Any]) -> None:
+        """`nodes` are the outputs'."""
+        for index, node in nodes.items():
+            node.register_prehook(functools.partial(self._note, index, library_settings()))
+
+    def _note(self, index: int, settings: tuple[Any, ...], grads: Sequence[Tensor | None]) -> None:
         if any(grad is not None for grad in grads):
             self.reached.add(index)
             self.plain &= call.is_plain_backward(grads, settings)
 
 
+def made_by(outputs: Sequence[Any], arguments: tuple) -> dict[int, Tensor]:
+    given = set(map(id, arguments))
+    return {index: out for index, out in enumerate(outputs) if isinstance(out, Tensor) and id(out) not in given}
+
+
 class Kind:
-    """Calls that can share a recording."""
+    """Calls that can share a template."""
 
     def __init__(self) -> None:
         self.calls, self.due = 0, 0
         """It is not recorded until it has had `due` calls."""
         self.reason = WARMING_UP
-        self.recordings: list[Recording] = []
+        self.templates: list[Any] = []
         self.samples: collections.deque[Sample] = collections.deque(maxlen=SAMPLES)
+
+    def reached(self) -> frozenset[int] | None:
+        """The outputs that the latest backward pass reached. None while one is still awaited."""
+        finished = [sample for sample in self.samples if sample.reached or not sample.differentiable]
+        return frozenset(finished[-1].reached) if finished else None
+
+    def postpone(self, reason: str, costly: bool) -> None:
+        self.reason, self.due = reason, self.calls * (2 if costly else 1) + RETRY_CALLS
 
 
 class _State:
@@ -89,7 +110,7 @@ class Kinds:
         kinds = state.kinds
         kind = kinds[key] = kinds.pop(key) if key in kinds else Kind()
         if len(kinds) > _MOST_KINDS:
-            del kinds[next(key for key, other in kinds.items() if not other.recordings)]
+            del kinds[next(key for key, other in kinds.items() if not other.templates)]
         return kind
 
     def forget_with(self, arguments: tuple) -> None:

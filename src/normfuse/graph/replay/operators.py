@@ -42,26 +42,29 @@ class Watched(TorchDispatchMode):
             named = named_arguments(operator, args, kwargs)
             return _attend_outside(operator, named) if named.get("dropout_p") else operator(*args, **kwargs)
         if self._vets:
-            self._vet(operator, args, kwargs)
+            named = named_arguments(operator, args, kwargs)
+            vet(operator, named, self._device)
+            if any(id(tensor.untyped_storage()) in self._inputs for tensor in written_by(operator, named)):
+                raise Declined("it writes to an input")
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)
         if in_backward():
             raise Declined("its backward pass draws random numbers")
         return _draw_outside(operator, args, kwargs)
 
-    def _vet(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        name, named = operator.name().partition("::")[2].partition(".")[0], named_arguments(operator, args, kwargs)
-        tensors = [value for value in tree_leaves(named) if isinstance(value, Tensor)]
-        waits = not _WAITING.isdisjoint(operator.tags)
-        if "indices" in named and "index" in name:  # A mask's size is known only on the device.
-            waits = any(t is not None and t.dtype in (torch.bool, torch.uint8) for t in tree_leaves(named["indices"]))
-        takes_numbers = torch.Tag.pointwise in operator.tags or _TAKING_A_NUMBER.search(name)
-        elsewhere = any(t.device != self._device and (t.dim() or not takes_numbers) for t in tensors)
-        is_foreign = operator.namespace not in ("aten", "prims", "inductor", "normfuse")
-        if waits or elsewhere or is_foreign or _USING_THE_HOST.search(name):
-            raise Declined(f"{name} may need the CPU, which a CUDA graph leaves out")
-        if any(id(tensor.untyped_storage()) in self._inputs for tensor in written_by(operator, named)):
-            raise Declined("it writes to an input")
+
+def vet(operator: Any, named: dict[str, Any], device: torch.device) -> None:
+    """Declines an operator whose work may depend on values, or on the host."""
+    name = operator.name().partition("::")[2].partition(".")[0]
+    tensors = [value for value in tree_leaves(named) if isinstance(value, Tensor)]
+    waits = not _WAITING.isdisjoint(operator.tags)
+    if "indices" in named and "index" in name:  # A mask's size is known only on the device.
+        waits = any(t is not None and t.dtype in (torch.bool, torch.uint8) for t in tree_leaves(named["indices"]))
+    takes_numbers = torch.Tag.pointwise in operator.tags or _TAKING_A_NUMBER.search(name)
+    elsewhere = any(t.device != device and (t.dim() or not takes_numbers) for t in tensors)
+    is_foreign = operator.namespace not in ("aten", "prims", "inductor", "normfuse")
+    if waits or elsewhere or is_foreign or _USING_THE_HOST.search(name):
+        raise Declined(f"{name} may need the CPU, which a CUDA graph leaves out")
 
 
 def _draw_outside(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

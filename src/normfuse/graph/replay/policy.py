@@ -15,17 +15,15 @@ from normfuse.graph.replay import call
 from normfuse.graph.replay.budget import Budget
 from normfuse.graph.replay.clock import is_cpu_bound
 from normfuse.graph.replay.eligibility import Traits
-from normfuse.graph.replay.kinds import SAMPLES, Kind, Kinds, Sample
+from normfuse.graph.replay.kinds import SAMPLES, Kind, Kinds, Sample, made_by
+from normfuse.graph.replay.lists.policy import Lists
 from normfuse.graph.replay.operators import Declined
 from normfuse.graph.replay.recording import Recording
 from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks, has_tensor_hooks, in_backward
-from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.progress import log
 from normfuse.runtime.python import first_line
 
-RETRY_CALLS = 16
-"""Calls after which a kind that was not recorded is considered again."""
 MOST_AT_ONCE = 8
 """Recordings of one kind, for forward passes that wait for their backward passes."""
 MOST_RECORDINGS = 64
@@ -37,6 +35,9 @@ NOMINAL_SECONDS = 4e-5
 _MOST_STRANGERS = 32
 
 REPLAYED = "replayed"
+_MEMORY = "it would hold too much memory"
+_COPIES = "copying its inputs and results would take too long"
+_MANY = f"the graph has {MOST_RECORDINGS} recordings already"
 
 
 def why_never(wanted: bool | None) -> str | None:
@@ -46,11 +47,15 @@ def why_never(wanted: bool | None) -> str | None:
     return None if wanted or backend.replays() else "NORMFUSE_REPLAY is 0"
 
 
+def _sees_each_operator() -> bool:
+    return has_saved_tensor_hooks() or torch.is_anomaly_enabled() or in_backward()
+
+
 def why_not_now(wanted: bool | None) -> str | None:
     """What, outside the graph, rules a replay out."""
     if reason := why_never(wanted):
         return reason
-    if has_saved_tensor_hooks() or torch.is_anomaly_enabled() or in_backward():
+    if _sees_each_operator():
         return "checkpointing, saved-tensor hooks or anomaly detection must see each operator"
     if threading.current_thread() is not threading.main_thread():
         return "it was called outside the main thread"
@@ -94,8 +99,14 @@ class Replays:
         return self._budget.recordings()
 
 
-def _postpone(kind: Kind, reason: str, costly: bool) -> None:
-    kind.reason, kind.due = reason, kind.calls * (2 if costly else 1) + RETRY_CALLS
+def _without_autocast_cache(run: Callable[..., Any], *arguments: Any) -> Any:
+    """A template cannot use that cache, which changes how a shared weight's gradients are added up."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return run(*arguments)
+    finally:
+        torch.set_autocast_cache_enabled(caches)
 
 
 class _Replayer:
@@ -106,34 +117,38 @@ class _Replayer:
         if self._recorder is None:
             self._obstacle = traits.obstacle or "the device or its allocator has no CUDA graphs"
             log.info("%s: a graph is not replayed: %s", name, self._obstacle)
+        self._run_ordinarily = functools.partial(_without_autocast_cache, run)
+        self._lists = Lists(self._run_ordinarily, traits, name)
         self._strangers = 0
         """Calls in a row that were each the first of their kind."""
         budget.graphs.append(self._kinds)
 
     def __call__(self, arguments: tuple, now: int) -> tuple[Any, str]:
         """The outputs, and `REPLAYED` or why not."""
-        if self._obstacle:
-            return self._run(*arguments), self._obstacle
-        if reason := why_not_now(self._wanted) or self._why_not_these(arguments):
-            return self._run_ordinarily(arguments), reason
+        if self._traits.obstacle:
+            return self._run(*arguments), self._traits.obstacle
+        if reason := self._obstacle or why_not_now(self._wanted) or self._why_not_these(arguments):
+            return (
+                (self._run_ordinarily(*arguments), reason) if _sees_each_operator() else self._lists(arguments, reason)
+            )
         kind = self._kinds.find(arguments)
         kind.calls, self._strangers = kind.calls + 1, 0 if kind.calls else self._strangers + 1
-        if any(recording.credit < -1 for recording in kind.recordings):
-            kind.recordings = []
-            _postpone(kind, "its backward passes differ from the recorded one", costly=True)
+        if any(recording.credit < -1 for recording in kind.templates):
+            kind.templates = []
+            kind.postpone("its backward passes differ from the recorded one", costly=True)
         due = kind.due or self._budget.patience()
-        if kind.calls > due and all(recording.pool.lock.locked() for recording in kind.recordings):
-            reason, count = kind.reason, len(kind.recordings)
+        if kind.calls > due and all(recording.pool.lock.locked() for recording in kind.templates):
+            reason, count = kind.reason, len(kind.templates)
             self._record(kind, arguments)
-            if len(kind.recordings) > count:
-                size = kind.recordings[-1].pool.nbytes >> 20
+            if len(kind.templates) > count:
+                size = kind.templates[-1].pool.nbytes >> 20
                 log.info("%s: recorded CUDA graphs, in a pool of %d MiB", self._name, size)
             elif kind.reason != reason:
                 log.info("%s: a graph is not replayed: %s", self._name, kind.reason)
-        for recording in kind.recordings:
+        for recording in kind.templates:
             if any(has_tensor_hooks(arguments[index]) for index in recording.optional):
-                return self._run_ordinarily(arguments), "a parameter that only some outputs depend on has a hook"
-            if (outputs := call.replay(recording, arguments)) is not None:
+                return self._run_ordinarily(*arguments), "a parameter that only some outputs depend on has a hook"
+            if (outputs := call.follow(recording, arguments)) is not None:
                 recording.last_used = now
                 self._budget.note_call(was_replayed=True)
                 return outputs, REPLAYED
@@ -141,7 +156,9 @@ class _Replayer:
         if kind.calls == 1:
             self._budget.make_way(self._input_bytes(arguments), torch.is_grad_enabled(), self._recorder)
         sampled = self._strangers < _MOST_STRANGERS and kind.calls > kind.due - SAMPLES
-        return self._sample(kind, arguments) if sampled else self._run_ordinarily(arguments), kind.reason
+        if not sampled and kind.reason in (_MEMORY, _COPIES, _MANY):
+            return self._lists(arguments, kind.reason)
+        return self._sample(kind, arguments) if sampled else self._run_ordinarily(*arguments), kind.reason
 
     def _input_bytes(self, arguments: tuple) -> int:
         return sum(arguments[index].nbytes for index in self._traits.inputs)
@@ -157,53 +174,40 @@ class _Replayer:
                 return "an input is part of a buffer, and a copy would not see the buffer change"
         return None
 
-    def _run_ordinarily(self, arguments: tuple) -> Any:
-        # A recording cannot use autocast's cache, which changes how a shared weight's gradients are added up.
-        caches = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            return self._run(*arguments)
-        finally:
-            torch.set_autocast_cache_enabled(caches)
-
     def _sample(self, kind: Kind, arguments: tuple) -> Any:
         before, stopwatch = self._recorder.allocated(), self._recorder.stopwatch()
-        outputs = self._run_ordinarily(arguments)
+        outputs = self._run_ordinarily(*arguments)
         stopwatch.stop()
-        kept, given = self._recorder.allocated() - before, set(map(id, arguments))
-        made = {index: out for index, out in enumerate(outputs) if isinstance(out, Tensor) and id(out) not in given}
+        kept, made = self._recorder.allocated() - before, made_by(outputs, arguments)
         nodes = {index: out.grad_fn for index, out in made.items() if out.grad_fn}
         copied = self._input_bytes(arguments) + sum(out.nbytes for out in made.values())
         if nodes:
             copied += sum(t.nbytes for t in (*made.values(), *arguments) if getattr(t, "requires_grad", False))
             self._budget.note_memory(self._input_bytes(arguments), kept)
-        sample = Sample(stopwatch, kept, copied, bool(nodes))
-        for index, node in nodes.items():
-            node.register_prehook(functools.partial(sample.note, index, library_settings()))
+        sample = Sample(bool(nodes), stopwatch, kept, copied)
+        sample.watch(nodes)
         kind.samples.append(sample)
         return outputs
 
     def _record(self, kind: Kind, arguments: tuple) -> None:
-        finished = [sample for sample in kind.samples if sample.reached or not sample.differentiable]
-        if not finished:
+        if (reached := kind.reached()) is None:
             kind.reason = "no backward pass has followed it yet" if kind.samples else kind.reason
             return
         if reason := self._why_not_worth_it(kind):
-            return _postpone(kind, reason, costly=False)
+            return kind.postpone(reason, costly=False)
         kept = kind.samples[-1].kept_bytes * kind.samples[-1].differentiable
         pool = self._budget.free_pool(self._kinds, kept) or self._recorder.new_pool()
         room = pool.nbytes + self._recorder.room()
         if kept > room:
-            return _postpone(kind, "it would hold too much memory", costly=False)
+            return kind.postpone(_MEMORY, costly=False)
         self._budget.note_recording()
         try:
-            reached = frozenset(finished[-1].reached)
             recording = Recording(self._run, self._traits, arguments, self._recorder, pool, reached)
         except Declined as declined:
-            _postpone(kind, str(declined), costly=True)
+            kind.postpone(str(declined), costly=True)
         except torch.OutOfMemoryError:
             self._budget.drop_pool(pool, "memory ran out")
-            _postpone(kind, "memory ran out while it was recorded", costly=True)
+            kind.postpone("memory ran out while it was recorded", costly=True)
         except RuntimeError as error:
             kind.reason = self._obstacle = "recording it failed: " + first_line(error)
             if not self._traits.has_unlisted:  # Of other operators, only a capture can tell.
@@ -211,19 +215,19 @@ class _Replayer:
         else:
             pool.most_kept_bytes = max(pool.most_kept_bytes, kept)
             self._kinds.forget_with(arguments)
-            kind.recordings.append(recording)
+            kind.templates.append(recording)
         if pool.nbytes > room:
             self._budget.drop_pool(pool, "their pool has grown too large")
-            _postpone(kind, "it would hold too much memory", costly=True)
+            kind.postpone(_MEMORY, costly=True)
 
     def _why_not_worth_it(self, kind: Kind) -> str | None:
         samples = kind.samples
-        if len(kind.recordings) >= MOST_AT_ONCE:
+        if len(kind.templates) >= MOST_AT_ONCE:
             return f"{MOST_AT_ONCE} calls wait for their backward passes"
-        if sum(len(other.recordings) for other in self._kinds) >= MOST_RECORDINGS:
-            return f"the graph has {MOST_RECORDINGS} recordings already"
+        if sum(len(other.templates) for other in self._kinds) >= MOST_RECORDINGS:
+            return _MANY
         if not all(sample.plain for sample in samples):
-            return "its backward pass keeps the graph, is differentiated or batched, or runs under other settings"
+            return call.UNUSUAL
         if self._wanted:
             return None
         # A kind's first call is slow, but no shape changes the CPU's time much.
@@ -234,5 +238,5 @@ class _Replayer:
         elif not (self._budget.has_paid or is_cpu_bound([sample.stopwatch for sample in samples])):
             return "the step is GPU-bound"
         if samples[-1].copied_bytes > COPIED_BYTES_PER_SECOND * seconds:
-            return "copying its inputs and results would take too long"
+            return _COPIES
         return None

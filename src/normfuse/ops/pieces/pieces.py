@@ -12,7 +12,7 @@ from torch import Tensor
 from normfuse.ops.pieces.check import Differs
 from normfuse.ops.pieces.plan import Plan
 from normfuse.ops.pieces.split import Unsuitable
-from normfuse.runtime import backend, cuda_graphs, progress
+from normfuse.runtime import backend, cuda_graphs, launch, progress
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.compat.names import versions
 from normfuse.runtime.plans import PlanCache, signature
@@ -74,7 +74,7 @@ class Piece:
         return plan
 
     def _is_due(self, key: tuple) -> bool:
-        if cuda_graphs.current_capture():
+        if cuda_graphs.current_capture() or launch.listener.get():
             return False
         if len(self._calls) > _MOST_COUNTED:
             self._calls.clear()

@@ -60,7 +60,7 @@ class Plan:
         """Autocast's casts are in the graphs already."""
         launch.count[0] += 1
         with without_autocast():
-            return compiled(*tensors)
+            return heard(compiled, *tensors) if (heard := launch.listener.get()) else compiled(*tensors)
 
 
 class _Compiled:

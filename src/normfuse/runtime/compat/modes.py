@@ -22,6 +22,10 @@ _fx_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", lambda: False)
 _compiling_context = find("_guards.TracingContext.try_get", lambda: None)
 without_autocast = find("_C._DisableAutocast", lambda: torch.autocast("cuda", enabled=False))
 """A context for all devices, at a small part of what `torch.autocast` costs the CPU."""
+without_dispatch_modes = find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+without_overrides = find("_C.DisableTorchFunction", contextlib.nullcontext)
+below_autograd = find("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
+"""Inside, operators record nothing for autograd, and leave version counters alone."""
 find("autograd.forward_ad._current_level", None)
 
 
@@ -118,6 +122,11 @@ def symbols_in(size: Any) -> set[Any]:
 def size_with(size: Any, value: int) -> int:
     """What a size is if each of its symbols has this value."""
     return int(size.node.expr.subs(dict.fromkeys(symbols_in(size), value))) if isinstance(size, torch.SymInt) else size
+
+
+def unwrapped(call: Any) -> Any:
+    """For an overload under `torch.ops`, the same without a Python frame."""
+    return getattr(call, "_op", call)
 
 
 def is_mutating(operator: Any) -> bool:
