@@ -54,6 +54,8 @@ class Region:
         self._reasons: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         """For each checkpoint around it, which must recompute in the way that it computed."""
         self._unsupported: str | None = None
+        self._device: torch.device | None = None
+        """On which the kernels were last found to run, under the default settings."""
         self._skip_changes, self._skipped = -1, set[tuple[int, bool]]()
 
     @property
@@ -81,7 +83,7 @@ class Region:
         record.calls, record.began = record.calls + 1, next(_serial_numbers)
         if has_saved_tensor_hooks():
             reason = self._as_in_forward(reason or _why_not_these(args, kwargs))
-        elif not reason and self.options.steps_aside and threading.current_thread() is threading.main_thread():
+        elif not reason and self.options.steps_aside and threading.get_ident() == threading.main_thread().ident:
             mode = module.training, torch.is_grad_enabled()
             trial = self._trials.get(mode) or self._trials.setdefault(mode, Trial(type(module).__name__))
             reason = trial.begin_call(args, kwargs)
@@ -134,12 +136,16 @@ class Region:
         return self._unsupported
 
     def _why_no_kernels(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> str | None:
+        is_default = backend.is_default()
+        if is_default and args and type(args[0]) is torch.Tensor and args[0].device == self._device:
+            return None
         reason = None
         state = itertools.islice(itertools.chain(module.parameters(), module.buffers()), 1)
         for value in itertools.chain(args, kwargs.values(), state):
             if isinstance(value, torch.Tensor):
                 reason = backend.why_not(value.device, wait=self.runner is not None)
                 if reason is None:
+                    self._device = value.device if is_default and self.runner is not None else None
                     break
         if reason is not None and backend.backend() == "triton":
             raise Unsupported(f"NORMFUSE_BACKEND is triton, but {reason}")

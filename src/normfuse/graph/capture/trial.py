@@ -79,7 +79,8 @@ class Trial:
 
     def _may_be_replayed(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         """A trial is for the shapes that never come again, and for those that cannot be replayed."""
-        shapes = self._shapes = tuple(value.shape for value in (*args, *kwargs.values()) if _has_shape(value))
+        given = (*args, *kwargs.values())
+        shapes = self._shapes = tuple([v.shape for v in given if isinstance(v, Tensor) and not v.is_nested])
         visits, hopes = self._hopes.pop(shapes, (0, HOPES // 2 if shapes else 8 * HOPES))  # Or they are in a dict.
         if len(self._hopes) >= _MOST_SHAPES:
             del self._hopes[next(iter(self._hopes))]
@@ -114,7 +115,3 @@ class Trial:
         self._verdict, self._until, self._pause = verdict, self._calls + self._pause, 2 * self._pause
         self._forget()
         return verdict
-
-
-def _has_shape(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested
