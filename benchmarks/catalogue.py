@@ -25,6 +25,9 @@ _MODELS = (
 )
 ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=16, compiles=True))
 ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=16))  # torch.compile takes many minutes.
+_WITH_LAYER_NORM = "vit_b swin_t dit_b segformer_b1 bert_base llama"
+_UNTUNED = "mixer_b16 beit_b t5_small whisper_encoder pvt_v2_b2 gpt_neox"
+TRANSFORMERS = dict.fromkeys(f"{_WITH_LAYER_NORM} {_UNTUNED}".split(), Case("zoo", 2, warm_up=24, compiles=True))
 SCRIPTS = {
     **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),
     "gin": Case("loops", first=3, warm_up=53),
@@ -51,9 +54,10 @@ OTHERS = {
     "bert": Case("others", first=12, warm_up=32, period=4),
 }
 UNREPLAYED = dict.fromkeys(("unreplayed_resnet50", "unreplayed_mobilenet_v3"), Case("others", warm_up=64))
-CASES = ZOO | SCRIPTS | DETECTORS | JOBS | OTHERS | UNREPLAYED
+CASES = ZOO | TRANSFORMERS | SCRIPTS | DETECTORS | JOBS | OTHERS | UNREPLAYED
 GROUPS = {
     "zoo": [*ZOO, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))],
+    "transformers": [*TRANSFORMERS],
     "scripts": [*SCRIPTS, *DETECTORS],
     "jobs": [*JOBS, *OTHERS, *UNREPLAYED],
 }

@@ -109,6 +109,49 @@ def _vae() -> nn.Module:
     return AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
 
 
+def _transformer(name: str, **settings: Any) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        import transformers
+
+        kind = getattr(transformers, name)
+        return kind(kind.config_class(**settings))
+
+    return build
+
+
+class _WithItsLoss(nn.Module):
+    def __init__(self, build: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.model = build()
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=text, labels=text).loss
+
+
+def _language_model(name: str, **settings: Any) -> Callable[[], nn.Module]:
+    return lambda: _WithItsLoss(_transformer(name, vocab_size=32000, use_cache=False, **settings))
+
+
+def _words(x: torch.Tensor) -> tuple[Any, ...]:
+    return (torch.randint(30000, x.shape[:2], device=x.device),)
+
+
+def _dit() -> nn.Module:
+    from diffusers import DiTTransformer2DModel
+
+    model = DiTTransformer2DModel(num_attention_heads=12, attention_head_dim=64, num_layers=12, sample_size=32)
+    for module in model.modules():
+        if hasattr(module, "dropout_prob"):
+            module.dropout_prob = 0.0
+    return model
+
+
+def _whisper_encoder() -> nn.Module:
+    return _transformer(
+        "WhisperModel", d_model=512, encoder_layers=6, encoder_attention_heads=8, decoder_attention_heads=8
+    )().encoder
+
+
 def _images(batch: int, side: int = 224) -> tuple[int, ...]:
     return batch, 3, side, side
 
@@ -139,7 +182,25 @@ HELD_OUT = {
     "segresnet": Subject(_segresnet, (2, 4, 96, 96, 96)),
 }
 """No rule was tuned on these."""
-SUBJECTS = TUNED | HELD_OUT
+_DECODER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
+_SEGFORMER = {"hidden_sizes": [64, 128, 320, 512], "drop_path_rate": 0.0, "num_labels": 19}
+TRANSFORMERS = {
+    "vit_b": Subject(_timm("vit_base_patch16_224"), _images(96)),
+    "swin_t": Subject(_timm("swin_tiny_patch4_window7_224"), _images(96)),
+    "dit_b": Subject(_dit, (64, 4, 32, 32), lambda x: (x, *torch.randint(1000, (2, len(x)), device=x.device))),
+    "segformer_b1": Subject(_transformer("SegformerForSemanticSegmentation", **_SEGFORMER), _images(32, 512)),
+    "bert_base": Subject(_transformer("BertModel", attention_probs_dropout_prob=0.0), (64, 256), _words),
+    "llama": Subject(_language_model("LlamaForCausalLM", intermediate_size=2048, **_DECODER), (16, 1024), _words),
+}
+HELD_OUT_TRANSFORMERS = {
+    "mixer_b16": Subject(_timm("mixer_b16_224"), _images(96)),
+    "beit_b": Subject(_timm("beit_base_patch16_224"), _images(96)),
+    "pvt_v2_b2": Subject(_timm("pvt_v2_b2"), _images(96)),
+    "t5_small": Subject(_language_model("T5ForConditionalGeneration", decoder_start_token_id=0), (48, 256), _words),
+    "whisper_encoder": Subject(_whisper_encoder, (24, 80, 3000)),
+    "gpt_neox": Subject(_language_model("GPTNeoXForCausalLM", intermediate_size=3072, **_DECODER), (16, 1024), _words),
+}
+SUBJECTS = TUNED | HELD_OUT | TRANSFORMERS | HELD_OUT_TRANSFORMERS
 
 
 def _channels_last(value: Any) -> Any:
@@ -151,7 +212,8 @@ def train(run: Any, name: str) -> None:
     """Eager and `fuse` get the model as written, and torch.compile gets it in channels-last."""
     subject = SUBJECTS[name]
     model = subject.build().to(run.device).train()
-    shape = run.size(subject.shape, (2, subject.shape[1], *[64] * (len(subject.shape) - 2)))
+    is_resized = name in TUNED | HELD_OUT
+    shape = run.size(subject.shape, (2, subject.shape[1], *[64 if is_resized else n for n in subject.shape[2:]]))
     arguments = subject.arguments(run.randn(*shape))
     if run.peer == "compile":
         model, arguments = model._apply(_channels_last), tree_map(_channels_last, arguments)

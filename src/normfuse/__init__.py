@@ -3,13 +3,17 @@
 from normfuse import nn, stored
 from normfuse.functional import (
     Branch,
+    add_layer_norm,
+    add_rms_norm,
     batch_norm,
     batch_norm_max_pool,
     conv_batch_norm,
     group_norm,
     instance_norm,
+    layer_norm,
     linear_batch_norm,
     residual_unit,
+    rms_norm,
 )
 from normfuse.graph.capture.install import fuse, unfuse
 from normfuse.graph.explain import explain
@@ -31,6 +35,8 @@ __all__ = [
     "Branch",
     "Report",
     "Verdict",
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_norm",
     "batch_norm_finalize",
     "batch_norm_max_pool",
@@ -41,11 +47,13 @@ __all__ = [
     "gate_blend_normalize",
     "group_norm",
     "instance_norm",
+    "layer_norm",
     "leaky_relu",
     "linear_batch_norm",
     "nn",
     "normalize",
     "residual_unit",
+    "rms_norm",
     "soft_margin_loss",
     "status",
     "unfuse",

@@ -1,5 +1,7 @@
 """The public functions that are chains. Each only describes its call to the dispatcher."""
 
+import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,11 @@ from normfuse.ops.chain import checks, dispatch, ranks
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec, Conv, Pool, literal
-from normfuse.ops.shared.checks import autocasts
+from normfuse.ops.shared.checks import autocasts, floating, real, tensor
+from normfuse.runtime.compat.modes import AUTOCAST_WIDENS_RMS_NORM
+from normfuse.runtime.plans import accumulator
+
+Shape = int | Sequence[int]
 
 
 def batch_norm(
@@ -210,3 +216,92 @@ def _read_branch(name: str, b: Branch) -> tuple[ChainSpec, Operands]:
     tensors = (b.input, b.conv_weight, b.conv_bias, b.weight, b.bias, None, b.running_mean, b.running_var)
     spec = ChainSpec(Norm("batch", checks.as_training(b.training)), Conv("linear" if linear else "conv", *geometry))
     return spec, Operands(*tensors, momentum=b.momentum, eps=b.eps)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`activation(F.layer_norm(...))`, fused. Half-precision input may have float32 parameters."""
+    t = Operands(input, weight=weight, bias=bias, eps=eps, slope=negative_slope)
+    return _run_rows("layer", t, normalized_shape, activation)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`activation(F.rms_norm(...))`, fused."""
+    return _run_rows("rms", Operands(input, weight=weight, eps=eps, slope=negative_slope), normalized_shape, activation)
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """The layer norm of `input + residual`, and that sum. Both have gradients."""
+    return _run_added("layer", Operands(input, weight=weight, bias=bias, eps=eps, stream=residual), normalized_shape)
+
+
+def add_rms_norm(
+    input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """The RMS norm of `input + residual`, and that sum. Both have gradients."""
+    return _run_added("rms", Operands(input, weight=weight, eps=eps, stream=residual), normalized_shape)
+
+
+def _run_added(kind: str, t: Operands, shape: Shape) -> tuple[Tensor, Tensor]:
+    x, stream = t.x, t.stream
+    real("input", x)
+    real("residual", stream)
+    are_alike = (x.shape, x.device) == (stream.shape, stream.device) and x.is_contiguous() and stream.is_contiguous()
+    if are_alike and x.is_floating_point() and stream.is_floating_point():
+        return _run_rows(kind, t, shape, None)
+    checks.check_residual(x, stream)
+    total = x + stream
+    return _run_rows(kind, t._replace(x=total, stream=None), shape, None), total
+
+
+def _run_rows(kind: str, t: Operands, given: Shape, activation: str | None) -> Any:
+    floating("input", x := t.x)
+    shape, adds = _checked_shape(given, t), t.stream is not None
+    dtype = torch.promote_types(x.dtype, t.stream.dtype) if adds else x.dtype
+    widens = (kind == "layer" or AUTOCAST_WIDENS_RMS_NORM) and autocasts(x) and x.device.type != "cpu"
+    norm = Norm(kind, True, float32_out=widens and dtype != torch.float64)
+    spec = ChainSpec(norm, activation=activation, stream="right" if adds else None, returns_sum=adds)
+    if kind == "rms" and t.eps is None:
+        t = t._replace(eps=torch.finfo(accumulator(dtype)).eps)
+    if len(shape) == 1:
+        return dispatch.run(spec, t)
+    x, weight, bias, stream = [None if v is None else v.flatten(-len(shape)) for v in (x, t.weight, t.bias, t.stream)]
+    found = dispatch.run(spec, t._replace(x=x, weight=weight, bias=bias, stream=stream))
+    return (found[0].reshape(t.x.shape), found[1].reshape(t.x.shape)) if adds else found.reshape(t.x.shape)
+
+
+def _checked_shape(given: Any, t: Operands) -> tuple[int, ...]:
+    shape = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(size, numbers.Integral | torch.SymInt) for size in shape):
+        raise TypeError(f"normalized_shape is {given!r}, but must be an integer or a sequence of them")
+    if not shape or t.x.shape[-len(shape) :] != shape:
+        raise RuntimeError(f"normalized_shape is {shape}, but must be the last sizes of input's {tuple(t.x.shape)}")
+    for name, value in (("weight", t.weight), ("bias", t.bias)):
+        if value is not None:
+            tensor(name, value)
+            if value.shape != shape:
+                raise RuntimeError(f"{name} has shape {tuple(value.shape)}, but needs normalized_shape, {shape}")
+    return shape

@@ -22,9 +22,11 @@ __all__ = [
     "GateBlendNormalize",
     "GroupNormAct",
     "InstanceNormAct",
+    "LayerNormAct",
     "LeakyReLU",
     "LinearBatchNorm",
     "Normalize",
+    "RMSNormAct",
     "ResidualUnit",
     "SoftMarginLoss",
 ]
@@ -112,6 +114,38 @@ class InstanceNormAct(_Activated):
         state = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
         own_statistics, momentum = norm.training or not norm.track_running_stats, norm.momentum or 0.0
         return functional.instance_norm(input, *state, own_statistics, momentum, norm.eps, **self._ending(residual))
+
+
+class LayerNormAct(_Activated):
+    """`activation(norm(input))` for a stock `LayerNorm`, which is treated as `BatchNormAct` treats `bn`."""
+
+    def __init__(self, norm: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01) -> None:
+        if not isinstance(norm, nn.LayerNorm):
+            raise TypeError(f"norm is a {type(norm).__name__}, but must be a LayerNorm")
+        super().__init__(activation, negative_slope, norm=norm)
+
+    def forward(self, input: Tensor) -> Tensor:
+        norm: Any = self.norm
+        if type(norm).forward is not nn.LayerNorm.forward or _is_customized(norm):
+            return self._unfused(norm(input), None)
+        arguments = (norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        return functional.layer_norm(input, *arguments, activation=self.activation, negative_slope=self.negative_slope)
+
+
+class RMSNormAct(_Activated):
+    """The same for a stock `RMSNorm`."""
+
+    def __init__(self, norm: nn.Module, activation: str | None = None, *, negative_slope: float = 0.01) -> None:
+        if not isinstance(norm, nn.RMSNorm):
+            raise TypeError(f"norm is a {type(norm).__name__}, but must be an RMSNorm")
+        super().__init__(activation, negative_slope, norm=norm)
+
+    def forward(self, input: Tensor) -> Tensor:
+        norm: Any = self.norm
+        if type(norm).forward is not nn.RMSNorm.forward or _is_customized(norm):
+            return self._unfused(norm(input), None)
+        arguments = (norm.normalized_shape, norm.weight, norm.eps)
+        return functional.rms_norm(input, *arguments, activation=self.activation, negative_slope=self.negative_slope)
 
 
 class LinearBatchNorm(_Activated):

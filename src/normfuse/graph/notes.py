@@ -26,7 +26,7 @@ from normfuse.ops.small.soft_margin import soft_margin
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.fx import caller_of
 
-NO_KERNEL = "normfuse has no kernel for this kind of norm"
+NO_KERNEL = "fuse matches it over one last dimension of a fixed size, where its result is contiguous"
 _OTHER_NORMS: dict[Any, str] = {
     **dict.fromkeys((nn.LayerNorm, F.layer_norm), "layer_norm"),
     **dict.fromkeys((nn.RMSNorm, F.rms_norm, torch.rms_norm), "rms_norm"),
@@ -154,6 +154,8 @@ class Notes:
             route = last.description + ", as a shortcut" * (spec.role == "deferred") + ", fork" * spec.fork
             reasons += remarks
             self.counts["in a chain"] += spec.conv is not None and spec.conv.kind != "linear"
+        if spec.norm.kind == "no":
+            return
         name = next(filter(None, map(self._owners.get, map(id, t.tensors))), None)
         name = name or self._name(path, f"{spec.norm.kind}_norm")
         advice = [reason for reason in reasons if not isinstance(reason, Aside)]

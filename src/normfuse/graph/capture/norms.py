@@ -20,8 +20,12 @@ _SETTINGS = (int, float, str, tuple, types.FunctionType, types.BuiltinFunctionTy
 
 
 def kind_of_norm(module: nn.Module) -> str | None:
-    """The name of its operator, if it is a norm that normfuse has kernels for."""
-    return next((f"{kind}_norm" for kind, row in NORMS.items() if row.is_module(module)), None)
+    """The name of its operator, if it is a norm that is worth a region by itself.
+
+    A layer norm is not: it gains only with the sums and casts around it, in the block that holds it.
+    """
+    kinds = (kind for kind, row in NORMS.items() if not row.is_trailing and row.is_module(module))
+    return next((f"{kind}_norm" for kind in kinds), None)
 
 
 def holders(model: nn.Module) -> list[nn.Module]:

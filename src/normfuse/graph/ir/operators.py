@@ -12,9 +12,11 @@ from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.layout import concat, wrappers
 from normfuse.ops.layout.convert.convert import convert
+from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small import affine
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import MODE_SWITCHES
 
@@ -60,15 +62,15 @@ _TABLE = (
     (_PIECE | Is.UPSAMPLING, targets("interpolate", wrappers.repeat_pixels)),
     (_PIECE | Is.BLIND, targets("sum mean")),
     (_PIECE, targets(
-        "log log1p prelu lerp stack clone softmax layer_norm pad pixel_shuffle flip roll logsigmoid "
-        "binary_cross_entropy_with_logits", wrappers.add_bias)),
+        "log log1p prelu lerp stack clone softmax layer_norm pad pixel_shuffle flip roll logsigmoid rms_norm cos sin "
+        "erf log_softmax binary_cross_entropy_with_logits cross_entropy", wrappers.add_bias)),
     (Is.FRESH | Is.BLIND, targets("new_empty new_zeros new_ones amax amin", wrappers.global_max)),
     (Is.FRESH | Is.RANDOM, targets("rand rand_like randn_like")),
     (Is.FRESH, targets(
         "batch_norm group_norm normalize max_pool3d avg_pool3d adaptive_max_pool3d adaptive_avg_pool1d std var bmm "
         "adaptive_avg_pool2d adaptive_avg_pool3d empty zeros ones zeros_like ones_like scaled_dot_product_attention",
         tensors.pad, convert, concat.allocate, concat.join, affine.fold, affine.offset, broadcast.average,
-        broadcast.scale)),
+        broadcast.scale, upsample)),
     (Is.IN_PLACE | Is.ELEMENTWISE, targets(
         "iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_", *_WRITING)),
     (Is.IN_PLACE | Is.RANDOM, targets("bernoulli_")),
@@ -80,13 +82,14 @@ _TABLE = (
     (Is.ALIASING | Is.BLIND, targets("size dim numel")),
     (Is.ALIASING | Is.RANDOM, targets("dropout dropout1d dropout2d dropout3d")),
     (Is.ALIASING, targets(
-        "getitem t contiguous detach expand_as", getattr, weights.prepare, weights.attach, concat.place)),
+        "getitem t contiguous detach expand_as unbind", getattr, take_apart, weights.prepare, weights.attach,
+        concat.place)),
     (Is.RANDOM, targets("alpha_dropout bernoulli normal_ uniform_ randn")),
     (Is(0), targets(
-        "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cos cumsum double einsum "
-        "eq erf floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select invert le "
-        "linspace log_softmax logsumexp lt masked_fill max maximum meshgrid min minimum mod ne new_full norm or_ "
-        "pixel_unshuffle reciprocal repeat reshape_as scatter_add scatter_add_ sign sin unbind unfold view_as where "
+        "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cumsum double einsum "
+        "eq floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select invert le "
+        "linspace logsumexp lt masked_fill max maximum meshgrid min minimum mod ne new_full norm or_ "
+        "pixel_unshuffle reciprocal repeat reshape_as scatter_add scatter_add_ sign unfold view_as where "
         "binary_cross_entropy cosine_similarity huber_loss kl_div l1_loss mse_loss nll_loss smooth_l1_loss",
         *MODE_SWITCHES)),
 )  # fmt: skip

@@ -10,8 +10,9 @@ from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.options import Options
 from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, small_ops, spellings
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
-from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, weights
+from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
+from normfuse.graph.passes.rows import biases, branches, norms
 from normfuse.runtime import backend
 
 _log = logging.getLogger("normfuse.passes")
@@ -44,6 +45,7 @@ PASSES = (
     _pass(small_ops.replace_small_ops),
     _pass(precision.store_in_half, before_a_compiler=False),
     Pass("move_to_channels_last", activations.move_to_channels_last, before_a_compiler=False, option="layout"),
+    _pass(upsampling.replace_upsampling, before_a_compiler=False),
     _pass(chains.extend_chains),
     _pass(inputs.absorb_inputs),
     _pass(inputs.copy_overwritten_inputs, is_required=True),
@@ -58,6 +60,13 @@ PASSES = (
     _pass(neighbours.relay_inputs, before_a_compiler=False),
     _pass(neighbours.fork_results),
     _pass(neighbours.replace_broadcasts, before_a_compiler=False),
+    _pass(norms.find_row_norms),
+    _pass(norms.narrow_rows),
+    _pass(norms.fork_rows, before_a_compiler=False),
+    Pass("absorb_branches", branches.absorb_branches),
+    _pass(norms.fork_sums, before_a_compiler=False),
+    _pass(biases.hold_biases, before_a_compiler=False),
+    _pass(branches.relay_streams, before_a_compiler=False),
     _pass(weights.prepare_weights, before_a_compiler=False),
     _pass(padding.pad_channels, before_a_compiler=False, option="layout"),
     _pass(grouped.replace_grouped, before_a_compiler=False, option="layout"),

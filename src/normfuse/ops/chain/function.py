@@ -12,7 +12,9 @@ from normfuse.ops.shared import checks
 from normfuse.ops.shared.memory import conform, same_places
 from normfuse.runtime.compat.autograd import direct_apply, has_saved_tensor_hooks, needs_reference_backward
 
-_PER_CHANNEL = ("conv_bias", "input_bias", "weight", "bias", "running_mean", "running_var", "slopes", "drop_scale")
+_PER_CHANNEL = (
+    "conv_bias", "input_bias", "weight", "bias", "running_mean", "running_var", "slopes", "drop_scale", "branch_scale",
+)  # fmt: skip
 
 
 def is_ready(plan: Plan, t: Operands) -> bool:
@@ -29,6 +31,8 @@ def to_copy(plan: Plan, t: Operands) -> tuple[str, ...]:
     """For `Plan.copied`."""
     spec, cast = plan.spec, checks.autocasts(t.x)
     unsaved = {"weight": spec.norm.row.copies_weight, "input_bias": spec.pre_activation, "slopes": cast}
+    if spec.norm.row.is_trailing and t.weight is not None:  # Autocast widens it.
+        unsaved["weight"] = cast and t.weight.element_size() == 2 and not spec.modulated
     unsaved["conv_weight"] = t.conv_weight is not None and t.conv_weight.dtype != plan.dtype
     stands_for_eager = spec.replaces_eager and plan.differentiable
     return tuple(name for name, holds in unsaved.items() if holds and stands_for_eager and getattr(t, name) is not None)
@@ -39,6 +43,7 @@ def _made_ready(plan: Plan, t: Operands) -> Operands:
         x=conform(t.x.to(plan.dtype), plan.input_strides),
         conv_weight=None if t.conv_weight is None else t.conv_weight.resolve_neg(),
         residual=None if t.residual is None else t.residual.resolve_neg(),
+        stream=None if t.stream is None else t.stream.resolve_neg(),
         momentum=float(t.momentum),
         eps=float(t.eps),
         slope=float(t.slope),
@@ -84,12 +89,19 @@ class FusedChain(torch.autograd.Function):
         (result, saved), spec = _forward(plan, t), plan.spec
         x, residual = t.x if plan.saves_input else None, t.residual if plan.saves_residual else None
         conv_weight, weight, bias = (t.conv_weight, t.weight, t.bias) if plan.saves_parameters else (None, None, None)
-        tensors = (x, conv_weight, weight, residual, t.slopes, t.drop_scale, *saved)
+        stream, total = t.stream if plan.saves_stream else None, result.sum if plan.saves_sum else None
+        tensors = (x, conv_weight, weight, residual, t.slopes, t.drop_scale, stream, t.branch_scale, total, *saved)
         ctx.save_for_backward(*tensors)
         # A saved-tensor hook may hand back other strides, and so may an assignment to an input's `.data`.
         strides = [v is not None and v.stride() for v in (tensors if has_saved_tensor_hooks() else (x, conv_weight))]
         # The biases are not saved: eager lets a script overwrite one, and backward takes the norm's from its table.
-        ctx.call = plan, strides, t.conv_bias, t.input_bias, bias, t.eps, t.slope, t.group
+        ctx.call = plan, strides, t.conv_bias, t.input_bias, t.held_bias, bias, t.eps, t.slope, t.group
+        if spec.returns_sum:
+            ctx.set_materialize_grads(False)
+            if not any(v is not None and v.requires_grad for v in (t.x, t.stream, t.branch_scale, t.held_bias)):
+                ctx.mark_non_differentiable(result.sum)
+            results.append(result)
+            return result.out, result.sum
         if not (spec.fork or spec.passes_input):
             ctx.set_materialize_grads(t.group is not None)  # As in SyncBatchNorm, the other ranks wait for zeros.
             results.append(result)
@@ -103,21 +115,25 @@ class FusedChain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, fork_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan: Plan
-        plan, strides, conv_bias, input_bias, bias, eps, slope, group = ctx.call
+        plan, strides, conv_bias, input_bias, held_bias, bias, eps, slope, group = ctx.call
         if grad is None and fork_grad is not None and plan.spec.fork:
             grad, fork_grad = fork_grad.to(plan.out_dtype), None
-        if grad is None:
+        if grad is None and (fork_grad is None or not plan.spec.returns_sum):
             return None, *Gradients(fork_grad)
         tensors, needs = list(ctx.saved_tensors), Gradients._make(ctx.needs_input_grad[1:])
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors[place] = conform(tensors[place], steps)
-        x, conv_weight, weight, residual, slopes, drop_scale, *kept = tensors
+        x, conv_weight, weight, residual, slopes, drop_scale, stream, branch_scale, total, *kept = tensors
         saved = plan.saved_type._make(kept)
         t = Operands(
             x, conv_weight, conv_bias, weight, bias, residual,
             eps=eps, slope=slope, group=group, slopes=slopes, drop_scale=drop_scale, input_bias=input_bias,
+            stream=stream, branch_scale=branch_scale, held_bias=held_bias, sum=total,
         )  # fmt: skip
+        if plan.spec.norm.row.is_trailing and (grad is None or needs_reference_backward(plan, grad, fork_grad)):
+            return None, *reference.backward_along_rows(plan, grad, fork_grad, t, saved, needs)
+        assert grad is not None
         if needs_reference_backward(plan, grad, fork_grad):
             if t.group is not None:
                 ranks.refuse_second_derivative()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from normfuse.ops.chain import rows
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.shared import checks
 from normfuse.runtime.backend import FLOATS
@@ -28,6 +29,8 @@ class Norm(NamedTuple):
     groups: Any = 0
     float32_out: bool = False
     """Whether its result is float32 for half-precision input, as group norm's is under autocast."""
+    rounded: str | None = None
+    """The name of the dtype to which a model casts the normalized values, before it applies the weight."""
 
     @property
     def row(self) -> "Row":
@@ -54,6 +57,8 @@ class Row(NamedTuple):
     """Whether PyTorch's backward reads a copy of the weight."""
     is_frozen: bool = False
     """Whether its weight and bias are buffers, which have no gradient and may be overwritten before backward."""
+    is_trailing: bool = False
+    """Whether its channels are the last dimension, over which it normalizes."""
 
 
 def check(norm: Norm, t: Operands) -> None:
@@ -61,6 +66,8 @@ def check(norm: Norm, t: Operands) -> None:
     checks.number("eps", t.eps)
     checks.number("negative_slope", t.slope)
     norm.row.check(norm, t)
+    if norm.row.is_trailing:
+        return
     vectors = {"weight": t.weight, "bias": t.bias, "running_mean": t.running_mean, "running_var": t.running_var}
     _check_per_channel(t.x, norm.float32_out and not norm.row.is_frozen, **vectors)
 
@@ -171,6 +178,15 @@ def _group(norm: Norm, t: Operands) -> Tensor:
     return y.to(t.x.dtype) if mixed else y
 
 
+def _layer(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def _rms(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = F.rms_norm(x, x.shape[-1:], weight, eps)
+    return y if bias is None else y + bias
+
+
 def _read_batch(
     input: Any, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,
     training: Any = False, momentum: Any = 0.1, eps: Any = 1e-5,
@@ -194,6 +210,16 @@ def _read_group(
     return Norm("group", True, groups=num_groups), Operands(input, weight=weight, bias=bias, eps=eps)
 
 
+def _read_layer(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: Any = True
+) -> tuple[Norm, Operands]:
+    return Norm("layer", True), Operands(input, weight=weight, bias=bias, eps=eps)
+
+
+def _read_rms(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> tuple[Norm, Operands]:
+    return Norm("rms", True), Operands(input, weight=weight, eps=eps)
+
+
 NORMS = {
     "batch": Row(_check_batch, _batch, is_batch_norm, {F.batch_norm: _read_batch}, counts_batches=True),
     "instance": Row(
@@ -208,5 +234,14 @@ NORMS = {
         _check_batch, _frozen, lambda module: {"running_mean", "running_var"} <= set(buffer_slots(module).keys()),
         spellings={}, is_frozen=True,
     ),
+    "layer": Row(
+        rows.check, rows.normalizer(_layer), lambda module: isinstance(module, nn.LayerNorm),
+        dict.fromkeys((F.layer_norm, torch.layer_norm), _read_layer), is_trailing=True,
+    ),
+    "rms": Row(
+        rows.check, rows.normalizer(_rms), lambda module: isinstance(module, nn.RMSNorm),
+        dict.fromkeys((F.rms_norm, torch.rms_norm), _read_rms), is_trailing=True,
+    ),
+    "no": Row(rows.check, rows.normalizer(lambda x, *_: x), lambda module: False, spellings={}, is_trailing=True),
 }  # fmt: skip
 """A module is of the first kind that claims it."""

@@ -16,6 +16,9 @@ class Gradients(NamedTuple):
     residual: Any = None
     slopes: Any = None
     drop_scale: Any = None
+    stream: Any = None
+    branch_scale: Any = None
+    held_bias: Any = None
 
 
 class Operands(NamedTuple):
@@ -48,6 +51,14 @@ class Operands(NamedTuple):
     """A factor for each sample. It has no gradient."""
     input_bias: Any = None
     """Added to the norm's input: a value for each channel, or in an embedding for each sample and channel."""
+    stream: Any = None
+    """A residual that is added before the norm."""
+    branch_scale: Any = None
+    """A factor of `x` before that sum, for each channel or for each sample and channel."""
+    held_bias: Any = None
+    """A bias that a product has added to `x` already. The chain only gives it its gradient."""
+    sum: Any = None
+    """In backward: the sum that forward returned."""
 
     @property
     def inputs(self) -> tuple[Any, ...]:
@@ -81,9 +92,12 @@ class Result(NamedTuple):
     moments: Any = None
     deferred: Any = None
     """What computes `out`, which is then a tensor only to autograd."""
+    sum: Any = None
+    """Of the stream and the scaled `x`."""
 
     def outputs(self, spec: Any) -> Any:
         """As a graph's node and a public function return them."""
-        if not (spec.fork or spec.passes_input):
+        if not (spec.fork or spec.passes_input or spec.returns_sum):
             return self.out
-        return self.out, *[self.fork] * spec.fork, *[self.input, self.moments] * spec.passes_input
+        passed = [self.input, self.moments] * spec.passes_input
+        return self.out, *[self.fork] * spec.fork, *[self.sum] * spec.returns_sum, *passed

@@ -78,6 +78,9 @@ class Plan:
     takes_slices = False
     """Whether the output and its gradients may be slices of wider channels-last tensors."""
     saves_input = True
+    saves_stream = saves_sum = False
+    is_registered = False
+    """Whether it runs inside a registered operator, whose results may share no memory."""
     copied: tuple[str, ...] = ()
     """The operands that backward reads, and of which eager saves a copy or nothing. The script may overwrite those."""
 
@@ -185,6 +188,9 @@ class Plan:
     def new_copy(self) -> Tensor | None:
         """For a fork's second result, if that has a dtype of its own."""
         return self.new_output(getattr(torch, self.spec.fork_dtype)) if self.spec.fork_dtype else None
+
+    def new_sum(self) -> Tensor | None:
+        return None
 
     def placeholder(self) -> Tensor:
         """A tensor with the output's shape and dtype, and no data."""

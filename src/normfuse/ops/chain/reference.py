@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain import checks, stages
+from normfuse.ops.chain import checks, rows, stages
 from normfuse.ops.chain.norms import Norm, over_positions
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import Plan, Saved
@@ -66,6 +66,40 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     found = reference_gradients(normalized, inputs, [getattr(needs, name) for name in _NORMS_INPUTS], grad.to(dtype))
     named = dict(zip(_NORMS_INPUTS, found, strict=True))
     return Gradients(**named, residual=grad if needs.residual else None, slopes=dslopes)
+
+
+def backward_along_rows(
+    plan: Plan, grad: Tensor | None, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+) -> Gradients:
+    """The same for a chain along rows. `grad` is None if only the sum has a gradient."""
+    spec, dweight, dbias = plan.spec, None, None
+    if grad is not None and fork_grad is not None and spec.fork:
+        grad, fork_grad = grad + fork_grad, None
+    with torch.enable_grad():
+        t = t._replace(x=rows.with_held_bias(t)) if spec.held_bias and t.x is not None else t
+
+    def rest(total: Tensor, weight: Any, bias: Any) -> Tensor:
+        total = total.to(accumulator(total.dtype))
+        bias = bias if saved.bias is None else saved.bias + (bias - bias.detach())
+        y = spec.norm.row.reference(spec.norm, Operands(total, weight=weight, bias=bias, eps=t.eps))
+        return activations.reference(y, spec.activation, t.slope)
+
+    if grad is not None and (spec.norm.kind != "no" or spec.activation):
+        with torch.enable_grad():
+            total = t.sum if t.sum is not None else rows.scaled(t) + t.stream if spec.stream else rows.scaled(t)
+        needed = [needs.x or needs.stream or needs.branch_scale or needs.held_bias, needs.weight, needs.bias]
+        wide = grad.to(accumulator(grad.dtype))
+        grad, dweight, dbias = reference_gradients(rest, [total, t.weight, t.bias], needed, wide)
+    dsum = grad if fork_grad is None else fork_grad if grad is None else grad + fork_grad
+    if dsum is None:
+        return Gradients(weight=dweight, bias=dbias)
+    dx, dscale = rows.scaled(t._replace(x=dsum)), None
+    if needs.branch_scale:
+        terms = rows.scaled(t._replace(x=dsum * t.x, branch_scale=None))
+        dscale = terms.sum_to_size(rows.over_rows(t.branch_scale, terms).shape).reshape(t.branch_scale.shape)
+    dheld = dx.sum_to_size(dx.shape[-1:]) if needs.held_bias else None
+    found = Gradients(dx, weight=dweight, bias=dbias, stream=dsum, branch_scale=dscale, held_bias=dheld)
+    return Gradients(*[one if need else None for one, need in zip(found, needs, strict=True)])
 
 
 def _standardized(norm: Norm, x: Tensor, eps: float) -> Tensor:

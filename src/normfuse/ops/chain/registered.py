@@ -30,8 +30,8 @@ class Registered:
         *deferred, index_map = t.deferred or ((),)
         tensors = (*t._replace(residual=None).inputs, *deferred) if deferred else t.inputs
         call = Call(tensors, self._options, t.scalars, (self.mask_size, *index_map), t.buffers)
-        out, *saved = _FORWARD(call, updates_stats=self.training)
-        return Result(out), _saved(self._plan, saved)
+        out, total, *saved = _FORWARD(call, updates_stats=self.training)
+        return Result(out, sum=total), _saved(self._plan, saved)
 
     def backward(
         self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
@@ -52,27 +52,32 @@ def _saved(plan: Plan, tensors: list[Any]) -> Saved:
 def _described(call: Call) -> Plan:
     route = next(route for route in ROUTES if route.__name__ == call.options["route"])
     plan = route(Request(from_literal(call.options["spec"]), _operands(call), call.profile, call.options["grad"]))
-    plan.mask_size = call.sizes[0]
+    plan.mask_size, plan.is_registered = call.sizes[0], True
     return plan
 
 
 def _built(call: Call, *like_output: Tensor | None) -> Plan:
     plan, t = _described(call), _operands(call)
-    require_strides(plan.input_strides, t.x)
+    require_strides(plan.input_strides, t.x, t.stream)
     require_strides(plan.strides, t.residual, *like_output)
     plan.build()
     return plan
 
 
-def _flat(out: Tensor | None, saved: Saved) -> tuple[Tensor | None, ...]:
-    return out, *saved, *[None] * (_MOST_SAVED - len(saved))
+def _flat(total: Tensor | None, out: Tensor | None, saved: Saved) -> tuple[Tensor | None, ...]:
+    return out, total, *saved, *[None] * (_MOST_SAVED - len(saved))
 
 
 def _forward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
     deferred: Any = call.tensors[_INPUTS:]
     t = _operands(call)._replace(deferred=Deferred(*deferred, tuple(call.sizes[1:])) if deferred else None)  # type: ignore[call-arg]
     result, saved = plan.forward(t)
-    return _flat(result.out, saved)
+    return _flat(result.sum, result.out, saved)
+
+
+def _allocated(call: Call) -> tuple[Tensor | None, ...]:
+    plan = _described(call)
+    return _flat(plan.new_sum(), *plan.allocate())
 
 
 def _backward(plan: Plan, call: Call) -> Gradients:
@@ -80,9 +85,7 @@ def _backward(plan: Plan, call: Call) -> Gradients:
     return plan.backward(grad, fork_grad, _operands(call), _saved(plan, saved), Gradients(*call.options["needs"]))
 
 
-_FORWARD = Operator(
-    "chain", 1 + _MOST_SAVED, _built, _forward, lambda call: _flat(*_described(call).allocate()), has_buffers=True
-)
+_FORWARD = Operator("chain", 2 + _MOST_SAVED, _built, _forward, _allocated, has_buffers=True)
 _BACKWARD = Operator(
     "chain_backward",
     _INPUTS,

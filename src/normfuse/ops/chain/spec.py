@@ -64,13 +64,20 @@ class ChainSpec(NamedTuple):
     pre_activation: tuple[str, float] | None = None
     """An activation and its slope, between the input bias and the norm."""
     modulated: bool = False
-    """Whether the weight and the bias are (N, C)."""
+    """Whether the weight and the bias are (N, C). Along rows, one of them may not be."""
     drop_path: bool = False
     """Whether the norm's result is multiplied by `drop_scale`, as in drop-path."""
     dtype: str | None = None
     """The name of the dtype to which the output is cast."""
     fork_dtype: str | None = None
     """The same for a fork's second result, which is then a copy."""
+    stream: Literal["left", "right"] | None = None
+    """The side on which the stream is added to `x`, which decides the sum's strides."""
+    returns_sum: bool = False
+    branch_scale: bool = False
+    branch_drop: bool = False
+    """Whether `x` is multiplied by `drop_scale` before that sum."""
+    held_bias: bool = False
 
     @property
     def features(self) -> frozenset[str]:
@@ -79,6 +86,7 @@ class ChainSpec(NamedTuple):
         found = {name for name, value in fields.items() if value} - {"norm", "kind", "groups", "role", "replaces_eager"}
         found |= {norm.kind, "training" if norm.training else "eval", self.role or norm.kind}
         special = {"by_sample": norm.by_sample, "prelu": self.activation == "prelu", "global": self.pool == GLOBAL_POOL}
+        special["trailing"] = norm.row.is_trailing
         return frozenset(found | {name for name, holds in special.items() if holds})
 
     @property
@@ -86,7 +94,10 @@ class ChainSpec(NamedTuple):
         """In the order in which they run."""
         before = [
             self.conv and self.conv.kind,
-            self.input_bias and "bias",
+            (self.input_bias or self.held_bias) and "bias",
+            self.branch_scale and "scale",
+            self.branch_drop and "drop_path",
+            self.stream and "add",
             self.pre_activation and self.pre_activation[0],
         ]
         after = [
@@ -95,13 +106,18 @@ class ChainSpec(NamedTuple):
             self.residual and "add",
             self.activation,
         ]
-        names: list[Any] = [*before, f"{self.norm.kind}_norm", *after, self.pool and "max_pool"]
+        names: list[Any] = [
+            *before,
+            self.norm.kind != "no" and f"{self.norm.kind}_norm",
+            *after,
+            self.pool and "max_pool",
+        ]
         return tuple(filter(None, names))
 
     @property
     def cancels_bias(self) -> bool:
         """Whether the norm takes an input bias away again, so that it need not be added."""
-        alone = not (self.norm.by_sample or self.norm.synchronized)
+        alone = not (self.norm.by_sample or self.norm.row.is_trailing or self.norm.synchronized)
         return self.norm.training and alone and not (self.pre_activation or self.embedding)
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain import ranks
+from normfuse.ops.chain import ranks, rows
 from normfuse.ops.chain.norms import over_positions
 from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec
@@ -101,6 +101,15 @@ def _cancelled_bias(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     return out
 
 
+def _scaled_branch(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    return rest(t._replace(x=rows.scaled(t), branch_scale=None, drop_scale=None))
+
+
+def _added_stream(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    total = t.stream + t.x if spec.stream == "left" else t.x + t.stream
+    return rest(t._replace(x=total, stream=None))._replace(sum=total)
+
+
 def _pass_input(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     return rest(t)._replace(input=t.x, moments=t.x.new_empty((4, 0)))
 
@@ -133,7 +142,7 @@ def _norm(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
 def normalized(spec: ChainSpec, t: Operands) -> Tensor:
     """The norm alone, with its weight and bias."""
     norm, x = spec.norm, t.x.float() if spec.norm.float32_out else t.x
-    if spec.modulated:
+    if spec.modulated and not norm.row.is_trailing:
         y = normalized(spec._replace(modulated=False), t._replace(weight=None, bias=None))
         return (y * over_positions(t.weight, x) + over_positions(t.bias, x)).to(y.dtype)
     y = norm.row.reference(norm, t._replace(x=x))
@@ -158,6 +167,12 @@ STAGES = (
     _plain("conv", lambda s, t, rest: rest(convolved(s.conv, t))),
     Stage("cancelled bias", lambda s: s.input_bias and s.cancels_bias, _unbiased, _cancelled_bias, is_free=True),
     Stage("input_bias", lambda s: s.input_bias, _unbiased, _added_bias),
+    _plain("held_bias", lambda s, t, rest: rest(t._replace(x=rows.with_held_bias(t), held_bias=None)), False),
+    Stage(
+        "branch", lambda s: s.branch_scale or s.branch_drop,
+        lambda s: s._replace(branch_scale=False, branch_drop=False), _scaled_branch,
+    ),
+    Stage("stream", lambda s: s.stream, lambda s: s._replace(stream=None, returns_sum=False), _added_stream),
     _plain("pre_activation", _pre_activation),
     Stage("pool", lambda s: s.pool, lambda s: _unfinished(s, pool=None), _pool),
     Stage(

@@ -9,6 +9,7 @@ from normfuse.ops.routes.depthwise.plan import DepthwisePlan
 from normfuse.ops.routes.global_max_pool.plan import GlobalMaxPoolPlan
 from normfuse.ops.routes.group_norm.plan import GroupNormPlan
 from normfuse.ops.routes.max_pool.plan import MaxPoolPlan
+from normfuse.ops.routes.rows.plan import RowsPlan
 
 ROUTES: tuple[type[Plan], ...] = (
     SmallBatchPlan,
@@ -19,5 +20,6 @@ ROUTES: tuple[type[Plan], ...] = (
     GlobalMaxPoolPlan,
     GroupNormPlan,
     BatchNormPlan,
+    RowsPlan,
 )
 """In the order in which the dispatcher tries them."""

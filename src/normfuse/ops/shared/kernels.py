@@ -121,3 +121,16 @@ def strided(index: tl.tensor, index_map: "tl.tuple") -> tl.tensor:
 @triton.jit
 def program(INT64: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64 if INT64 else tl.int32)
+
+
+@triton.jit
+def add_up(
+    sums: tl.tensor, count: tl.tensor, target: tl.tensor, columns: tl.tensor, PITCH: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr, DOUBLE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds `count` programs' column sums, in a fixed order."""
+    result = zeros(ROWS, columns.shape[1], DOUBLE)
+    for first in tl.range(0, count, ROWS, num_stages=3):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        result += load(sums, rows.to(tl.int64) * PITCH + columns, (rows < count) & (columns < COLUMNS), DOUBLE)
+    store(target, columns, tl.sum(result, 0)[None, :], columns < COLUMNS)

@@ -34,6 +34,19 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _coarse_normal(z: tl.tensor) -> "tl.tuple":
+    """The CDF to within 3e-7, by Abramowitz and Stegun's 7.1.26, and `exp(-z² / 2)`. For half precision.
+
+    With `tl.erf`, a kernel that only applies GELU would be bound by arithmetic.
+    """
+    bell = tl.exp2(z * z * -0.7213475204444817)
+    root = tl.rsqrt(1 + 0.2316418882663604 * tl.abs(z))
+    t = root * root
+    tail = (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145)))) * t * bell
+    return tl.where(z < 0, tail, 1 - tail), bell
+
+
+@triton.jit
 def _expm1(z: tl.tensor) -> tl.tensor:
     """Near zero, `exp(z) - 1` would cancel."""
     TERMS: tl.constexpr = 13 if z.dtype == tl.float64 else 7
@@ -94,6 +107,9 @@ def activate(z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
         z = z * _sigmoid(z)
     elif ACTIVATION == "gelu":
         z = z * _normal_cdf(z)
+    elif ACTIVATION == "coarse_gelu":
+        cdf, _ = _coarse_normal(z)
+        z = z * cdf
     elif ACTIVATION == "hardswish":
         z = z * _clamp6(z + 3) * _SIXTH
     elif ACTIVATION == "gelu_tanh":
@@ -140,6 +156,9 @@ def gradient(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, ACTIVATION: tl.con
         grad = grad * sigmoid * (1 + z * (tl.minimum(odds, 1e38) * sigmoid))
     elif ACTIVATION == "gelu":
         grad = grad * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+    elif ACTIVATION == "coarse_gelu":
+        cdf, bell = _coarse_normal(z)
+        grad = grad * (cdf + z * bell * 0.3989422804014327)
     elif ACTIVATION == "hardswish":
         grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
     elif ACTIVATION == "gelu_tanh":

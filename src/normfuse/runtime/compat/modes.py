@@ -26,6 +26,9 @@ without_dispatch_modes = find("utils._python_dispatch._disable_current_modes", c
 without_overrides = find("_C.DisableTorchFunction", contextlib.nullcontext)
 below_autograd = find("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 """Inside, operators record nothing for autograd, and leave version counters alone."""
+_has_kernel = find("_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: True)
+AUTOCAST_WIDENS_RMS_NORM = _has_kernel("aten::rms_norm", "AutocastCUDA")
+"""On a GPU it does in torch 2.16, and does not in 2.11."""
 find("autograd.forward_ad._current_level", None)
 
 

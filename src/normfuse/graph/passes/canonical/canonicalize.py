@@ -13,7 +13,7 @@ from normfuse.ops.chain.spec import ChainSpec, from_literal
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.fx import example_value, is_usage_log
 
-_SPELLINGS = {function: read for row in NORMS.values() for function, read in row.spellings.items()}
+_SPELLINGS = {f: read for row in NORMS.values() if not row.is_trailing for f, read in row.spellings.items()}
 
 
 def name_each_value(graph: Graph) -> None:

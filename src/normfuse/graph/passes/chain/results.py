@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
@@ -12,16 +13,22 @@ from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.layout import examples, precision, rules
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.shared.registered import dtype_name
+from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value, set_example_value
 from normfuse.runtime.compat.tensors import suggests_channels_last
 
-_VIEWS = targets("view reshape flatten permute transpose movedim")
+_MOVES = targets("view reshape flatten permute transpose movedim contiguous roll")
+_PADS = (F.pad, tensors.pad)
 
 
 def narrow_results(graph: Graph) -> None:
     """Stores a float32 result in half precision, if every user would cast it to that."""
+    narrow(graph, fusions(graph))
+
+
+def narrow(graph: Graph, chains: list[Fusion]) -> None:
     hazards = Hazards(graph)
-    for fusion in fusions(graph):
+    for fusion in chains:
         dtype, casting = _casting_users(fusion, hazards)
         if dtype and len(casting) == len(precision.readers(fusion.node)):
             fusion.update(fusion.spec._replace(dtype=dtype_name(dtype)))
@@ -30,8 +37,12 @@ def narrow_results(graph: Graph) -> None:
 
 def fork_in_half(graph: Graph) -> None:
     """Where only some would, as in a float32 residual stream, the chain writes both forms, and adds both gradients."""
+    fork(graph, fusions(graph))
+
+
+def fork(graph: Graph, chains: list[Fusion]) -> None:
     hazards = Hazards(graph)
-    for fusion in fusions(graph):
+    for fusion in chains:
         node, (dtype, casting) = fusion.node, _casting_users(fusion, hazards)
         others = [user for user in node.users if user not in casting]
         if dtype and not fusion.why_not(fork=True, fork_dtype="float16") and all(map(effects.is_fresh, others)):
@@ -44,7 +55,7 @@ def fork_in_half(graph: Graph) -> None:
 
 def _casting_users(fusion: Fusion, hazards: Hazards) -> tuple[Any, list[Node]]:
     node = fusion.node
-    if example_value(node).dtype != torch.float32 or fusion.why_not(dtype="float16"):
+    if example_value(node).dtype != torch.float32 or "is unpacked" in node.meta or fusion.why_not(dtype="float16"):
         return None, []
     casts = {user: _cast(user, node, node, hazards) for user in precision.readers(node)}
     dtypes, casting = set(casts.values()) - {None}, [user for user, dtype in casts.items() if dtype]
@@ -52,16 +63,22 @@ def _casting_users(fusion: Fusion, hazards: Hazards) -> tuple[Any, list[Node]]:
 
 
 def _cast(user: Node, value: Node, result: Node, hazards: Hazards) -> torch.dtype | None:
-    """The half-precision dtype to which `user` casts `value`, which is `result` or a view of it."""
+    """The half-precision dtype to which `user` casts `value`, which has `result`'s values."""
     if not examples.is_floating(user) or not hazards.can_wait(result, user, [result]):
         return None
     dtype = example_value(user).dtype
-    if user.target in _VIEWS and user.args[0] is value and dtype == torch.float32 and precision.may_share_cast(user):
+    if _only_moves(user) and user.args[0] is value and dtype == torch.float32 and precision.may_share_cast(user):
         dtypes = {_cast(later, user, result, hazards) for later in precision.readers(user)}
         return dtypes.pop() if len(dtypes) == 1 else None
     if user.target is convert or (_is_plain_cast(user) and all(map(effects.is_fresh, user.users))):
         return dtype if dtype.itemsize == 2 else None
     return precision.cast_by(user)
+
+
+def _only_moves(node: Node) -> bool:
+    if node.target in _PADS:
+        return effects.argument(node, 2, "mode", "constant") == "constant" and not effects.argument(node, 3, "value")
+    return node.target in _MOVES and bool(node.args)
 
 
 def _is_plain_cast(node: Node) -> bool:
@@ -77,7 +94,7 @@ def _hand_over(old: Node, new: Node, dtype: torch.dtype, users: list[Node]) -> N
         if _is_plain_cast(user):
             user.replace_all_uses_with(new)
             user.graph.erase_node(user)
-        elif user.target in _VIEWS:
+        elif _only_moves(user):
             _hand_over(user, user, dtype, precision.readers(user))
 
 

@@ -15,6 +15,8 @@ from normfuse.graph.passes.layout import examples
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
+_CASTING = PRODUCTS | {F.scaled_dot_product_attention}
+
 
 def store_in_half(graph: Graph) -> None:
     hazards, halves = Hazards(graph), {}  # type: ignore[var-annotated]
@@ -59,7 +61,7 @@ def _common_cast(node: Node, halves: dict[Node, torch.dtype], hazards: Hazards) 
 
 def cast_by(user: Node) -> torch.dtype | None:
     """A product with a float32 operand and a half-precision result runs under autocast."""
-    is_product = user.target in PRODUCTS and effects.is_fresh(user) and not fusion_at(user)
+    is_product = user.target in _CASTING and effects.is_fresh(user) and not fusion_at(user)
     return example_value(user).dtype if is_product and example_value(user).element_size() == 2 else None
 
 

@@ -13,7 +13,7 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import fusion_at
 from normfuse.graph.ir.operators import ARITHMETIC, CATS, PRODUCTS, Is, targets, those
-from normfuse.graph.passes.layout import examples, rules
+from normfuse.graph.passes.layout import examples, rules, upsampling
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import example_value
@@ -201,7 +201,8 @@ def _keeps_layout(node: Node, rank: int) -> bool:
         return math.prod(examples.shape(node)[2:]) == 1
     if target in (F.interpolate, wrappers.repeat_pixels):
         simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
-        return rank == 4 and simple and not argument(node, 6, "antialias")
+        grows = argument(node, 3, "mode") == "trilinear" and upsampling.is_ours(node)
+        return grows or (rank == 4 and simple and not argument(node, 6, "antialias"))
     if target in (F.pad, tensors.pad):
         return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
     return target in (F.prelu, torch.clone, "clone")

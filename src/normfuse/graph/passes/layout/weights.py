@@ -1,10 +1,12 @@
-"""Gives convolutions their weights ready cast and permuted, from one launch."""
+"""Gives convolutions and Linears their weights ready cast and permuted, from one launch."""
 
 import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir.conv import read
@@ -64,6 +66,9 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
                 found.append((t.conv_weight, MOVED in own.node.meta))
     elif conv := read(node) if node.target is convolve else rules.read_convolution(node):
         found = [(conv.weight, MOVED in node.meta), (conv.bias, False)]
+    elif node.target in (F.linear, torch.addmm) and examples.is_floating(node) and example_value(node).requires_grad:
+        # In inference, all copies at once would need more memory than eager does.
+        found = [(value, False) for value in node.all_input_nodes if _is_parameter(value)]
     for tensor, channels_last in found:
         if (
             examples.is_floating(tensor)
@@ -73,6 +78,11 @@ def _operands(node: Node) -> Iterator[tuple[Node, Form]]:
             form = Form(example_value(node).dtype, channels_last)
             if channels_last or example_value(tensor).dtype != form.dtype:
                 yield tensor, form
+
+
+def _is_parameter(value: Node) -> bool:
+    source = value.all_input_nodes[0] if value.target == "detach" else value
+    return source.op == "placeholder" and isinstance(example_value(source), torch.nn.Parameter)
 
 
 def _groups(batch: list[Use], reach: Reach, collectives: dict[Node, int]) -> list[list[Use]]:

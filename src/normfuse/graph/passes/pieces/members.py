@@ -33,6 +33,8 @@ def computes(node: Node) -> bool:
         return False
     if node.target is wrappers.global_max_pool:
         return len(examples.shape(node)) < 5
+    if node.target is F.cross_entropy:  # With class weights, label smoothing selects by a mask.
+        return len(examples.shape(argument(node, 0, "input"))) == 2 and argument(node, 2, "weight") is None
     if effects.name(node) == "pad":
         return argument(node, 2, "mode", "constant") == "constant"
     return node.target in those(Is.COMPILED) and effects.is_fresh(node) and "rounding_mode" not in node.kwargs

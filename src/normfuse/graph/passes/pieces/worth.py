@@ -61,6 +61,8 @@ def _slowness(node: Node) -> float:
         return 4
     if node.target is F.layer_norm:
         return 2
+    if node.target is F.cross_entropy:  # It stores the log-probabilities, and backward fills a tensor like them.
+        return 3
     operands = [value for value in node.all_input_nodes if effects.is_tensor(value) and examples.numel(value) > 1]
     is_reduction = any(examples.numel(value) > examples.numel(node) for value in operands)
     alike = all(

@@ -15,10 +15,6 @@ from normfuse.runtime.launch import Launch
 Function = Callable[[dict[int, Tensor], int], list[Tensor]]
 """Takes the roots that outlive one function, by their slots' numbers, and a CUDA stream."""
 
-_ALLOCATORS = {
-    getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-}
-
 
 class Returned(NamedTuple):
     value: Value
@@ -74,15 +70,18 @@ class _Writer:
     def __init__(self, device: torch.device) -> None:
         self.lines: list[str] = []
         self.names: dict[str, Any] = {"view": view, "reinterpret": tensors.reinterpret, "check": tensors.assert_strides}
-        self._device, self._addressed = device, set[Slot]()
+        self.names |= {"empty": torch.empty_strided, "on_cuda": tensors.empty_on_cuda}
+        self._device, self._is_cuda, self._addressed = device, device.type == "cuda", set[Slot]()
 
     def step(self, step: Step) -> None:
         if step.call is None or (isinstance(step.call, Launch) and self._launch_directly(step.call, step.kwargs)):
             return
-        if self._is_allocation(step):
+        if step.call is torch.empty_strided:
             [(_, slot)] = step.results
-            allocate, dtype = self._name(tensors.empty_on_cuda), self._name(slot.form.dtype)
-            return self.lines.append(f"t{slot.number} = {allocate}({slot.form.shape}, {slot.form.strides}, {dtype})")
+            form = f"{slot.form.shape}, {slot.form.strides}"
+            dtype, device = self._name(slot.form.dtype), self._name(self._device)
+            call = f"on_cuda({form}, {dtype})" if self._is_cuda else f"empty({form}, dtype={dtype}, device={device})"
+            return self.lines.append(f"t{slot.number} = {call}")
         named = [f"{name}={self._argument(value)}" for name, value in step.kwargs.items()]
         call = f"{self._name(unwrapped(step.call))}({', '.join([*map(self._argument, step.args), *named])})"
         self.lines.append(f"result = {call}" if step.results else call)
@@ -90,12 +89,6 @@ class _Writer:
             self.lines.append(f"t{slot.number} = result{''.join(f'[{index}]' for index in path)}")
             self.lines.append(f"check(t{slot.number}, {slot.form.shape}, {slot.form.strides})")
         self.lines += ["del result"] * bool(step.results)
-
-    def _is_allocation(self, step: Step) -> bool:
-        on_device = step.kwargs.get("device") in (self._device, torch.device("cuda"))
-        is_like = "device" not in step.kwargs and any(value.form.shape for value in values_in(step.args))
-        allocates = getattr(step.call, "overloadpacket", None) in _ALLOCATORS and len(step.results) == 1
-        return allocates and self._device.type == "cuda" and (on_device or is_like)
 
     def _launch_directly(self, launch: Launch, named: Mapping[str, Any]) -> bool:
         if (direct := launch.direct()) is None:

@@ -18,6 +18,10 @@ from normfuse.runtime import launch
 from normfuse.runtime.compat.modes import TorchDispatchMode, named_arguments, without_dispatch_modes, written_by
 from normfuse.runtime.compat.tensors import has_plain_memory, tree_leaves
 
+_ALLOCATORS = {
+    getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+}
+
 
 class Form(NamedTuple):
     dtype: torch.dtype
@@ -119,6 +123,8 @@ class Tracer(TorchDispatchMode):
             or operator.overloadpacket is torch.ops.aten.set_
         ):
             return operator(*args, **kwargs)
+        if operator.overloadpacket in _ALLOCATORS and "out" not in kwargs:
+            return self._allocate(operator, args, kwargs)
         named = named_arguments(operator, args, kwargs)
         if self._vets:
             vet(operator, named, self._device)
@@ -146,6 +152,14 @@ class Tracer(TorchDispatchMode):
                 self.value(tensor)  # An `out` argument may have grown.
         if is_needed or step.results:
             self._steps.append(step)
+        return result
+
+    def _allocate(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        """Of a tensor that it is like, only the form counts."""
+        result = operator(*args, **kwargs)
+        if result.device != self._device or not has_plain_memory(result):
+            return self._run(operator, args, kwargs, is_needed=False)
+        self._steps.append(Step(torch.empty_strided, (), {}, [((), self.add(result, is_writable=True))]))
         return result
 
     def _values(self, given: Any) -> Any:

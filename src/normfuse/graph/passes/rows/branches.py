@@ -1,0 +1,202 @@
+"""Takes the sum of a residual stream and a branch, with the branch's factors, into the norm that follows it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.fusion import Fusion, fusion_at, unpacked
+from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.matching import arguments_of, either_way
+from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.reach import Reach, outputs_reached
+from normfuse.graph.options import Options
+from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.rows import biases, values
+from normfuse.ops.chain.norms import Norm
+from normfuse.ops.chain.operands import Operands
+from normfuse.ops.chain.spec import ChainSpec
+from normfuse.ops.layout.form import strides_of
+from normfuse.ops.shared.registered import dtype_name
+from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
+
+_ADD, _IN_PLACE_ADD, _MUL = targets("add"), targets("iadd add_"), targets("mul")
+_RESHAPES, _PERMUTES = targets("view reshape"), targets("permute")
+
+Order = tuple[int, ...] | None
+"""The permutation that puts a channels-last tensor's channels last, if it needs one."""
+
+
+def absorb_branches(graph: Graph, options: Options) -> None:
+    """Each such sum first becomes a chain with no norm. It stays one where it gives a bias its gradient."""
+    hazards = Hazards(graph)
+    for node in list(graph.nodes):
+        if not is_erased(node) and (arguments_of(node, _ADD, 2) or arguments_of(node, _IN_PLACE_ADD, 2)):
+            _find_sum(node, hazards, may_stand_alone=not options.compiled)
+    hazards, reach = Hazards(graph), outputs_reached(graph)
+    is_exposed = values.Exposure(graph, hazards)
+    for fusion in values.row_fusions(graph):
+        if fusion.spec.norm.kind != "no":
+            _merge(fusion, hazards, reach, is_exposed)
+
+
+def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
+    left, right = node.args
+    if not values.go_together(node, left, right) or left is right:
+        return
+    terms: list[Any] = [left, right]
+    is_last = examples.has_channels_inside(node) and not values.are_dense_rows(node)
+    order = (0, *range(2, len(examples.shape(node))), 1) if is_last else None
+    if not all(effects.same_shape(term, node) and _lies_in_rows(term, order) for term in (node, *terms)):
+        return
+    stream, branch = terms[::-1] if node.target in _IN_PLACE_ADD else sorted(terms)
+    if node.target in _IN_PLACE_ADD and not (effects.is_fresh(branch) and len(branch.users) == 1):
+        return
+    x, own_order, factors, inner = _scaled(branch, node, order, hazards)
+    dtypes = [values.dtype(value) for value in (x, stream, *(factor for factor, _ in factors.values()))]
+    if functools.reduce(torch.promote_types, dtypes) != values.dtype(node):
+        return
+    is_alone = values.only_user(x) in (node, *inner)
+    gains = is_alone and not own_order and biases.holder(x, hazards) and examples.numel(node) >= values.SMALLEST
+    if not ((gains and may_stand_alone) or _feeds_a_norm(node, order)):
+        return
+    operands = {name: values.as_operand(factor, kind, node) for name, (factor, kind) in factors.items()}
+    t = Operands(_permuted(x, own_order, node), stream=_permuted(stream, order, node), **operands)
+    spec = ChainSpec(
+        Norm("no", True), replaces_eager=True, dtype=dtype_name(values.dtype(node)),
+        stream="left" if stream is left else "right", branch_scale="branch_scale" in factors,
+        branch_drop="drop_scale" in factors,
+    )  # fmt: skip
+    chain = node
+    if order:
+        chain = values.add_node(node, "permute", branch, order)
+        set_example_value(chain, example_value(node).permute(order))
+        node.op, node.target, node.args = "call_method", "permute", (chain, _inverse(order))
+    chain.op = "call_function"
+    Fusion.put(chain, spec, t)
+    values.erase_unused([*inner, *[stream] * (stream.target in _PERMUTES)])
+
+
+def _lies_in_rows(value: Node, order: Order) -> bool:
+    if order is None:
+        return values.are_dense_rows(value)
+    shape = examples.shape(value)
+    is_fixed = type(example_value(value).shape[1]) is int
+    return is_fixed and examples.strides(value) == strides_of(shape, True) and shape[1] > 1
+
+
+def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node, Order, dict[str, Any], list[Node]]:
+    """The branch before its factors, the order that it still needs, those factors, and the nodes between."""
+    factors: dict[str, Any] = {}
+    inner: list[Node] = []
+    while len(x.users) == 1:
+        if order and (source := _unpermuted(x, order)):
+            x, order, inner = source, None, [*inner, x]
+            continue
+        for source, factor in either_way(x, _MUL):
+            kind = values.go_together(source, x) and _lies_in_rows(source, order) and values.spread(factor, x, order)
+            name = "drop_scale" if kind == "sample" else "branch_scale"
+            if not kind or name in factors or not effects.same_shape(source, x):
+                continue
+            has_gradient = kind == "sample" and example_value(factor).requires_grad
+            if not has_gradient and hazards.can_wait(x, total, [source, factor]):
+                x, factors[name], inner = source, (factor, kind), [*inner, x]
+                break
+        else:
+            break
+    return x, order, factors, inner
+
+
+def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _order_of(node: Any) -> Order:
+    if not (isinstance(node, Node) and effects.is_call(node) and node.target in _PERMUTES and not node.kwargs):
+        return None
+    dims: Any = node.args[1] if isinstance(node.args[1], tuple | list) else node.args[1:]
+    return tuple(dim % len(dims) for dim in dims) if all(type(dim) is int for dim in dims) else None
+
+
+def _unpermuted(node: Any, order: tuple[int, ...]) -> Node | None:
+    """What permuting `node` by `order` would give back."""
+    return node.args[0] if _order_of(node) == _inverse(order) else None
+
+
+def _permuted(node: Node, order: Order, before: Node) -> Node:
+    return node if order is None else _unpermuted(node, order) or values.add_node(before, "permute", node, order)
+
+
+def _feeds_a_norm(node: Node, order: Order) -> bool:
+    views = [user for user in node.users if (_order_of(user) == order if order else user.target in _RESHAPES)]
+    readers = ((value, fusion_at(user)) for value in (node, *views) for user in value.users)
+    return any(
+        fusion and fusion.spec.norm.row.is_trailing and fusion.spec.norm.kind != "no" and fusion.operands.x is value
+        for value, fusion in readers
+    )
+
+
+def _merge(fusion: Fusion, hazards: Hazards, reach: Reach, is_exposed: values.Exposure) -> None:
+    node, total = fusion.node, fusion.operands.x
+    if (order := _order_of(total)) and fusion_at(source := _unpermuted(total.args[0], order)):
+        fusion.update(fusion.spec, x=source)
+        values.erase_unused([total, total.args[0]])
+        total = source
+    is_reshaped = total.target in _RESHAPES and effects.is_call(total)
+    before = fusion_at(total.args[0] if is_reshaped else total)
+    if before is None or before.spec.norm.kind != "no" or not before.spec.stream or before.spec.fork:
+        return
+    t, others = before.operands, [user for user in total.users if user is not node]
+    if is_reshaped:
+        ends = [(examples.shape(value)[0], values.width(value), values.dtype(value)) for value in (total, before.node)]
+        if ends[0] != ends[1] or len(before.node.users) > 1 or len(examples.shape(total)) < 3:
+            return
+    # A caller who hooks the sum must see the norm's gradient too. And one node serves one set of backward passes.
+    if before.node in is_exposed.returned or reach[before.node] != reach[node] or any(user < node for user in others):
+        return
+    has_gradient = example_value(node).requires_grad
+    returns_sum = bool(others) or (has_gradient and not fusion.spec.fork)
+    saves_terms = has_gradient and not returns_sum
+    changes = {name: getattr(before.spec, name) for name in ("stream", "branch_scale", "branch_drop")}
+    if (
+        fusion.why_not(**changes, returns_sum=returns_sum)
+        or (saves_terms and (is_exposed(t.x, node) or is_exposed(t.stream, node)))
+        or not hazards.can_wait(before.node, node, [*t.tensors, total])
+        or sum(value is total for value in fusion.operands) > 1
+    ):
+        return
+    x, stream = (values.add_node(node, total.target, v, *total.args[1:]) if is_reshaped else v for v in (t.x, t.stream))
+    operands = {"x": x, "stream": stream, "branch_scale": t.branch_scale, "drop_scale": t.drop_scale}
+    fusion.update(fusion.spec._replace(**changes, returns_sum=returns_sum), **operands)
+    if returns_sum:
+        users = list(node.users)
+        out, returned = unpacked(node, node, total)
+        for user in users:
+            user.replace_input_with(node, out)
+        total.replace_all_uses_with(returned)
+        hazards.same_memory(returned, total), hazards.same_memory(out, node)  # type: ignore[func-returns-value]
+    values.erase_unused([total, before.node])
+
+
+def relay_streams(graph: Graph) -> None:
+    """Where no sum precedes a block's first norm, that norm's backward still adds the stream's gradient."""
+    hazards, reach = Hazards(graph), outputs_reached(graph)
+    for fusion in values.row_fusions(graph):
+        node, x = fusion.node, fusion.operands.x
+        later = [
+            other
+            for user in x.users
+            if user > node and (other := fusion_at(user)) and other.operands.stream is x
+            if reach[user] == reach[node] and hazards.can_wait(node, user, [x])
+        ]
+        suits = fusion.spec.norm.kind != "no" and values.are_dense_rows(x) and example_value(x).requires_grad
+        if later and suits and not fusion.why_not(passes_input=True):
+            users = list(node.users)
+            fusion.update(fusion.spec._replace(passes_input=True))
+            out, alias, _ = unpacked(node, node, x, x)
+            for user in users:
+                user.replace_input_with(node, out)
+            for other in later:
+                other.update(other.spec, stream=alias)

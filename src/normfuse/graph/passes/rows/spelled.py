@@ -1,0 +1,85 @@
+"""Reads a layer norm or an RMS norm that a model spells as arithmetic over the last dimension."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.matching import arguments_of, either_way
+from normfuse.graph.ir.operators import targets
+from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.rows import values
+
+_ADD, _SUB, _MUL, _DIV = (targets(names) for names in ("add", "sub", "mul", "truediv div"))
+_POW, _SQUARE, _SQRT, _RSQRT, _MEAN, _VAR = map(targets, ("pow", "square", "sqrt", "rsqrt", "mean", "var"))
+
+
+class Term(NamedTuple):
+    """`x`, perhaps less its mean, and the nodes between."""
+
+    x: Node
+    is_centred: bool
+    nodes: list[Node]
+
+
+def read(node: Node) -> tuple[Term, float] | None:
+    """If `node` is a term over the root of its mean square plus eps: that term with all the nodes, and eps."""
+    quotients = [(top, root, _RSQRT) for top, root in either_way(node, _MUL)]
+    quotients += [(top, root, _SQRT) for top, root in either_way(node, _DIV)[:1]]
+    for top, root, kind in quotients:
+        for shifted in arguments_of(root, kind, 1) or ():
+            for variance, eps in either_way(shifted, _ADD):
+                term, squared = _term(top), _mean_square(variance)
+                # In float16 the squares may overflow, which is that spelling's own result.
+                alike = term and squared and term[:2] == squared[:2] and values.dtype(variance) != torch.float16
+                if term and squared and alike and type(eps) in (int, float):
+                    return term._replace(nodes=[*term.nodes, *squared.nodes, shifted, root, node]), eps
+    return None
+
+
+def widened(value: Any) -> Term | None:
+    """Looks through casts that lose nothing."""
+    nodes: list[Node] = []
+    while (source := values.cast_from(value)) and values.dtype(value) in (values.dtype(source), torch.float32):
+        value, nodes = source, [*nodes, value]
+    return Term(value, False, nodes) if values.has_rows(value) else None
+
+
+def _term(value: Any) -> Term | None:
+    outer = widened(value)
+    if outer and (parts := arguments_of(outer.x, _SUB, 2)):
+        whole, averaged = widened(parts[0]), widened(_reduced(parts[1], _MEAN))
+        if whole and averaged and whole.x is averaged.x:
+            return Term(whole.x, True, [*outer.nodes, outer.x, parts[1], *whole.nodes, *averaged.nodes])
+    return outer
+
+
+def _mean_square(node: Any) -> Term | None:
+    if whole := widened(_reduced(node, _VAR)):
+        return Term(whole.x, True, [*whole.nodes, node])
+    square: Any = _reduced(node, _MEAN)
+    power, product = arguments_of(square, _POW, 2), arguments_of(square, _MUL, 2)
+    [base] = arguments_of(square, _SQUARE, 1) or [None]
+    base = power[0] if power and power[1] == 2 else product[0] if product and product[0] is product[1] else base
+    term = _term(base)
+    return term and term._replace(nodes=[*term.nodes, square, node])
+
+
+def _reduced(node: Any, kinds: frozenset[Any]) -> Node | None:
+    """What `node` takes the mean or the biased variance of, over the last dimension, which it keeps."""
+
+    def mean(input: Any = None, dim: Any = None, keepdim: Any = False, *more: Any, **others: Any) -> Any:
+        is_last = examples.is_floating(input) and any(
+            dim in (last, (last,), [last]) for last in (-1, len(examples.shape(input)) - 1)
+        )
+        return input if is_last and keepdim is True and not (more or others) else None
+
+    def variance(
+        input: Any = None, dim: Any = None, unbiased: Any = True, keepdim: Any = False, correction: Any = 1, **rest: Any
+    ) -> Any:
+        return mean(input, dim, keepdim, **rest) if unbiased is False or correction == 0 else None
+
+    if not (isinstance(node, Node) and effects.is_call(node) and node.target in kinds and len(node.args) <= 4):
+        return None
+    return (variance if kinds is _VAR else mean)(*node.args, **node.kwargs)

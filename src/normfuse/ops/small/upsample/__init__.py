@@ -1,0 +1,1 @@
+"""Bilinear and trilinear upsampling in channels-last."""

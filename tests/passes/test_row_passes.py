@@ -1,0 +1,327 @@
+"""`fuse` finds layer norms and RMS norms however they are spelled, with the sums, factors and biases around them."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from fuse_support import assert_same_step, pair, step, without_inductor
+from replay_support import both_ways
+from support import DEVICE, assert_accurate, randn
+from torch import nn
+
+import normfuse
+from normfuse.graph import backend as compile_backend
+from normfuse.graph.ir.fusion import fusions
+from normfuse.graph.passes.rows import values
+from normfuse.ops.layout.parts.parts import take_apart
+
+WIDTH = 12
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr(values, "SMALLEST", 1)
+
+
+class Block(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring, self.norm, self.rms = wiring, nn.LayerNorm(WIDTH), nn.RMSNorm(WIDTH)
+        self.a, self.b, self.qkv = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+        self.gain, self.shift = (nn.Parameter(torch.randn(WIDTH)) for _ in range(2))
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def tokens(dtype=torch.float64):
+    return randn(3, 8, WIDTH, dtype=dtype)
+
+
+def mean(x):
+    return x.mean(-1, keepdim=True)
+
+
+def pre_norm(m, x):
+    x = x + m.a(m.norm(x))
+    x = x + m.b(F.gelu(m.a(m.rms(x))))
+    return m.norm(x)
+
+
+def post_norm(m, x):
+    y = m.norm(F.dropout(m.a(x), 0.3) + x * 2)
+    return m.norm(m.b(y) + y)
+
+
+def scaled(m, x):
+    y = m.a(x) * m.gain
+    return m.norm(x + y * y.new_empty((len(y), 1, 1)).bernoulli_(0.7).div_(0.7))
+
+
+def modulated(m, x):
+    scale, shift, gate = m.qkv(x[:, 0]).chunk(3, 1)
+    x = gate.unsqueeze(1) * m.a(x) + x
+    return m.b(m.norm(x) * (1 + scale[:, None]) + shift[:, None]) * x
+
+
+def windows(m, x):
+    x = x.view(3, 2, 4, WIDTH)
+    y = m.a(x.transpose(1, 2)).transpose(1, 2).contiguous().roll((1, 1), (1, 2))
+    x = (x + y).reshape(3, -1, WIDTH)
+    return m.b(m.norm(x)) * x
+
+
+def rolled_channels(m, x):
+    return m.norm(x + m.a(x).roll(1, 2))
+
+
+def channels_last(m, x):
+    images = x.view(3, 2, 4, WIDTH).permute(0, 3, 1, 2)
+    for linear in (m.a, m.b):
+        y = m.gain.view(-1, 1, 1) * linear(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        y += images
+        images = y
+    return m.norm(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def attend(q, k, v):
+    return (q @ k.transpose(-1, -2)).softmax(-1) @ v
+
+
+def unbound(m, x):
+    return attend(*m.qkv(x).reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4).unbind(0))
+
+
+def indexed(m, x):
+    qkv = m.qkv(x).reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4)
+    return attend(qkv[0], qkv[1], qkv[2])
+
+
+def chunked(m, x):
+    y = torch.addmm(m.qkv.bias, x.view(-1, WIDTH), m.qkv.weight.t()).view(3, 8, -1)
+    q, k, _ = y.split(WIDTH, dim=2)
+    return attend(q, k, x)
+
+
+def by_head(m, x):
+    return attend(*m.qkv(x).view(3, 8, 2, -1).transpose(1, 2).chunk(3, -1))
+
+
+def centred(m, x):
+    variance = (x - mean(x)).pow(2).mean(-1, keepdim=True)
+    return m.gain * ((x - mean(x)) / torch.sqrt(variance + 1e-3)) + m.shift
+
+
+def uses_the_variance(m, x):
+    variance = mean(x * x)
+    return x * torch.rsqrt(variance + 1e-3) + variance
+
+
+def overwrites_the_sum(m, x):
+    x = x + m.a(x)
+    y = (x - mean(x)) * torch.rsqrt(x.detach().var(-1, False, True) + 1e-3)
+    return y * x.mul_(2)
+
+
+def overwrites_what_eager_does_not_save(m, x):
+    x = x + m.a(x)
+    d = x - mean(x)
+    return d * (mean(d.square()) + 1e-3).rsqrt() * m.gain, x.mul_(2)
+
+
+PATTERNS = [
+    (pre_norm, ["layer_norm", "bias add rms_norm", "bias gelu", "bias add layer_norm"]),
+    (post_norm, ["add layer_norm", "bias add layer_norm"]),
+    (scaled, ["bias scale drop_path add layer_norm"]),
+    (modulated, ["bias scale add layer_norm scale_shift"]),
+    (windows, ["bias add layer_norm"]),
+    (rolled_channels, ["add layer_norm"]),
+    (channels_last, ["bias scale add", "bias scale add layer_norm"]),
+    (unbound, ["parts"]),
+    (indexed, ["parts"]),
+    (chunked, ["parts"]),
+    (by_head, []),
+    (centred, ["layer_norm"]),
+    (lambda m, x: (x - mean(x)) * torch.rsqrt(x.var(-1, unbiased=False, keepdim=True) + 1e-3), ["layer_norm"]),
+    (lambda m, x: (x - mean(x)) * torch.rsqrt(x.var(-1, keepdim=True) + 1e-3), []),
+    (lambda m, x: (x - mean(x)) / (mean((x - mean(x)) ** 2).sqrt() + 0.1), []),
+    (lambda m, x: x * torch.rsqrt(mean(x.pow(2)) + 1e-3) * (1 + m.gain), ["rms_norm"]),
+    (lambda m, x: x * torch.rsqrt(mean((x - mean(x)).pow(2)) + 1e-3), []),
+    (lambda m, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3), []),
+    (uses_the_variance, []),
+    (overwrites_the_sum, ["bias add"]),
+    (overwrites_what_eager_does_not_save, ["bias add", "layer_norm"]),
+    (lambda m, x: F.silu(m.norm(x) * m.gain + m.shift), ["layer_norm silu"]),
+    (lambda m, x: m.norm(x.view(3, WIDTH, 8).transpose(1, 2)).relu_(), ["layer_norm relu"]),
+    (lambda m, x: F.layer_norm(x, (8, WIDTH)), []),
+    (lambda m, x: m.norm(m.a(x) + m.shift), ["layer_norm"]),
+    (lambda m, x: (m.norm(y := x + m.a(x)), y), ["bias add", "layer_norm"]),
+    (lambda m, x: F.silu(m.a(x)) * m.b(x), []),
+]
+IDS = [f"{number} {wiring.__name__}" for number, (wiring, _) in enumerate(PATTERNS)]
+
+
+def found(traces):
+    [graph] = [module.graph for module in traces]
+    parts = ["parts" for node in graph.nodes if node.target is take_apart]
+    return [" ".join(fusion.spec.stage_names) for fusion in fusions(graph)] + parts
+
+
+@pytest.mark.parametrize(("wiring", "chains"), PATTERNS, ids=IDS)
+def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
+    assert_same_step(*pair(Block(wiring)), tokens())
+    assert found(traces) == chains and (launches or not chains)
+
+
+BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, channels_last, unbound, chunked, centred]
+
+
+@pytest.mark.parametrize("wiring", BLOCKS)
+def test_second_derivatives(wiring):
+    results = []
+    for model in pair(Block(wiring)):
+        torch.manual_seed(0)
+        leaves = [tokens().requires_grad_(), *model.parameters()]
+        grads = torch.autograd.grad(model(leaves[0]).sin().sum(), leaves, create_graph=True, allow_unused=True)
+        penalty = sum(grad.square().sum() for grad in grads if grad is not None)
+        results.append(torch.autograd.grad(penalty, leaves, materialize_grads=True))
+    torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("stream", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("wiring", BLOCKS)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_under_autocast_it_is_as_accurate_as_eager(wiring, stream):
+    stock, x = Block(wiring).to(DEVICE).eval(), tokens(torch.bfloat16).to(stream)
+    results = []
+    for model, given in (
+        (normfuse.fuse(copy.deepcopy(stock)), x),
+        (stock, x),
+        (copy.deepcopy(stock).double(), x.double()),
+    ):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            one = step(model, given)
+        results.append({"out": one["outputs"][0], "dx": one["dx"], **one["gradients"]})
+    ours, eager, exact = results
+    assert {name: getattr(value, "dtype", None) for name, value in ours.items()} == {
+        name: getattr(value, "dtype", None) for name, value in eager.items()
+    }
+    for name, value in ours.items():
+        if value is not None and wiring not in (post_norm, scaled):  # Random numbers may depend on the dtype.
+            assert_accurate(name, value.bfloat16(), eager[name].bfloat16(), exact[name])
+        elif value is not None:
+            assert (value - eager[name]).norm() <= 0.02 * eager[name].norm(), name
+
+
+def llama(m, x):
+    wide = x.to(torch.float32)
+    return m.gain * (wide * torch.rsqrt(mean(wide.pow(2)) + 1e-6)).to(x.dtype)
+
+
+def gemma(m, x):
+    wide = x.float()
+    return (wide * torch.rsqrt(mean(wide.pow(2)) + 1e-6) * (1.0 + m.gain.float())).type_as(x)
+
+
+def t5(m, x):
+    return m.gain * (x * torch.rsqrt(mean(x.to(torch.float32).pow(2)) + 1e-6)).to(m.gain.dtype)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("wiring", [llama, gemma, t5])
+def test_each_spelling_rounds_where_it_does(wiring, weights, traces):
+    stock, x = Block(wiring).to(DEVICE, weights), tokens(torch.float16) * 1000
+    ours, eager = normfuse.fuse(copy.deepcopy(stock))(x), stock(x)
+    assert found(traces) == ["rms_norm"] and ours.dtype == eager.dtype
+    assert ((ours - eager).abs() > 1e-6 * eager.abs()).float().mean() < 0.02
+
+
+def test_squares_in_float16_overflow_as_they_do_in_eager():
+    stock = Block(lambda m, x: x * torch.rsqrt(mean(x * x) + 1e-6)).to(DEVICE)
+    x = tokens(torch.float16) * 1000
+    assert torch.equal(normfuse.fuse(copy.deepcopy(stock))(x), stock(x))
+
+
+def test_a_half_precision_stream_may_be_overwritten_where_eager_saves_a_copy():
+    def wiring(m, x):
+        x = x + x.sin()
+        x += m.a(llama(m, x).to(x.dtype))
+        return x
+
+    stock, x = Block(wiring).to(DEVICE, torch.bfloat16), tokens(torch.bfloat16)
+    assert_same_step(normfuse.fuse(copy.deepcopy(stock)), stock, x, tolerance=0.1)
+
+
+def test_a_hook_on_a_returned_stream_sees_all_of_its_gradient():
+    def wiring(m, x):
+        x = x + m.a(x)
+        return x, m.b(m.norm(x)) + x
+
+    results = []
+    for model in pair(Block(wiring)):
+        torch.manual_seed(0)
+        stream, out = model(tokens())
+        results.append(torch.autograd.grad(out.sin().sum(), stream))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("trained", ["bias", "weight", "norm", "gain"])
+@pytest.mark.parametrize("wiring", [pre_norm, scaled, unbound])
+def test_only_some_parameters_are_trained(wiring, trained):
+    results = []
+    for model in pair(Block(lambda m, x: wiring(m, x) * m.norm.bias.sum() * m.gain.sum() * m.a.weight.sum())):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+        torch.manual_seed(0)
+        model(tokens()).sin().sum().backward()
+        results.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("wiring", [pre_norm, modulated, unbound])
+def test_other_sizes(wiring):
+    fused, stock = pair(Block(wiring if wiring is not unbound else lambda m, x: attend(*m.qkv(x).chunk(3, -1))))
+    for shape in ((3, 8), (4, 9), (2, 17), (1, 1)):
+        assert_same_step(fused, stock, randn(*shape, WIDTH, dtype=torch.float64))
+
+
+@both_ways
+@pytest.mark.parametrize("wiring", [pre_norm, modulated, unbound])
+def test_a_block_is_replayed(wiring, replays):
+    models = pair(Block(lambda m, x: m.norm(wiring(m, x).reshape(x.shape)).sin().cos()))
+    for _ in range(3):
+        assert_same_step(*models, tokens())
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize("wiring", [pre_norm, modulated, centred])
+def test_the_backend_finds_them_too(wiring, monkeypatch, launches):
+    monkeypatch.setattr(compile_backend, "compile_with_inductor", without_inductor)
+    monkeypatch.setattr(compile_backend, "compile_keeping_saved_tensors", without_inductor)
+    torch.compiler.reset()
+    stock = Block(wiring).to(DEVICE, torch.float64)
+    model = copy.deepcopy(stock)
+    model.compile(backend="normfuse")
+    assert_same_step(model, stock, tokens())
+    assert any(launch.kernel.__name__ == "rows_backward_kernel" for launch in launches)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("vit_tiny_patch16_224", {"depth": 2, "embed_dim": 24, "img_size": 32, "init_values": 0.5}),
+        (
+            "swin_tiny_patch4_window7_224",
+            {"depths": (2,), "num_heads": (2,), "embed_dim": 8, "img_size": 32, "window_size": 4},
+        ),
+        ("convnext_atto", {"depths": (1, 2, 1, 1), "dims": (8, 8, 16, 16), "conv_mlp": False, "ls_init_value": 0.5}),
+    ],
+)
+def test_a_stock_model_has_every_layer_norm_fused(name, options):
+    fused, stock = pair(timm.create_model(name, num_classes=5, drop_path_rate=0.3, **options))
+    x = randn(2, 3, 32, 32, dtype=torch.float64)
+    assert_same_step(fused, stock, x, tolerance=1e-8)
+    norms = [name for name, module in stock.named_modules() if isinstance(module, nn.LayerNorm)]
+    assert {entry.name for entry in normfuse.explain(stock, x).entries if entry.route} == set(norms)
