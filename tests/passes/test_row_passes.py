@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from fuse_support import assert_same_step, pair, step, without_inductor
 from replay_support import both_ways
-from support import DEVICE, assert_accurate, randn
+from support import DEVICE, arranged, assert_accurate, channels_last, randn
 from torch import nn
 
 import normfuse
 from normfuse.graph import backend as compile_backend
+from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.passes.rows import values
+from normfuse.ops.layout.dense import dense
 from normfuse.ops.layout.parts.parts import take_apart
+from normfuse.ops.small.linear import linear
 
 WIDTH = 12
 
@@ -77,7 +80,7 @@ def rolled_channels(m, x):
     return m.norm(x + m.a(x).roll(1, 2))
 
 
-def channels_last(m, x):
+def permuted(m, x):
     images = x.view(3, 2, 4, WIDTH).permute(0, 3, 1, 2)
     for linear in (m.a, m.b):
         y = m.gain.view(-1, 1, 1) * linear(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
@@ -109,6 +112,12 @@ def by_head(m, x):
     return attend(*m.qkv(x).view(3, 8, 2, -1).transpose(1, 2).chunk(3, -1))
 
 
+def three_linears(m, x):
+    y = m.norm(x)
+    q, k, v = (linear(y).view(3, 8, 3, 4).transpose(1, 2) for linear in (m.a, m.b, lambda y: F.linear(y, m.a.weight)))
+    return m.b(attend(q, k, v).transpose(1, 2).reshape(x.shape).relu_()).tanh_()
+
+
 def centred(m, x):
     variance = (x - mean(x)).pow(2).mean(-1, keepdim=True)
     return m.gain * ((x - mean(x)) / torch.sqrt(variance + 1e-3)) + m.shift
@@ -138,11 +147,12 @@ PATTERNS = [
     (modulated, ["bias scale add layer_norm scale_shift"]),
     (windows, ["bias add layer_norm"]),
     (rolled_channels, ["add layer_norm"]),
-    (channels_last, ["bias scale add", "bias scale add layer_norm"]),
+    (permuted, ["bias scale add", "bias scale add layer_norm"]),
     (unbound, ["parts"]),
     (indexed, ["parts"]),
     (chunked, ["parts"]),
     (by_head, []),
+    (three_linears, ["layer_norm"]),
     (centred, ["layer_norm"]),
     (lambda m, x: (x - mean(x)) * torch.rsqrt(x.var(-1, unbiased=False, keepdim=True) + 1e-3), ["layer_norm"]),
     (lambda m, x: (x - mean(x)) * torch.rsqrt(x.var(-1, keepdim=True) + 1e-3), []),
@@ -175,7 +185,7 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
     assert found(traces) == chains and (launches or not chains)
 
 
-BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, channels_last, unbound, chunked, centred]
+BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, permuted, unbound, chunked, three_linears, centred]
 
 
 @pytest.mark.parametrize("wiring", BLOCKS)
@@ -213,6 +223,82 @@ def test_under_autocast_it_is_as_accurate_as_eager(wiring, stream):
             assert_accurate(name, value.bfloat16(), eager[name].bfloat16(), exact[name])
         elif value is not None:
             assert (value - eager[name]).norm() <= 0.02 * eager[name].norm(), name
+
+
+def test_linears_of_one_input_add_its_gradient_up_themselves(traces, launches):
+    assert_same_step(*pair(Block(three_linears)), tokens())
+    nodes = traces[0].graph.nodes
+    assert [node.args[3] for node in nodes if node.target is linear] == [True, True, False]
+    assert sum(node.target is dense for node in nodes) == 4
+    assert sum(launch.kernel.__name__ == "bias_kernel" for launch in launches) == 3
+
+
+def test_linears_that_serve_different_outputs_stay_apart():
+    for model in (models := pair(Block(lambda m, x: (m.a(x), m.b(x))))):
+        torch.manual_seed(0)
+        for out in model(tokens().requires_grad_()):
+            out.sin().sum().backward()
+    torch.testing.assert_close(*[[parameter.grad for parameter in model.parameters()] for model in models])
+
+
+def test_heads_are_copied_in_wide_elements():
+    x = randn(8, 64, 3, 4, 64, dtype=torch.float64)[:, :, 1].transpose(1, 2).requires_grad_()
+    y, grad = dense(x, True), randn(*x.shape, dtype=x.dtype)
+    [dx] = torch.autograd.grad(y, x, grad)
+    assert y.is_contiguous() and dx.transpose(1, 2).is_contiguous() and torch.equal(y, x) and torch.equal(dx, grad)
+
+
+@pytest.mark.parametrize("layout", [arranged, channels_last])
+@pytest.mark.parametrize(
+    ("ending", "side", "is_product"),
+    [
+        (lambda m, y: m.norm(y.flatten(2).transpose(1, 2)), 8, True),
+        (lambda m, y: m.norm(y.permute(0, 2, 3, 1)), 8, True),
+        (lambda m, y: m.norm(y.permute(0, 3, 2, 1)), 8, False),
+        (lambda m, y: m.norm(y.permute(0, 2, 3, 1)), 9, False),
+        (lambda m, y: y.flatten(2).transpose(1, 2) * 2, 8, False),
+    ],
+)
+def test_a_convolution_over_patches_is_a_product(ending, side, is_product, layout, traces):
+    stock = Block(lambda m, x: ending(m, m.patches(x)))
+    stock.patches = nn.Conv2d(3, WIDTH, (4, 8), (4, 8))
+    stock, x = stock.to(DEVICE, torch.float16), layout(randn(2, 3, side, 24, dtype=torch.float16))
+    ours, eager = step(normfuse.fuse(copy.deepcopy(stock)), x), step(stock, x)
+    torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.02)
+    assert ours["outputs"][0].stride() == eager["outputs"][0].stride()
+    assert any("conv" in effects.name(node) for node in traces[0].graph.nodes) != is_product
+
+
+def positions(x):
+    return torch.arange(x.shape[1], device=x.device)
+
+
+def written_to(x):
+    mask = positions(x)[:, None] >= positions(x)
+    mask[0] = True
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("mask", "dropout", "is_kept"),
+    [
+        (lambda x: positions(x)[:, None] >= positions(x), 0.0, False),
+        (lambda x: (positions(x)[:, None] >= 0).expand(3, 1, 8, 8), 0.0, False),
+        (lambda x: positions(x)[:, None] >= positions(x), 0.5, True),
+        (lambda x: positions(x)[:, None] >= positions(x) - 1, 0.0, True),
+        (lambda x: (positions(x)[:, None] >= positions(x)) | (x[0, :, :8] > 9), 0.0, True),
+        (lambda x: torch.randint(1, (8, 8), device=x.device) == 0, 0.0, True),
+        (written_to, 0.0, True),
+    ],
+)
+def test_a_mask_that_is_plain_for_any_input_is_dropped(mask, dropout, is_kept, traces):
+    def wiring(m, x):
+        y = m.norm(x)[:, None]
+        return F.scaled_dot_product_attention(y, y, y, mask(x), dropout)
+
+    assert_same_step(*pair(Block(wiring)), tokens())
+    [node] = traces[0].graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    assert (node.args[3] is not None) == is_kept
 
 
 def llama(m, x):
@@ -268,7 +354,7 @@ def test_a_hook_on_a_returned_stream_sees_all_of_its_gradient():
 
 
 @pytest.mark.parametrize("trained", ["bias", "weight", "norm", "gain"])
-@pytest.mark.parametrize("wiring", [pre_norm, scaled, unbound])
+@pytest.mark.parametrize("wiring", [pre_norm, scaled, unbound, three_linears])
 def test_only_some_parameters_are_trained(wiring, trained):
     results = []
     for model in pair(Block(lambda m, x: wiring(m, x) * m.norm.bias.sum() * m.gain.sum() * m.a.weight.sum())):
@@ -288,7 +374,7 @@ def test_other_sizes(wiring):
 
 
 @both_ways
-@pytest.mark.parametrize("wiring", [pre_norm, modulated, unbound])
+@pytest.mark.parametrize("wiring", [pre_norm, modulated, unbound, three_linears])
 def test_a_block_is_replayed(wiring, replays):
     models = pair(Block(lambda m, x: m.norm(wiring(m, x).reshape(x.shape)).sin().cos()))
     for _ in range(3):

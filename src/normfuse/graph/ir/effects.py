@@ -11,10 +11,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir.fusion import is_fused
-from normfuse.graph.ir.operators import Is, those
+from normfuse.graph.ir.operators import Is, targets, those
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
 _FRESH, _IN_PLACE, _READ_ONLY = those(Is.FRESH), those(Is.IN_PLACE), those(Is.ALIASING)
+_EMBEDDING = targets("embedding")
 _INPLACE_POSITIONS: dict[Any, int] = {
     target: list(inspect.signature(target).parameters).index("inplace")
     for target in _FRESH | _READ_ONLY
@@ -90,6 +91,7 @@ def out_of_place(node: Node) -> tuple[Any, tuple, dict[str, Any]]:
 
 def _is_among(node: Node, among: frozenset[Any]) -> bool:
     writes = overwritten(node) or node.kwargs.get("inplace") or "out" in node.kwargs
+    writes = writes or (node.target in _EMBEDDING and argument(node, 3, "max_norm") is not None)
     return is_call(node) and node.target in among and not writes
 
 

@@ -12,10 +12,12 @@ from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.layout import concat, wrappers
 from normfuse.ops.layout.convert.convert import convert
+from normfuse.ops.layout.dense import dense
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small import affine
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.linear import linear
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import MODE_SWITCHES
@@ -64,6 +66,8 @@ _TABLE = (
     (_PIECE, targets(
         "log log1p prelu lerp stack clone softmax layer_norm pad pixel_shuffle flip roll logsigmoid rms_norm cos sin "
         "erf log_softmax binary_cross_entropy_with_logits cross_entropy", wrappers.add_bias)),
+    (Is.FRESH, targets(
+        "arange full new_full eq ne lt le gt ge and_ or_ invert cumsum diff tril triu where masked_fill embedding")),
     (Is.FRESH | Is.BLIND, targets("new_empty new_zeros new_ones amax amin", wrappers.global_max)),
     (Is.FRESH | Is.RANDOM, targets("rand rand_like randn_like")),
     (Is.FRESH, targets(
@@ -86,12 +90,11 @@ _TABLE = (
         concat.place)),
     (Is.RANDOM, targets("alpha_dropout bernoulli normal_ uniform_ randn")),
     (Is(0), targets(
-        "and_ arange argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min cumsum double einsum "
-        "eq floor floor_ floordiv full full_like gather ge glu gt index_add index_add_ index_select invert le "
-        "linspace logsumexp lt masked_fill max maximum meshgrid min minimum mod ne new_full norm or_ "
-        "pixel_unshuffle reciprocal repeat reshape_as scatter_add scatter_add_ sign unfold view_as where "
+        "argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min double einsum floor floor_ floordiv "
+        "full_like gather glu index_add index_add_ index_select linspace logsumexp max maximum meshgrid min minimum "
+        "mod norm pixel_unshuffle reciprocal repeat reshape_as scatter_add scatter_add_ sign unfold view_as "
         "binary_cross_entropy cosine_similarity huber_loss kl_div l1_loss mse_loss nll_loss smooth_l1_loss",
-        *MODE_SWITCHES)),
+        dense, linear, *MODE_SWITCHES)),
 )  # fmt: skip
 LISTED = frozenset().union(*(row for _, row in _TABLE))
 

@@ -8,11 +8,11 @@ from torch.fx import Graph, GraphModule
 
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.options import Options
-from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, small_ops, spellings
+from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, masks, small_ops, spellings
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
 from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
-from normfuse.graph.passes.rows import biases, branches, norms
+from normfuse.graph.passes.rows import biases, branches, norms, patches, products
 from normfuse.runtime import backend
 
 _log = logging.getLogger("normfuse.passes")
@@ -43,6 +43,8 @@ PASSES = (
     _pass(frozen.find_frozen_norms, before_a_compiler=False),
     _pass(spellings.respell),
     _pass(small_ops.replace_small_ops),
+    _pass(masks.drop_plain_masks, before_a_compiler=False),
+    _pass(patches.multiply_patches, before_a_compiler=False, option="layout"),
     _pass(precision.store_in_half, before_a_compiler=False),
     Pass("move_to_channels_last", activations.move_to_channels_last, before_a_compiler=False, option="layout"),
     _pass(upsampling.replace_upsampling, before_a_compiler=False),
@@ -71,6 +73,8 @@ PASSES = (
     _pass(padding.pad_channels, before_a_compiler=False, option="layout"),
     _pass(grouped.replace_grouped, before_a_compiler=False, option="layout"),
     Pass("compile_pieces", pieces.hand_over, before_a_compiler=False, option="inductor"),
+    _pass(products.replace_linears, before_a_compiler=False),
+    _pass(products.copy_heads, before_a_compiler=False),
     Pass("lower", _lower, is_required=True),
 )
 OPTIONAL = [one.name for one in PASSES if not one.is_required]

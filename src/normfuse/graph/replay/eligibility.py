@@ -150,6 +150,8 @@ def _is_listed(node: Node) -> bool:
         return True
     if node.target is F.cross_entropy:  # With class weights, label smoothing selects by a mask.
         return not (argument(node, 2, "weight") and argument(node, 7, "label_smoothing"))
+    if node.target is torch.embedding:  # It may be sparse.
+        return False
     if node.target is F.embedding:  # `max_norm` writes to the table, and `sparse` makes gradients of varying size.
         return not (argument(node, 3, "max_norm") or argument(node, 6, "sparse"))
     if node.target is F.scaled_dot_product_attention:  # Its dropout passes a seed to backward through the host.

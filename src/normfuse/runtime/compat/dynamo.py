@@ -149,7 +149,7 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         mock.patch.object(UserFunctionVariable, "call_function", call_function),
         mock.patch.multiple(utils, run_node=run_on_examples, _error_on_graph_break=not how.in_pieces),
         mock.patch.object(ShapeEnv, "_create_symbolic_sizes_strides_storage_offset", with_fixed_offset),
-        modes.capture(),
+        modes.capture(watch.admits_compiler),
         # Before torch 2.14, a pool's output size makes the graph depend on whether its input's is even.
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
         # For a log line it would flush the CPU's caches and time the guards, in 40 ms a frame.

@@ -12,6 +12,8 @@ from normfuse.runtime.compat.names import find
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "privateuseone")
 capturing = False
 """Whether the frame that Dynamo traces is one of `fuse`. Dynamo traces one at a time."""
+is_compiler = False
+"""Whether that frame is told so when it asks, and may therefore differ from eager."""
 _transforms_active = find("_C._are_functorch_transforms_active", lambda: False)
 _dispatch_depth = find("_C._len_torch_dispatch_stack", lambda: 0)
 _dispatch_mode = find("_C._get_dispatch_mode", lambda key: None)
@@ -33,13 +35,13 @@ find("autograd.forward_ad._current_level", None)
 
 
 @contextlib.contextmanager
-def capture() -> Iterator[None]:
-    global capturing
-    before, capturing = capturing, True
+def capture(admits_compiler: bool = False) -> Iterator[None]:
+    global capturing, is_compiler
+    before, capturing, is_compiler = (capturing, is_compiler), True, admits_compiler
     try:
         yield
     finally:
-        capturing = before
+        capturing, is_compiler = before
 
 
 def observed() -> bool:

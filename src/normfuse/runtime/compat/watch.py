@@ -84,7 +84,7 @@ class Watch:
         self.was_asked = False
         self.latest_break: tuple[str, Any] | None = None
         """Its message and its stack."""
-        self._region, self._admits_compiler = weakref.ref(region), admits_compiler
+        self._region, self.admits_compiler = weakref.ref(region), admits_compiler
         self._carried = carried
         self._output: Any = None
 
@@ -251,7 +251,7 @@ class Watch:
             _refuse("an assertion on a tensor")
         if function is torch.set_grad_enabled and not _starts_with(frame):
             _refuse("a gradient mode that is set outside a `with`")
-        if is_torchs and name in rules.COMPILER_QUERIES and not self._admits_compiler:
+        if is_torchs and name in rules.COMPILER_QUERIES and not self.admits_compiler:
             self.was_asked = True
             return frame.push(ConstantVariable.create(False))
         if owner is not None and _type(owner) in (set, frozenset):
@@ -337,7 +337,7 @@ class Watch:
         arguments = tree_leaves((args, kwargs))
         node.meta[CALLER] = next(filter(None, map(_module_id, _frames(output.current_tx))), None)
         may_raise = rules.raises_for_values(node.target, arguments, self._numbers_vary)
-        if may_raise and (around or self._effects) and not self._admits_compiler:
+        if may_raise and (around or self._effects) and not self.admits_compiler:
             _refuse("an operator that can raise, after Python's effects or inside `try`")
         if may_raise or not rules.works_on_sizes(node.target, arguments):
             self._operators += 1

@@ -92,11 +92,10 @@ def as_operand(value: Node, kind: str, before: Node) -> Node:
     return add_node(before, "reshape", value, sizes)
 
 
-def add_node(before: Node, target: Any, *arguments: Any) -> Node:
+def add_node(before: Node, target: Any, *arguments: Any, **named: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.create_node(
-            "call_method" if isinstance(target, str) else "call_function", target, arguments
-        )
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        node = before.graph.create_node(kind, target, arguments, named)
     examples.run_again(node)
     return node
 

@@ -96,17 +96,20 @@ class LaunchList(Template):
         device = self.traits.device
         kept = {one.value.slot for one in saved if one.argument is None and not one.overwritten}
         self.backward: list[code.Function] = []
+        free = {slot for part, _ in self._parts for step in part for _, slot in step.results}
+        taken: dict[Slot, list[range]] = {}
         for part, gradients in reversed(self._parts):
+            self.backward.insert(0, code.write(part, _owned(gradients, free, taken), kept, device))
             made = {slot for step in part for _, slot in step.results}
-            self.backward.insert(0, code.write(part, _owned(gradients, made - kept), kept, device))
-            used = {slot for step in part for slot in code.slots_of(step)} | {value.slot for value in gradients}
-            kept = {slot for slot in kept | used if slot not in made and slot.constant is None}
+            used = {slot for step in part for slot in code.slots_of(step)}
+            free -= used
+            kept = {slot for slot in (*kept, *used, *(one.slot for one in gradients)) if slot.constant is None} - made
         kept -= set(self.grads.values())
         # Only for saved tensors does another backward pass get this call's values, and autograd check for writes.
         if not kept <= {one.value.slot for one in saved}:
             raise Declined("its backward pass reads a tensor that it did not save")
         made = {slot for step in steps for _, slot in step.results}
-        self.forward = code.write(steps, _owned(results, made - kept), kept, device)
+        self.forward = code.write(steps, _owned(results, made - kept, {}), kept, device)
 
     def _free(self, outputs: list[Tensor], saved: _SavedValues) -> None:
         """The autograd graph needs only their shapes."""
@@ -158,9 +161,8 @@ class _Memory:
             return function(self._roots, 0 if index is None else _current_stream(index))
 
 
-def _owned(values: list[Value], free: set[Slot]) -> list[Returned]:
+def _owned(values: list[Value], free: set[Slot], taken: dict[Slot, list[range]]) -> list[Returned]:
     """The caller may overwrite what it gets. So it gets a copy, unless nothing else can reach that memory."""
-    taken: dict[Slot, list[range]] = {}
     returned = []
     for value in values:
         dtype, shape, strides = value.form

@@ -24,7 +24,8 @@ def join_kernel(
         mask = (own < rows) & (columns < COLUMNS)
         starts = (own // sample_rows * sample_step + own % sample_rows * row_step) * VECTOR
         value = tl.load(grad + starts + sources, mask, other=0)
-        tl.store(joined + own * (PARTS * COLUMNS) + targets, value, mask)
+        if joined is not None:
+            tl.store(joined + own * (PARTS * COLUMNS) + targets, value, mask)
         total += widen(value, DOUBLE)
     if sums is not None:
         tl.store(sums + split * (PARTS * COLUMNS) + targets, tl.sum(total, 0)[None, :], columns < COLUMNS)

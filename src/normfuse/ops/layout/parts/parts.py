@@ -34,6 +34,19 @@ def take_apart(whole: Tensor, held_bias: Tensor | None, dim: int, count: int, un
     return _apply((plan, dim, count, unbinds), whole, held_bias)
 
 
+def column_sums(rows: Tensor) -> Tensor:
+    """`rows.sum(0)`, at the memory's speed."""
+    try:
+        plan = _plans.find((rows,), backend.settings())
+    except LookupError:
+        plan = backend.plan_or_reason(lambda profile: Plan(rows, 1, rows.shape[1], profile), rows, optional=True)
+        plan = _plans.remember((rows,), backend.settings(), plan if rows.is_contiguous() else "it is not contiguous")
+    if isinstance(plan, str):
+        return rows.sum(0)
+    plan([rows], None, sums := rows.new_empty(rows.shape[1]))
+    return sums
+
+
 def _parts(whole: Tensor, dim: int, count: int, unbinds: bool) -> tuple[Tensor, ...]:
     return whole.unbind(dim) if unbinds else whole.chunk(count, dim)
 

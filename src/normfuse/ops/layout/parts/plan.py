@@ -37,7 +37,7 @@ class Plan:
             BLOCK=16,
         )  # fmt: skip
 
-    def __call__(self, grads: Sequence[Tensor], joined: Tensor, dbias: Tensor | None) -> None:
+    def __call__(self, grads: Sequence[Tensor], joined: Tensor | None, dbias: Tensor | None) -> None:
         shape, wide = (self._splits, self._count * self._columns), accumulator(self._dtype)
         sums = None if dbias is None else torch.empty(shape, dtype=wide, device=self._device)
         for part, grad in enumerate(grads):

@@ -166,7 +166,7 @@ class RowsPlan(Plan):
         steps = self._steps(True, {name: bool(value) for name, value in wanted.items()})
         if not any(wanted.values()):
             return steps
-        height, width = (16, 128) if self._groups > 1 else (128, 16)
+        height, width = (64, 32) if self._groups > 1 else (128, 16)
         items = self._groups * _SUMS * cdiv(self._columns, width)
         parameters = self._launch(
             rows_parameters_kernel, programs=min(items, self.profile.max_grid), warps=4, tile=height * width,

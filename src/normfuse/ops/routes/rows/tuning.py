@@ -1,4 +1,4 @@
-"""The rules that choose tiles. They come from `tools/sweep_rows.py` on Hopper GPUs."""
+"""The rules that choose tiles. They come from `tools/sweep_rows.py` on an H100."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from normfuse.ops.shared.memory import ceil_power_of_2
 
 WIDEST_WHOLE = 8192
 """A norm's wider rows take two launches."""
+_EACH_TILE = 1 << 16
+"""So many programs for each core that every tile has its own."""
 
 
 class Tiles(NamedTuple):
@@ -17,14 +19,19 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(columns: int, has_norm: bool, backward: bool, traffic: int) -> Tiles:
-    """`traffic` is the bytes that the launch moves for each element."""
+    """`traffic` is the bytes that forward moves for each element."""
     block = ceil_power_of_2(columns)
     if not has_norm:
         block = min(block, 512, max(columns & -columns, 128))
     elif block > WIDEST_WHOLE:
         block = 4096
-    tile = max(block, 1024 if backward else 2048)
-    warps = min(max(tile // (256 if backward else 512), 4), 16)
-    if backward:
-        return Tiles(tile // block, block, warps, max(16 // warps, 1), 3)
-    return Tiles(tile // block, block, warps, 1 << 16, 1)
+    is_light = traffic <= 4
+    if not has_norm and is_light:
+        return Tiles(512 // block, block, 2, 8, 3) if backward else Tiles(2048 // block, block, 8, _EACH_TILE, 1)
+    tile = max(block, 2048 if backward and is_light else 1024)
+    if backward:  # The fewer programs, the fewer column sums to add up.
+        return Tiles(tile // block, block, tile // 512, max((16 if is_light else 8) * 512 // tile, 1), 3)
+    if block < 1024:
+        return Tiles(tile // block, block, 2, _EACH_TILE, 1)
+    warps = min(tile // 512, 8)  # A wide row's weight and bias are as large as the row, so a program takes several.
+    return Tiles(1, block, warps, 128 // warps, 3)
