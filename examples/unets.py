@@ -90,14 +90,14 @@ def train(model, seed, options):
     return tenths[0].mean().item(), tenths[-1].mean().item()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    for name, default in (("seeds", 5), ("steps", 200), ("width", 32), ("batch", 32), ("side", 32)):
+def compare(kinds, description, width):
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    for name, default in (("seeds", 5), ("steps", 200), ("width", width), ("batch", 32), ("side", 32)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if min(vars(options).values()) < 1 or options.width % 4 or options.side % 4:
         parser.error("the numbers must be positive, and --width and --side multiples of 4")
-    for kind in (Diffusion, UNet3d):
+    for kind in kinds:
         for name, prepare in (("unfused", lambda model: model), ("fused", normfuse.fuse)):
             model = prepare(kind(options.width).to(DEVICE))
             first, last = zip(*(train(model, seed, options) for seed in range(options.seeds)), strict=True)
@@ -108,4 +108,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    compare((Diffusion, UNet3d), __doc__, width=32)

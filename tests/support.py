@@ -100,7 +100,9 @@ def arrangements(draw, dims):
 def run_python(*args, **environment):
     """Runs Python as a user would: without the tests' settings."""
     inherited = {
-        k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "NORMFUSE_BACKEND", "NORMFUSE_REPLAY")
+        k: v
+        for k, v in os.environ.items()
+        if k not in ("TRITON_INTERPRET", "NORMFUSE_BACKEND", "NORMFUSE_REPLAY", "NORMFUSE_LAUNCH_LISTS")
     }
     inherited["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getenv("PYTHONPATH"), os.path.dirname(__file__))))
     return subprocess.run([sys.executable, *args], env=inherited | environment, capture_output=True, text=True)

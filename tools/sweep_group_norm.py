@@ -19,14 +19,17 @@ from normfuse.runtime.backend import kernel_profile
 SHAPES = [
     (16, 128, 16384), (1, 128, 262144), (16, 384, 4096), (16, 128, 4096), (16, 256, 1024), (16, 512, 256),
     (4, 512, 4096), (4, 512, 1024), (2, 32, 2097152), (2, 128, 32768), (2, 256, 4096), (2, 320, 512),
+    (16, 320, 4096), (16, 640, 1024), (16, 1280, 256), (16, 1280, 64), (16, 960, 1024),
 ]  # fmt: skip
 """Channels-last samples, channels and positions. With two samples it is instance norm, and else there are 32 groups."""
 
 
 def schedules(samples, group_width, cores):
     if samples.positions <= 4096:
-        for nbytes, warps in itertools.product((16, 32, 64), (4, 8, 16)):
-            yield Schedule(None, Walk(tuning.whole_width(samples, group_width, nbytes), 512 * warps, warps, 3))
+        widths = {tuning.whole_width(samples, group_width, nbytes) for nbytes in (16, 32, 64, 176)}
+        for width, warps, each in itertools.product(sorted(widths), (4, 8, 16), (256, 512)):
+            if width <= tuning.WIDEST_WHOLE:
+                yield Schedule(None, Walk(width, each * warps, warps, 3))
     for width in {tuning.split_width(samples, nbytes) for nbytes in (128, 256)}:
         usual = Walk(width, 4096, 8, 3, 2 * cores)
         small = Walk(width, 2048, 4, 3, 4 * cores)

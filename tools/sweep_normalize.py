@@ -14,7 +14,7 @@ from normfuse.ops.small.normalize.tuning import Tiles
 from normfuse.runtime.backend import kernel_profile
 
 ELEMENTS = 2**26
-LENGTHS = (33, 127, 1001, 3001, 5000, 8191, 16384, 131072)
+LENGTHS = (33, 127, 1001, 1536, 3001, 5000, 8191, 16384, 131072)
 
 
 def choices(length):

@@ -31,8 +31,9 @@ def test_digits_learns_alike_fused_and_unfused(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_diffusion_model_and_a_3d_unet_train_to_eagers_loss():
-    result = run_python(EXAMPLES / "unets.py", "--seeds", "2", "--steps", "100")
+@pytest.mark.parametrize("name", ["unets.py", "attention.py"])
+def test_small_models_train_to_eagers_loss(name):
+    result = run_python(EXAMPLES / name, "--seeds", "2", "--steps", "100")
     assert result.returncode == 0, result.stderr[-3000:]
     runs = [tuple(map(float, pair)) for pair in re.findall(r"loss (\S+) to (\S+)", result.stdout)]
     assert len(runs) == 4 and all(last < first / 2 for first, last in runs)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import DEVICE, channels_last, randn
 
@@ -22,25 +22,54 @@ FIELDS = {
     "pre_activation": [("leaky_relu", 0.2)],
     "dtype": ["float32"],
     "fork_dtype": ["float32"],
+    "stream": ["left", "right"],
     **{name: [True] for name, default in ChainSpec._field_defaults.items() if default is False},
 }
+ONLY_ALONG_ROWS = {"stream", "returns_sum", "branch_scale", "branch_drop", "held_bias"}
+ALONG_ROWS = ONLY_ALONG_ROWS | {
+    "activation",
+    "dtype",
+    "fork",
+    "fork_dtype",
+    "modulated",
+    "passes_input",
+    "replaces_eager",
+}
+NEEDS = {"fork_dtype": "fork", "embedding": "input_bias", "returns_sum": "stream"}
 
 
 @st.composite
-def specs(draw):
-    kind = draw(st.sampled_from(["batch", *NORMS]))
-    training = kind == "group" or (kind != "frozen_batch" and draw(st.booleans()))
+def specs(draw, kinds=("batch", *NORMS)):
+    kind = draw(st.sampled_from(kinds))
+    is_trailing = NORMS[kind].is_trailing
+    training = kind == "group" or is_trailing or (kind != "frozen_batch" and draw(st.booleans()))
     cumulative = kind == "batch" and training and draw(st.booleans())
-    names = draw(st.sets(st.sampled_from(sorted(FIELDS)), max_size=5))
-    names |= {other for name, other in (("fork_dtype", "fork"), ("embedding", "input_bias")) if name in names}
+    names = draw(
+        st.sets(st.sampled_from(sorted(ALONG_ROWS if is_trailing else FIELDS.keys() - ONLY_ALONG_ROWS)), max_size=5)
+    )
+    names |= {other for name, other in NEEDS.items() if name in names}
     fields = {name: draw(st.sampled_from(FIELDS[name])) for name in sorted(names)}
+    assume(not is_trailing or fields.get("activation") != "prelu")
     return ChainSpec(Norm(kind, training, cumulative, groups=2 * (kind == "group")), **fields)
 
 
-def operands(spec):
-    def values(*shape):
-        return randn(*shape, dtype=torch.float32)
+def values(*shape):
+    return randn(*shape, dtype=torch.float32)
 
+
+def operands_along_rows(spec):
+    (count, *_, width), made = SHAPE, {"x": values(*SHAPE)}
+    if spec.modulated or spec.norm.kind != "no":
+        made |= {name: values(*[count] * spec.modulated, width) for name in ("weight", "bias")}
+    made |= {name: values(width) for name in ("branch_scale", "held_bias") if getattr(spec, name)}
+    made |= {"stream": values(*SHAPE)} if spec.stream else {}
+    made = {name: value.requires_grad_() for name, value in made.items()}
+    return Operands(**made, drop_scale=values(count) if spec.branch_drop else None, eps=1e-3)
+
+
+def operands(spec):
+    if spec.norm.row.is_trailing:
+        return operands_along_rows(spec)
     rows = SHAPE[:2] if spec.modulated else SHAPE[1:2]
     made = {"x": channels_last(values(*SHAPE)), "weight": values(*rows), "bias": values(*rows)}
     if spec.conv:
@@ -76,10 +105,10 @@ def plainly(spec, t, *side):
 def compare(spec, launches):
     launches.clear()
     torch.testing.assert_close(results(dispatch.run, spec), results(plainly, spec), rtol=1e-3, atol=1e-3)
-    assert launches or spec.modulated
+    assert launches or spec.modulated or spec.norm.kind == "no"
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(specs())
 def test_the_dispatcher_equals_the_reference_and_says_why_it_declines(launches, spec):
     compare(spec, launches)
@@ -89,8 +118,11 @@ def test_the_dispatcher_equals_the_reference_and_says_why_it_declines(launches, 
     assert isinstance(decision, Declined) or dispatch.why_not(spec) is None
 
 
+IN_UNITS = specs(["batch", *(kind for kind, row in NORMS.items() if not row.is_trailing)])
+
+
 @settings(max_examples=20)
-@given(specs(), specs())
+@given(IN_UNITS, IN_UNITS)
 def test_so_does_a_residual_unit(launches, main, side):
     activation = None if main.activation == "prelu" else main.activation
     side = ChainSpec(side.norm, side.conv, input_bias=side.input_bias, pre_activation=side.pre_activation)
@@ -99,7 +131,7 @@ def test_so_does_a_residual_unit(launches, main, side):
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)
 def test_a_route_lists_only_words_that_mean_something(route):
-    words = {*ChainSpec._fields, *Norm._fields, *NORMS, "eval", "by_sample", "prelu", "global"}
+    words = {*ChainSpec._fields, *Norm._fields, *NORMS, "eval", "by_sample", "trailing", "prelu", "global"}
     words |= {"deferred", "adds_deferred", "destination", "sliced"}
     assert {word for takes in route.takes for word in " ".join(takes).split()} <= words
 

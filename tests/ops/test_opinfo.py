@@ -19,7 +19,7 @@ import normfuse
     [
         *itertools.product(["normalize", "leaky_relu", "soft_margin_loss"], [torch.float32, torch.float64]),
         # Their samples cancel, so two right float32 results can differ.
-        *itertools.product(["batch_norm", "group_norm", "instance_norm"], [torch.float64]),
+        *itertools.product(["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"], [torch.float64]),
     ],
     ids=str,
 )

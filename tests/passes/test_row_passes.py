@@ -82,8 +82,8 @@ def rolled_channels(m, x):
 
 def permuted(m, x):
     images = x.view(3, 2, 4, WIDTH).permute(0, 3, 1, 2)
-    for linear in (m.a, m.b):
-        y = m.gain.view(-1, 1, 1) * linear(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    for layer in (m.a, m.b):
+        y = m.gain.view(-1, 1, 1) * layer(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         y += images
         images = y
     return m.norm(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)

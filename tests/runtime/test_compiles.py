@@ -18,8 +18,10 @@ from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout.convert.convert import convert
+from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.upsample.upsample import upsample
 
 
 def empty(*shape, dtype=torch.bfloat16, channels_last=False):
@@ -90,6 +92,15 @@ def prepared(count):
     return sum(weights.attach(weights.prepare((((torch.bfloat16, True),) * count,), *given), 0, *given))
 
 
+def block(width, kind="layer", stream=torch.float32):
+    """What stands between two of a transformer's products."""
+    vector, x = empty(width, dtype=torch.float32), empty(8, 200, width)
+    spec = ChainSpec(Norm(kind, True), stream="left", returns_sum=True, held_bias=True, dtype="bfloat16")
+    t = Operands(x, stream=empty(*x.shape, dtype=stream), weight=vector, bias=vector, held_bias=vector, eps=1e-5)
+    out, total = dispatch.run(spec, t)
+    return out + total
+
+
 VECTORIZED = [
     lambda: batch_norm(empty(64, 256, 28, 28, channels_last=True), residual=True),
     lambda: batch_norm(empty(64, 64, 56, 56), "silu", residual=True),
@@ -121,6 +132,10 @@ VECTORIZED = [
         *(64, 256, 14, 14),
         drop_scale=empty(64).detach(),
     ),
+    lambda: block(96),
+    lambda: block(768, "rms", torch.bfloat16),
+    lambda: normfuse.layer_norm(empty(512, 8192), 8192, empty(8192), empty(8192)),
+    lambda: upsample(empty(8, 256, 16, 16, channels_last=True), None, 4, False, torch.bfloat16),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
@@ -131,6 +146,7 @@ PRODUCTS = [
 ]
 OTHERS = [
     lambda: prepared(5),
+    lambda: torch.stack(take_apart(empty(512, 2304), empty(2304, dtype=torch.float32), 1, 3, False)),
     lambda: grouped.convolve(
         Conv("conv", 2, 1, 1, 2), empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None
     ),
@@ -152,6 +168,7 @@ def compile_all(target):
         calls += VECTORIZED + PRODUCTS + OTHERS
     elif target in ("sm_89", "gfx942"):
         calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:19], *(OTHERS if target == "gfx942" else ())]
+        calls += [lambda: block(8192)]
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
     for number, call in enumerate(calls):

@@ -47,11 +47,11 @@ def first_and_second(work, call):
     return found
 
 
-def assert_planned_once(work, call):
+def assert_planned_once(work, call, checked_again=0):
     first, second = first_and_second(work, call)
     assert first["built"] and first["checked"] and second["launched"]
     assert not second["built"]
-    assert not second["checked"]
+    assert second["checked"] == checked_again
 
 
 def images():
@@ -86,6 +86,12 @@ PRODUCTS = {
     "conv_batch_norm": lambda mode: normfuse.conv_batch_norm(*branch(mode)[:8], activation="relu"),
     "residual_unit": lambda mode: normfuse.residual_unit(branch(mode), branch(mode), activation="relu"),
 }
+ALONG_ROWS = {
+    "layer_norm": lambda: normfuse.layer_norm(rows(), 8, *state()[2:], activation="gelu"),
+    "rms_norm": lambda: normfuse.rms_norm(rows(), 8, state()[2]),
+    "add_layer_norm": lambda: normfuse.add_layer_norm(rows(), rows(), 8, *state()[2:])[0],
+    "add_rms_norm": lambda: normfuse.add_rms_norm(rows(), rows(), 8, state()[2])[0],
+}
 OTHERS = {
     "gate_blend_normalize": lambda: normfuse.gate_blend_normalize(rows(), rows(), rows()),
     "normalize": lambda: normfuse.normalize(rows()),
@@ -97,7 +103,7 @@ OTHERS = {
 def test_every_public_operator_is_covered():
     others = {"nn", "fuse", "unfuse", "explain", "status", "verify", "disabled"}
     functions = {name for name in normfuse.__all__ if name.islower()} - others
-    assert functions == {*NORMS, *PRODUCTS, *OTHERS}
+    assert functions == {*NORMS, *PRODUCTS, *ALONG_ROWS, *OTHERS}
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -112,6 +118,12 @@ def test_a_norm_is_planned_once(work, name, training):
 def test_a_product_is_planned_once(work, force_route, name, route, training):
     force_route(route)
     assert_planned_once(work, lambda: PRODUCTS[name](training))
+
+
+@pytest.mark.parametrize("name", ALONG_ROWS)
+def test_so_is_a_norm_along_rows(work, name):
+    """Its inputs are checked again, since `normalized_shape` is compared with them before a plan is looked up."""
+    assert_planned_once(work, ALONG_ROWS[name], checked_again=3 if name.startswith("add") else 1)
 
 
 @pytest.mark.parametrize("name", OTHERS)

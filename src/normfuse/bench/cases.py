@@ -127,6 +127,25 @@ def _stock_instance_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return _in_format_of(x, F.leaky_relu(F.instance_norm(x, weight=weight, bias=bias)))
 
 
+def _row_inputs(case: Case, device: str, vectors: int, residual: bool = False) -> list[Tensor]:
+    shifts = (0.5, -0.5)[:vectors]
+    parameters = [torch.rand(case.shape[-1], dtype=case.dtype, device=device) + shift for shift in shifts]
+    tensors = [case.random(device) for _ in range(1 + residual)]
+    return [value.requires_grad_() for value in (*tensors, *parameters)]
+
+
+def _along_rows(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *parameters: norm(x, x.shape[-1:], *parameters, eps=1e-5)
+
+
+def _added(norm: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    return lambda x, residual, *parameters: norm(x, residual, x.shape[-1:], *parameters, eps=1e-5)[0]
+
+
+def _stock_added(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, residual, *parameters: norm(x + residual, x.shape[-1:], *parameters, eps=1e-5)
+
+
 def _one_input(case: Case, device: str) -> list[Tensor]:
     return [case.random(device).requires_grad_()]
 
@@ -158,6 +177,24 @@ OPERATORS = {
     "linear+bn+add+relu": Operator(_linear, _stock_linear, functools.partial(_linear_inputs, residual=True), (2, 4)),
     "gn+silu": Operator(_group_norm, _stock_group_norm, _affine_inputs, (3, 8)),
     "in+leaky_relu": Operator(_instance_norm, _stock_instance_norm, _affine_inputs, (3, 8)),
+    "layer_norm": Operator(
+        _along_rows(normfuse.layer_norm), _along_rows(F.layer_norm), functools.partial(_row_inputs, vectors=2), (2, 5)
+    ),
+    "rms_norm": Operator(
+        _along_rows(normfuse.rms_norm), _along_rows(F.rms_norm), functools.partial(_row_inputs, vectors=1), (2, 5)
+    ),
+    "add+layer_norm": Operator(
+        _added(normfuse.add_layer_norm),
+        _stock_added(F.layer_norm),
+        functools.partial(_row_inputs, vectors=2, residual=True),
+        (4, 7),
+    ),
+    "add+rms_norm": Operator(
+        _added(normfuse.add_rms_norm),
+        _stock_added(F.rms_norm),
+        functools.partial(_row_inputs, vectors=1, residual=True),
+        (4, 7),
+    ),
     "blend": Operator(normfuse.gate_blend_normalize, _stock_blend, _blend_inputs, (4, 11)),
     "normalize": Operator(normfuse.normalize, F.normalize, _one_input, (2, 5)),
     "soft_margin": Operator(normfuse.soft_margin_loss, F.soft_margin_loss, _loss_inputs, (2, 5)),
@@ -181,7 +218,7 @@ def _cases() -> list[Case]:
         *(("bn+relu", shape) for shape in [(10**7, 3), (10**6, 65), (65536, 1000), (2, 1024), (64, 512)]),
         *(("bn+relu", shape) for shape in [(32, 512, 13, 13), (64, 1024, 13, 13), (128, 64, 35, 35)]),
         *(("bn+relu", (rows, 64)) for rows in (10**6, 10**7)),
-        *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 4096, 5000, 16383, 131072)),
+        *(("blend", (2**26 // length, length)) for length in (32, 33, 128, 1001, 1536, 4096, 5000, 16383, 131072)),
         *(("normalize", (2**26 // length, length)) for length in (127, 768, 16384, 131072)),
         *((op, (count,)) for op in ("soft_margin", "leaky_relu") for count in (2**26, 2**26 + 1)),
         *((op, (64, 512)) for op in ("blend", "soft_margin", "leaky_relu")),
@@ -197,6 +234,7 @@ def _cases() -> list[Case]:
     # Those of a diffusion U-Net, an autoencoder and a 3-D U-Net, and large single samples.
     images = [(16, 128, 128), (16, 256, 128), (16, 128, 64), (16, 384, 64), (16, 256, 32), (16, 512, 32), (16, 256, 16)]
     images += [(4, 128, 256), (4, 256, 128), (4, 512, 64), (4, 512, 32), (1, 128, 1024)]
+    images += [(16, 320, 64), (16, 640, 32), (16, 1280, 16)]
     volumes = [(2, 32, 128), (2, 64, 64), (2, 128, 32), (2, 256, 16), (2, 320, 8), (1, 32, 160)]
     for operator, dims, sizes in (("gn+silu", 2, images), ("in+leaky_relu", 3, volumes)):
         cases += [Case(operator, (count, width, *[side] * dims), torch.bfloat16, True) for count, width, side in sizes]
@@ -204,6 +242,12 @@ def _cases() -> list[Case]:
         Case("gn+silu", (16, 128, 128, 128), torch.bfloat16),
         Case("gn+silu", (4, 320, 128, 128), torch.float32, True),
     ]
+    for operator in ("layer_norm", "rms_norm"):
+        cases += [
+            Case(operator, (2**25 // width + 1, width), torch.bfloat16) for width in (32, 96, 320, 768, 2048, 8192)
+        ]
+        cases += [Case(operator, (2**26 // width, width), torch.bfloat16) for width in (1000, 4096, 32768)]
+        cases += [Case(operator, (2**25 // width, width), torch.float32) for width in (32, 768, 8192)]
     return cases + [Case(op, shape, dtype) for op, shape in others for dtype in HALF_AND_FULL]
 
 

@@ -1,4 +1,4 @@
-"""`bench ops`: checks each case, then times it beside eager PyTorch, torch.compile and cuDNN's fused graph."""
+"""`bench ops`: checks each case, then times it beside eager PyTorch, torch.compile, cuDNN's fused graph and Liger."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.bench import accuracy, cudnn_peer, timing
+from normfuse.bench import accuracy, cudnn_peer, liger_peer, timing
 from normfuse.bench.cases import OPERATORS, Case
 
 _WALL_TIME_BYTES = 1 << 20
@@ -28,6 +28,8 @@ def _peers(case: Case, with_compile: bool) -> dict[str, Callable[..., Tensor]]:
         peers["compile"] = torch.compile(lambda *inputs: operator.stock(*inputs), dynamic=False, fullgraph=True)
     if cudnn_peer.covers(case):
         peers["cudnn"] = cudnn_peer.batch_norm_relu
+    if liger_peer.covers(case):
+        peers["liger"] = liger_peer.function(case)
     return peers
 
 

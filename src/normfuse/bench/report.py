@@ -96,9 +96,10 @@ def _ratio(times: dict[str, float], peer: str) -> str:
 
 def operator_tables(result: dict[str, Any]) -> list[Table | str]:
     """Device times for every case, and wall times for the small ones."""
-    device = _table(
-        "case", "µs", "of copy", "vs eager", "vs compile", "vs cuDNN", "forward µs", "of copy", "vs compile"
-    )
+    titles = {"eager": "eager", "compile": "compile", "cudnn": "cuDNN", "liger": "Liger"}
+    times = [row["device_us"] for row in result["cases"]]
+    peers = [peer for peer in titles if peer == "compile" or any(peer in row for row in times)]
+    device = _table("case", "µs", "of copy", *(f"vs {titles[p]}" for p in peers), "forward µs", "of copy", "vs compile")
     wall = _table("case", "wall µs", "eager", "compile", "vs eager")
 
     def share(nbytes: float, microseconds: float) -> str:
@@ -109,17 +110,16 @@ def operator_tables(result: dict[str, Any]) -> list[Table | str]:
         device.add_row(
             row["case"],
             *(f"{both['normfuse']:.0f}", share(row["floor_bytes"], both["normfuse"])),
-            *(_ratio(both, "eager"), _ratio(both, "compile"), _ratio(both, "cudnn")),
+            *(_ratio(both, peer) for peer in peers),
             *(f"{forward['normfuse']:.0f}", share(row["forward_floor_bytes"], forward["normfuse"])),
             _ratio(forward, "compile"),
         )
-        if times := row.get("wall_us"):
-            cells = (f"{times[peer]:.0f}" if peer in times else "-" for peer in ("normfuse", "eager", "compile"))
+        if walls := row.get("wall_us"):
+            cells = (f"{walls[peer]:.0f}" if peer in walls else "-" for peer in ("normfuse", "eager", "compile"))
             wall.add_row(row["case"], *cells, f"{row['wall_speedup']:.2f}x")
-    times = [row["device_us"] for row in result["cases"]]
     means = (
         f"{statistics.geometric_mean(row[peer] / row['normfuse'] for row in times if peer in row):.2f}x {peer}"
-        for peer in ("eager", "compile", "cudnn")
+        for peer in peers
         if any(peer in row for row in times)
     )
     summary = f"A copy moves {result['copy_bytes_per_second'] / 1e12:.2f} TB/s. Geometric means: {', '.join(means)}."

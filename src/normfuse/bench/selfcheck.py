@@ -21,10 +21,12 @@ from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.stem import stem
 from normfuse.ops.layout.convert import convert
+from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime import backend, launch, profiles
 from normfuse.runtime.profiles import Unsupported
 
@@ -35,6 +37,10 @@ _SHAPES = [
     ("bn+relu+pool", (3, 8, 7, 6), True),
     ("gn+silu", (2, 24, 5, 7), True),
     ("in+leaky_relu", (1, 2, 24, 30, 30), False),
+    ("layer_norm", (70, 48), False),
+    ("rms_norm", (2, 9000), False),
+    ("add+layer_norm", (5, 1000), False),
+    ("add+rms_norm", (3, 7, 33), False),
     ("blend", (9, 77), False),
     ("blend", (2, 20000), False),
     ("normalize", (3, 20, 4, 4), False),
@@ -114,6 +120,14 @@ def _prepared(weight: Tensor) -> Tensor:
     return weights.attach(weights.prepare(((Form(weight.dtype, True),),), weight), 0, weight)[0]
 
 
+def _enlarged(x: Tensor) -> Tensor:
+    return upsample(x, (20, 13), None, False, x.dtype)
+
+
+def _in_three_parts(x: Tensor, bias: Tensor) -> Tensor:
+    return torch.stack(take_apart(x + bias.detach(), bias, 1, 3, False))
+
+
 def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
     """Of the kernels that only `fuse` calls."""
     images = Case("", (3, 24, 9, 9), torch.float32, channels_last=True).random(device).requires_grad_()
@@ -121,6 +135,9 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     yield "bn+global max-pool", _pooled_globally, _stock_pooled_globally, [images]
     yield "layout of activations", lambda x: convert.convert(x, False), Tensor.contiguous, [images]
     yield "layout of weights", _prepared, Tensor.clone, [images.detach().contiguous().requires_grad_()]
+    yield "upsampling", _enlarged, lambda x: F.interpolate(x, (20, 13), mode="bilinear"), [images]
+    operands = [torch.randn(shape, device=device).requires_grad_() for shape in ((50, 72), (72,))]
+    yield "parts of a product", _in_three_parts, lambda x, bias: torch.stack((x + bias).chunk(3, 1)), operands
     operands = [images, torch.randn(24, 24, 1, 1, device=device)]
     operands = [tensor.detach().half().requires_grad_() for tensor in operands]
     yield "two groups as one", _in_two_groups, F.conv2d, operands

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir.fusion import is_fused
-from normfuse.graph.ir.operators import Is, targets, those
+from normfuse.graph.ir.operators import PRODUCTS, Is, targets, those
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 
 _FRESH, _IN_PLACE, _READ_ONLY = those(Is.FRESH), those(Is.IN_PLACE), those(Is.ALIASING)
@@ -97,7 +97,7 @@ def _is_among(node: Node, among: frozenset[Any]) -> bool:
 
 def is_fresh(node: Node) -> bool:
     """Whether a node returns new memory and writes to nothing else, running statistics aside."""
-    return is_fused(node) or (_is_among(node, _FRESH) and is_tensor(node))
+    return is_fused(node) or (_is_among(node, _FRESH) and (is_tensor(node) or node.target in PRODUCTS))
 
 
 def is_known(node: Node) -> bool:

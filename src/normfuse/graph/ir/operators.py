@@ -52,7 +52,8 @@ _WRITING = {target for target in SPELLINGS if getattr(target, "__name__", target
 _PIECE = Is.FRESH | Is.COMPILED
 _TABLE = (
     (Is.FRESH | Is.PRODUCT, targets(
-        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm", convolve)),
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm addmm", convolve,
+        linear)),
     (_PIECE | Is.ELEMENTWISE | Is.ARITHMETIC, targets("add sub mul")),
     (_PIECE | Is.ELEMENTWISE, targets(
         "div truediv neg abs exp pow square sqrt rsqrt sigmoid tanh hardsigmoid elu celu selu mish softplus clamp clip",
@@ -87,14 +88,14 @@ _TABLE = (
     (Is.ALIASING | Is.RANDOM, targets("dropout dropout1d dropout2d dropout3d")),
     (Is.ALIASING, targets(
         "getitem t contiguous detach expand_as unbind", getattr, take_apart, weights.prepare, weights.attach,
-        concat.place)),
+        concat.place, dense)),
     (Is.RANDOM, targets("alpha_dropout bernoulli normal_ uniform_ randn")),
     (Is(0), targets(
         "argmax argmin baddbmm broadcast_to channel_shuffle clamp_max clamp_min double einsum floor floor_ floordiv "
         "full_like gather glu index_add index_add_ index_select linspace logsumexp max maximum meshgrid min minimum "
         "mod norm pixel_unshuffle reciprocal repeat reshape_as scatter_add scatter_add_ sign unfold view_as "
         "binary_cross_entropy cosine_similarity huber_loss kl_div l1_loss mse_loss nll_loss smooth_l1_loss",
-        dense, linear, *MODE_SWITCHES)),
+        *MODE_SWITCHES)),
 )  # fmt: skip
 LISTED = frozenset().union(*(row for _, row in _TABLE))
 

@@ -187,6 +187,11 @@ def _rms(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> T
     return y if bias is None else y + bias
 
 
+def _no(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = x if weight is None else x * weight
+    return y if bias is None else y + bias
+
+
 def _read_batch(
     input: Any, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,
     training: Any = False, momentum: Any = 0.1, eps: Any = 1e-5,
@@ -242,6 +247,6 @@ NORMS = {
         rows.check, rows.normalizer(_rms), lambda module: isinstance(module, nn.RMSNorm),
         dict.fromkeys((F.rms_norm, torch.rms_norm), _read_rms), is_trailing=True,
     ),
-    "no": Row(rows.check, rows.normalizer(lambda x, *_: x), lambda module: False, spellings={}, is_trailing=True),
+    "no": Row(rows.check, rows.normalizer(_no), lambda module: False, spellings={}, is_trailing=True),
 }  # fmt: skip
 """A module is of the first kind that claims it."""

@@ -202,7 +202,7 @@ def _keeps_layout(node: Node, rank: int) -> bool:
     if target in (F.interpolate, wrappers.repeat_pixels):
         simple = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact", "bilinear")
         grows = argument(node, 3, "mode") == "trilinear" and upsampling.is_ours(node)
-        return grows or (rank == 4 and simple and not argument(node, 6, "antialias"))
+        return bool(grows) or (rank == 4 and simple and not argument(node, 6, "antialias"))
     if target in (F.pad, tensors.pad):
         return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
     return target in (F.prelu, torch.clone, "clone")

@@ -123,7 +123,8 @@ def _viewed_product(value: Any) -> Node | None:
         source: Any = value.args[0]
         if not effects.is_tensor(source) or values.only_user(source) is not value:
             return None
-        memory = [(example_value(v).untyped_storage(), examples.numel(v), values.dtype(v)) for v in (value, source)]
+        both: list[Node] = [value, source]
+        memory = [(example_value(v).untyped_storage(), examples.numel(v), values.dtype(v)) for v in both]
         if memory[0] != memory[1]:
             return None
         value = source

@@ -23,9 +23,9 @@ _VIEWS = targets("view reshape flatten permute transpose")
 def multiply_patches(graph: Graph) -> None:
     hazards = Hazards(graph)
     for conv in filter(None, map(rules.read_convolution, list(graph.nodes))):
-        if _has_patches(conv) and (views := _views_to_rows(conv.node)):
-            if not hazards.has_barrier(conv.node, views[-1]):
-                _replace(conv, views)
+        views = _views_to_rows(conv.node) if _has_patches(conv) else None
+        if views and not hazards.has_barrier(conv.node, views[-1]):
+            _replace(conv, views)
 
 
 def _has_patches(conv: Convolution) -> bool:
@@ -48,7 +48,7 @@ def _views_to_rows(conv: Node) -> list[Node] | None:
     if not values.has_rows(rows) or example_value(rows).untyped_storage() is not y.untyped_storage():
         return None
     (count, channels, height, width), (sample, channel, line, pixel) = examples.shape(conv), examples.strides(conv)
-    forms = [((count, height, width, channels), (sample, line, pixel, channel))]
+    forms: list[tuple] = [((count, height, width, channels), (sample, line, pixel, channel))]
     forms += [((count, height * width, channels), (sample, pixel, channel))] * (line == width * pixel)
     is_blind = all(
         effects.is_fresh(user)

@@ -67,6 +67,8 @@ class RowsPlan(Plan):
         spec, t, plan = request.spec, request.operands, cls(request)
         if not (plan._reads_sum or spec.stream):
             return Declined("there is neither a norm, an activation nor a sum")
+        if not plan._has_norm and (t.weight is not None or t.bias is not None):
+            return Declined("it has a weight or a bias, and no norm")
         given = [tensor for tensor in t.tensors if tensor is not None]
         if len({(tensor.device, accumulator(tensor.dtype)) for tensor in given}) > 1:
             return Declined("its tensors are on several devices, or only some are float64")
