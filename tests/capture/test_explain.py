@@ -57,12 +57,12 @@ def test_it_names_what_ran_and_says_why_no_more(force_route, launches, wiring, a
     assert "pool_kernel" not in kernels and ("small_batch_forward_kernel" in kernels) == ("conv" in ops)
 
 
-def test_every_other_kind_of_norm_is_listed():
-    norms = [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), torchvision.ops.FrozenBatchNorm2d(4), nn.LayerNorm(3)]
-    model, _ = pair(nn.Sequential(*norms, Model(lambda m, x: F.layer_norm(m.bn2(m.bn(x)), [3]))))
+def test_a_layer_norm_that_is_not_matched_is_listed():
+    norms = [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), torchvision.ops.FrozenBatchNorm2d(4), nn.LayerNorm([2, 3])]
+    model, _ = pair(nn.Sequential(*norms, nn.LayerNorm(3), Model(lambda m, x: F.layer_norm(m.bn2(m.bn(x)), [2, 3]))))
     skipped = {entry.name: entry for entry in normfuse.explain(model, batch()).skipped}
-    assert {name: entry.ops for name, entry in skipped.items()} == dict.fromkeys(["3", "4.layer_norm"], ("layer_norm",))
-    assert all("no kernel for this kind" in entry.reason for entry in skipped.values())
+    assert {name: entry.ops for name, entry in skipped.items()} == dict.fromkeys(["3", "5.layer_norm"], ("layer_norm",))
+    assert all("one last dimension" in entry.reason for entry in skipped.values())
 
 
 def test_without_a_gpu_it_says_what_would_be_fused_on_one(monkeypatch, force_route, launches):
@@ -126,7 +126,7 @@ class Stages(nn.Module):
     def __init__(self):
         super().__init__()
         self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, groups=groups) for groups in (1, 8, 1))
-        self.norms = nn.ModuleList(nn.LayerNorm(8, elementwise_affine=affine) for affine in (True, True, False))
+        self.norms = nn.ModuleList(nn.LayerNorm(shape, elementwise_affine=shape != 8) for shape in ((8,), (4, 8), 8))
 
     def forward(self, x):
         for conv, norm in zip(self.convs, self.norms, strict=True):
@@ -150,10 +150,10 @@ def test_the_summary_covers_each_source_of_gain_and_rows_are_folded(monkeypatch,
     with torch.autocast("cpu", torch.bfloat16):
         report = normfuse.explain(normfuse.fuse(WithLoss(), inductor=inductor, replay=False), torch.randn(2, 8, 4, 4))
     norms = [*(f"stages.norms.{n}" for n in range(3)), *(f"blocks.{n}" for n in range(30))]
-    assert sorted(entry.name for entry in report.entries) == sorted(norms) and len(report.skipped) == 3 * (not inductor)
+    assert sorted(entry.name for entry in report.entries) == sorted(norms) and len(report.skipped) == (not inductor)
     summary, lines = dict(report.summary), str(report).splitlines()
     assert list(summary) == ["Norms", "Layouts", "Convolutions", "Pieces", "Replay", "Graph breaks"]
-    assert f"30 of 30 chains fused; 3 layer or RMS norms, of which Inductor compiles {3 * inductor}" in lines[0]
+    assert ("32 of 32 chains fused; Inductor compiles 1 " if inductor else "32 of 33 chains fused") in lines[0]
     assert "of 3 convolutions" in summary["Layouts"] and "replay=False" in summary["Replay"]
     [cause] = report.breaks
     assert "Data-dependent" in cause and "test_explain.py:" in cause

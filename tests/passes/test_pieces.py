@@ -353,7 +353,7 @@ def test_the_deterministic_settings_leave_pieces_to_eager(compiled):
 
 
 def test_a_model_with_no_batch_norm_keeps_its_pieces(compiled):
-    model = pair(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.GELU()), torch.float64, inductor=True)[0]
+    model = pair(nn.Sequential(nn.Linear(6, 6), nn.Softmax(-1), nn.GELU()), torch.float64, inductor=True)[0]
     for _ in range(2):
         model(images())
     assert "0 fused and 1 compiled by Inductor" in normfuse.status(model)

@@ -16,9 +16,10 @@ from normfuse.graph import backend as compile_backend
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.passes.rows import values
-from normfuse.ops.layout.dense import dense
+from normfuse.ops.layout.heads import dense, scores
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.small.linear import linear
+from normfuse.runtime.compat.fx import example_value
 
 WIDTH = 12
 
@@ -241,9 +242,37 @@ def test_linears_that_serve_different_outputs_stay_apart():
     torch.testing.assert_close(*[[parameter.grad for parameter in model.parameters()] for model in models])
 
 
+@pytest.mark.parametrize("inductor", [False, True])
+@pytest.mark.parametrize(("length", "keys"), [(33, 40), (40, 40), (9, 9)])
+def test_keys_get_rows_of_zeros_where_that_aligns_the_scores(length, keys, inductor, traces):
+    def wiring(m, x):
+        q, k, v = m.qkv(x).view(3, length, 3, 2, -1).permute(2, 0, 3, 1, 4)
+        weights = ((q * 0.5) @ k.transpose(2, 3) + x[0, :, 0]).softmax(-1)
+        return (weights @ v).transpose(1, 2).reshape(x.shape)
+
+    stock, x = Block(wiring).to(DEVICE), randn(3, length, WIDTH, dtype=torch.float32)
+    with torch.autocast(DEVICE, torch.float16):
+        ours, eager = step(normfuse.fuse(copy.deepcopy(stock), inductor=inductor), x), step(stock, x)
+    torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.02)
+    [product] = traces[0].graph.find_nodes(op="call_function", target=scores)
+    assert example_value(product).shape[3] == keys
+
+
+def test_a_mask_for_packed_sequences_is_dropped_if_the_positions_are_plain(traces):
+    def wiring(m, x):
+        y, places = m.norm(x)[:, None], positions(x)
+        sequence = (torch.diff(places, prepend=places[:1] - 1) != 1).cumsum(0)
+        mask = (places[:, None] >= places) & sequence[places[:, None]].__eq__(sequence[places])
+        return F.scaled_dot_product_attention(y, y, y, mask)
+
+    assert_same_step(*pair(Block(wiring)), tokens())
+    [node] = traces[0].graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    assert node.args[3] is None and node.kwargs["is_causal"]
+
+
 def test_heads_are_copied_in_wide_elements():
     x = randn(8, 64, 3, 4, 64, dtype=torch.float64)[:, :, 1].transpose(1, 2).requires_grad_()
-    y, grad = dense(x, True), randn(*x.shape, dtype=x.dtype)
+    y, grad = dense(x, returns_alike=True), randn(*x.shape, dtype=x.dtype)
     [dx] = torch.autograd.grad(y, x, grad)
     assert y.is_contiguous() and dx.transpose(1, 2).is_contiguous() and torch.equal(y, x) and torch.equal(dx, grad)
 

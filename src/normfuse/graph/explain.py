@@ -12,7 +12,7 @@ from normfuse.graph import sandbox
 from normfuse.graph.capture import install
 from normfuse.graph.capture.region import Region
 from normfuse.graph.options import Options
-from normfuse.graph.report import Entry, Report
+from normfuse.graph.report import INDUCTOR, Entry, Report
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.compat.fx import forward_of
 from normfuse.runtime.switches import is_skipped
@@ -87,10 +87,9 @@ def _summary(
     entries: tuple[Entry, ...], counts: collections.Counter[str], replays: list[str], graphs: int, breaks: tuple
 ) -> tuple[tuple[str, str], ...]:
     """A line for each source of gain."""
-    others = [entry for entry in entries if entry.ops in (("layer_norm",), ("rms_norm",))]
-    compiled, fused = (sum(bool(entry.route) for entry in some) for some in (others, entries))
-    chains = [f"{fused - compiled} of {len(entries) - len(others)} chains fused"] * (len(entries) > len(others))
-    chains += [f"{len(others)} layer or RMS norms, of which Inductor compiles {compiled}"] * bool(others)
+    compiled, fused = sum(entry.route == INDUCTOR for entry in entries), sum(bool(entry.route) for entry in entries)
+    chains = [f"{fused - compiled} of {len(entries) - compiled} chains fused"] * (len(entries) > compiled)
+    chains += [f"Inductor compiles {compiled} layer or RMS norms"] * bool(compiled)
     total, ours = counts["convolutions"], {text: counts[name] for name, text in _METHODS.items() if counts[name]}
     kinds = [
         f"{count} {text}" for text, count in {**ours, "left to cuDNN": total - sum(ours.values())}.items() if count

@@ -12,6 +12,10 @@ import torch
 from normfuse.runtime.compat.cuda import cuda_accessors
 from normfuse.runtime.profiles import Profile, Unsupported
 
+ONE_WAVE_BYTES = 12 << 20
+"""With this much data, a launch that is one wave of programs should wait for the kernel before it. Starting early, it
+would crowd the cores that come free first."""
+
 _current_device, _current_stream = cuda_accessors()
 _compiling: ContextVar[Callable[..., None] | None] = ContextVar("compiling", default=None)
 listener: ContextVar[Callable[..., Any] | None] = ContextVar("listener", default=None)
@@ -78,6 +82,7 @@ class Launch:
         warps: int,
         tile: int,
         double: bool,
+        starts_early: bool = True,
         **fixed: Any,
     ) -> None:
         if programs > profile.max_grid or tile > profile.max_tile:
@@ -90,7 +95,7 @@ class Launch:
             self.options["enable_fp_fusion"] = True
         if profile.inline_ptx:  # These checks run only in debug mode, but would take a sixth of Triton's Python time.
             self.options["sanitize_overflow"] = False
-        if fixed.get("DEPENDENT"):
+        if starts_early and fixed.get("DEPENDENT"):
             self.options["launch_pdl"] = True
         self.fixed = tuple(fixed[name] for name in kernel.arg_names[len(kernel.arg_names) - len(fixed) :])
         self._varying = kernel.arg_names[: len(kernel.arg_names) - len(fixed)]

@@ -12,7 +12,7 @@ from normfuse.ops.activations import SPELLINGS
 from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.layout import concat, wrappers
 from normfuse.ops.layout.convert.convert import convert
-from normfuse.ops.layout.dense import dense
+from normfuse.ops.layout.heads import dense, scores
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small import affine
@@ -68,14 +68,15 @@ _TABLE = (
         "log log1p prelu lerp stack clone softmax layer_norm pad pixel_shuffle flip roll logsigmoid rms_norm cos sin "
         "erf log_softmax binary_cross_entropy_with_logits cross_entropy", wrappers.add_bias)),
     (Is.FRESH, targets(
-        "arange full new_full eq ne lt le gt ge and_ or_ invert cumsum diff tril triu where masked_fill embedding")),
+        "arange full new_full eq ne lt le gt ge and_ or_ invert cumsum diff tril triu where masked_fill embedding "
+        "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __or__ __invert__ logical_and logical_or logical_not")),
     (Is.FRESH | Is.BLIND, targets("new_empty new_zeros new_ones amax amin", wrappers.global_max)),
     (Is.FRESH | Is.RANDOM, targets("rand rand_like randn_like")),
     (Is.FRESH, targets(
         "batch_norm group_norm normalize max_pool3d avg_pool3d adaptive_max_pool3d adaptive_avg_pool1d std var bmm "
         "adaptive_avg_pool2d adaptive_avg_pool3d empty zeros ones zeros_like ones_like scaled_dot_product_attention",
         tensors.pad, convert, concat.allocate, concat.join, affine.fold, affine.offset, broadcast.average,
-        broadcast.scale, upsample)),
+        broadcast.scale, upsample, scores)),
     (Is.IN_PLACE | Is.ELEMENTWISE, targets(
         "iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_", *_WRITING)),
     (Is.IN_PLACE | Is.RANDOM, targets("bernoulli_")),

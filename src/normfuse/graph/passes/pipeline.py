@@ -12,7 +12,7 @@ from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, m
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
 from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
-from normfuse.graph.passes.rows import biases, branches, norms, patches, products
+from normfuse.graph.passes.rows import biases, branches, heads, norms, patches, products
 from normfuse.runtime import backend
 
 _log = logging.getLogger("normfuse.passes")
@@ -72,9 +72,9 @@ PASSES = (
     _pass(weights.prepare_weights, before_a_compiler=False),
     _pass(padding.pad_channels, before_a_compiler=False, option="layout"),
     _pass(grouped.replace_grouped, before_a_compiler=False, option="layout"),
+    _pass(heads.arrange_heads, before_a_compiler=False),
     Pass("compile_pieces", pieces.hand_over, before_a_compiler=False, option="inductor"),
     _pass(products.replace_linears, before_a_compiler=False),
-    _pass(products.copy_heads, before_a_compiler=False),
     Pass("lower", _lower, is_required=True),
 )
 OPTIONAL = [one.name for one in PASSES if not one.is_required]

@@ -35,13 +35,14 @@ class Linear(torch.autograd.Function):
         (x, weight), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         is_plain, rows = not needs_reference_backward(None, grad, dx), grad.reshape(-1, grad.shape[-1])
         with without_autocast():
+            # First, while the gradient may still be in L2.
+            dbias = (column_sums(rows) if is_plain else rows.sum(0)) if needs_bias else None
             if needs_x and dx is not None and is_plain and dx.is_contiguous():
                 dx.view(-1, ctx.shape[-1]).addmm_(rows, weight)
             elif needs_x:
                 own = (rows @ weight).view(ctx.shape)
                 dx = own if dx is None else own + dx
             dweight = rows.t() @ x.reshape(-1, ctx.shape[-1]) if needs_weight else None
-            dbias = (column_sums(rows) if is_plain else rows.sum(0)) if needs_bias else None
         return dx, dweight, dbias, None
 
 

@@ -79,7 +79,7 @@ def partition(graph: Graph, hazards: Hazards) -> list[Part]:
 
 
 def _only_moves(node: Node) -> bool:
-    return node.target in CATS or members.views(node)
+    return node.target in CATS or effects.name(node) == "pad" or members.views(node)
 
 
 def _is_sequence(value: Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, extent, memory_order
-from normfuse.runtime.launch import Launch
+from normfuse.runtime.launch import ONE_WAVE_BYTES, Launch
 from normfuse.runtime.plans import accumulator
 from normfuse.runtime.profiles import Profile
 
@@ -59,6 +59,7 @@ class Plan:
             sample_step=sample // vector, row_step=row // vector, head_step=head // vector, part=part,
             splits=self._splits, PARTS=self._count, COLUMNS=self._columns, HEAD=self._shape[3], VECTOR=vector,
             ROWS=TILE // self._block, BLOCK=self._block, STAGES=3,
+            starts_early=self._rows * self._columns * self._dtype.itemsize < ONE_WAVE_BYTES,
             INT64=self._profile.needs_int64(max(reach, self._rows * self._count * self._columns)),
         )  # fmt: skip
 

@@ -45,10 +45,14 @@ def copy_kernel(
     size, height, width = _value(size), _value(height), _value(width)
     first = (tl.program_id(0) - _value(start)) * tiles * TILE
     await_predecessor(DEPENDENT)
-    for tile in range(tl.minimum(tl.cdiv(size - first, TILE), tiles)):
-        written = first + tile * TILE + tl.arange(0, TILE)
-        read = written
-        if height > 1:
+    count = tl.minimum(tl.cdiv(size - first, TILE), tiles)
+    if (height == 1) & (size % 8 == 0):  # Triton can then see that the mask keeps vectors whole.
+        for tile in range(count):
+            places = first + tile * TILE + tl.arange(0, TILE)
+            store(target, places, load(source, places, places < size // 8 * 8, DOUBLE), places < size // 8 * 8)
+    else:
+        for tile in range(count):
+            written = first + tile * TILE + tl.arange(0, TILE)
             within = written % (height * width)
             read = written - within + within % height * width + within // height
-        store(target, written, load(source, read, written < size, DOUBLE), written < size)
+            store(target, written, load(source, read, written < size, DOUBLE), written < size)

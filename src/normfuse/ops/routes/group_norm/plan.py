@@ -16,7 +16,7 @@ from normfuse.ops.shared.registered import like_needed
 from normfuse.ops.shared.samples import Samples, Walk
 from normfuse.runtime import backend
 from normfuse.runtime.compat.tensors import suggests_channels_last
-from normfuse.runtime.launch import Launch
+from normfuse.runtime.launch import ONE_WAVE_BYTES, Launch
 from normfuse.runtime.plans import accumulator
 
 _ANY = "group instance float32_out input_bias embedding modulated residual activation prelu dtype"
@@ -174,6 +174,7 @@ class GroupNormPlan(Plan):
             fixed |= {name: pitch // samples.vector or None for name, pitch in pitches.items()}
             fixed |= {"RELAYS": relays} if backward else {}
             kernel = kernels.group_backward_kernel if backward else kernels.group_forward_kernel
+            fixed["starts_early"] = walk is not schedule.reduce or samples.numel * samples.itemsize < ONE_WAVE_BYTES
             return self._launch(kernel, **fixed, WHOLE=schedule.reduce is None, ACTIVATION=activation)
 
         if schedule.reduce is None:
@@ -182,8 +183,6 @@ class GroupNormPlan(Plan):
             reduce = over_data(schedule.reduce, self.activation, **pitches)
         else:
             reduce = over_data(schedule.reduce, None, out_pitch=0)
-        if samples.numel * samples.itemsize >= tuning.ONE_WAVE_BYTES:
-            reduce.options.pop("launch_pdl", None)
         splits, run = reduce.argument("splits"), reduce.argument("span") * reduce.argument("TILING").rows
         rows = max(ceil_power_of_2(splits), 16)
         columns = min(ceil_power_of_2(self.group_width), max(2048 // rows, 1))

@@ -8,9 +8,6 @@ from normfuse.ops.shared.samples import Samples, Walk
 
 WIDEST_WHOLE = 128
 """A program merges its groups through a square tile of this side at most."""
-ONE_WAVE_BYTES = 12 << 20
-"""From here on a reducing launch waits for the kernel before it. Starting early, its one wave of programs would crowd
-the cores that come free first."""
 
 
 class Schedule(NamedTuple):
@@ -38,10 +35,13 @@ def choose_schedule(samples: Samples, group_width: int, backward: bool, cores: i
     if samples.count * cdiv(samples.channels, width) < 0.9 * cores:
         width = whole_width(samples, group_width, 32)
     each, programs = width * samples.positions * samples.itemsize, samples.count * cdiv(samples.channels, width)
-    if width <= WIDEST_WHOLE and (each <= 32 << 10 or (each <= 64 << 10 and programs >= 0.7 * cores)):
-        warps = 8 if each > 16 << 10 else 4
+    fits = width <= WIDEST_WHOLE and (each <= 32 << 10 or (each <= 64 << 10 and programs >= 0.7 * cores))
+    # Groups of 10, 20 or 40 channels leave many lanes idle, which shows once the programs take several waves.
+    is_wasteful = ceil_power_of_2(width) > 1.4 * width and each > 16 << 10 and programs > 2 * cores
+    if fits and not (is_wasteful and backward):
+        warps = 8 if each > 16 << 10 and not is_wasteful else 4
         return Schedule(None, Walk(width, elements * 32 * warps, warps, 3))
-    size, width = samples.numel * samples.itemsize, split_width(samples, 256 if backward else 128)
+    size, width = samples.numel * samples.itemsize, split_width(samples, 256 if backward and not fits else 128)
     narrow, wide = Walk(width, elements * 128, 4, 3, 4 * cores), Walk(width, elements * 256, 8, 3, 2 * cores)
     if backward:
         return Schedule(narrow, wide)

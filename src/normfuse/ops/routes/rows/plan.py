@@ -13,12 +13,12 @@ from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.rows import tuning
 from normfuse.ops.shared.memory import cdiv, ceil_power_of_2, conform, same_places
 from normfuse.ops.shared.registered import dtype_name, like_needed
-from normfuse.runtime.launch import Launch
+from normfuse.runtime.launch import ONE_WAVE_BYTES, Launch
 from normfuse.runtime.plans import accumulator
 
 _ANY = "layer rms no float32_out rounded modulated activation dtype"
 _BRANCH = f"{_ANY} stream branch_scale branch_drop held_bias"
-_SUMS = 4
+_SUMS, _OTHER_SHARED_BYTES = 4, 4096
 
 
 class RowsSaved(NamedTuple):
@@ -186,6 +186,8 @@ class RowsPlan(Plan):
         programs = min(tiles.programs_per_core * profile.cores, profile.max_grid)
         count = cdiv(group_rows, tiles.rows)
         splits = cdiv(count, cdiv(count, max(programs // (blocks * self._groups), 1)))
+        buffers = (profile.shared_memory - _OTHER_SHARED_BYTES) // (tiles.rows * tiles.block * sum(sizes))
+        starts_early = splits == count or self._rows * self._columns * self.dtype.itemsize < ONE_WAVE_BYTES
         is_coarse = self.activation == "gelu" and max(sizes) == 2
 
         def over_rows(phase: str, **sums: bool) -> Launch:
@@ -197,7 +199,7 @@ class RowsPlan(Plan):
                 BLOCK=tiles.block, PADDED_BLOCKS=ceil_power_of_2(blocks), VECTOR=min(16 // max(sizes), tiles.block),
                 NORM=spec.norm.kind, PHASE=phase, ACTIVATION="coarse_gelu" if is_coarse else self.activation,
                 SUM_DTYPE=dtype_name(self.sum_dtype), ROUNDED=spec.norm.rounded, **sums,
-                STAGES=tiles.stages,
+                STAGES=min(tiles.stages, 1 + buffers), starts_early=starts_early,
             )  # fmt: skip
 
         if self._has_norm and blocks > 1:
