@@ -139,6 +139,13 @@ def test_dilated_and_large_depthwise_filters_keep_their_layout(traces, side, dil
     assert traces and moved(traces) == expected
 
 
+def test_so_does_one_on_two_by_two_pixels(traces):
+    model, stock = pair(nn.Sequential(*[nn.Conv2d(4, 4, 5, 1, 2, groups=4) for _ in range(2)]), torch.float32)
+    x = randn(3, 4, 2, 2, dtype=torch.float32)
+    torch.testing.assert_close(model(x), stock(x))
+    assert traces and not moved(traces)
+
+
 def test_logits_are_converted_back_before_they_are_upsampled(traces):
     assert_nothing_shows(Model(lambda m, x: F.interpolate(m.bn(m.conv(x)), (8, 9), mode="bilinear")), images())
     assert [user.target for user in calls(traces, convert)[-1].users] == [F.interpolate]

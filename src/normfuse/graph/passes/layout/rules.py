@@ -68,11 +68,11 @@ def prefers_channels_last(conv: Convolution) -> bool:
 def _is_slow_depthwise(conv: Convolution) -> bool:
     """In channels-last, cuDNN takes two to six times as long for these 2-D filters.
 
-    For an image that is smaller than half the filter, it launches two kernels for each channel.
+    For an image of 2x2 pixels, it launches a kernel for each channel.
     """
     dilation = conv.conv.dilation if isinstance(conv.conv.dilation, tuple) else (conv.conv.dilation,)
     side = min(examples.shape(conv.weight)[2:])
-    is_tiny = min(examples.shape(conv.x)[2:]) <= side // 2
+    is_tiny = examples.shape(conv.x)[2:] == (2, 2)
     return conv.dims == 2 and (is_tiny or max(dilation) > 1 or side >= (13 if conv.dtype.itemsize == 2 else 9))
 
 

@@ -1,4 +1,4 @@
-"""Copies one part's gradient to its columns, and sums those."""
+"""Copies the parts' gradients to their columns, and sums those."""
 
 import triton
 import triton.language as tl
@@ -6,17 +6,33 @@ import triton.language as tl
 from normfuse.ops.shared.kernels import add_up, await_predecessor, program, widen, zeros
 
 
-@triton.jit(do_not_specialize=["rows", "sample_rows", "sample_step", "row_step", "head_step", "part", "splits"])
+@triton.jit
+def _pick(place: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.where(place == 0, first, tl.where(place == 1, second, third))
+
+
+_STEPS = [f"{name}_step{place}" for place in range(3) for name in ("sample", "row", "head")]
+
+
+@triton.jit(do_not_specialize=["rows", "sample_rows", "first_part", "splits", *_STEPS])
 def join_kernel(
-    grad: tl.tensor, joined: tl.tensor, sums: tl.tensor, rows: tl.tensor, sample_rows: tl.tensor,
-    sample_step: tl.tensor, row_step: tl.tensor, head_step: tl.tensor, part: tl.tensor, splits: tl.tensor,
-    PARTS: tl.constexpr, COLUMNS: tl.constexpr, HEAD: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr, INT64: tl.constexpr, DOUBLE: tl.constexpr, DEPENDENT: tl.constexpr,
+    grad0: tl.tensor, grad1: tl.tensor, grad2: tl.tensor, joined: tl.tensor, sums: tl.tensor, rows: tl.tensor,
+    sample_rows: tl.tensor, first_part: tl.tensor, splits: tl.tensor, sample_step0: tl.tensor, row_step0: tl.tensor,
+    head_step0: tl.tensor, sample_step1: tl.tensor, row_step1: tl.tensor, head_step1: tl.tensor,
+    sample_step2: tl.tensor, row_step2: tl.tensor, head_step2: tl.tensor, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEAD: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    INT64: tl.constexpr, DOUBLE: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`grad` is (samples, rows, heads, HEAD), and its steps count vectors. A part has COLUMNS."""
+    """Takes up to three parts of COLUMNS each. A gradient is (samples, rows, heads, HEAD). Its steps count vectors."""
     BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-    split, columns = program(INT64) // BLOCKS, program(INT64) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
-    sources, targets = columns // HEAD * head_step * VECTOR + columns % HEAD, part * COLUMNS + columns
+    split, columns = program(INT64) // BLOCKS % splits, program(INT64) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    place = program(INT64) // BLOCKS // splits
+    grad, sample_step = _pick(place, grad0, grad1, grad2), _pick(place, sample_step0, sample_step1, sample_step2)
+    row_step, head_step = (
+        _pick(place, row_step0, row_step1, row_step2),
+        _pick(place, head_step0, head_step1, head_step2),
+    )
+    sources, targets = columns // HEAD * head_step * VECTOR + columns % HEAD, (first_part + place) * COLUMNS + columns
     total = zeros(ROWS, BLOCK, DOUBLE)
     await_predecessor(DEPENDENT)
     for first in tl.range(split * ROWS, rows, splits * ROWS, num_stages=STAGES):
