@@ -124,6 +124,13 @@ def centred(m, x):
     return m.gain * ((x - mean(x)) / torch.sqrt(variance + 1e-3)) + m.shift
 
 
+def over_channels(m, x, dim=1):
+    x = (x + m.a(x)).view(3, 2, 4, WIDTH).permute(0, 3, 1, 2)
+    centre = x.mean(dim, keepdim=True)
+    y = (x - centre) / torch.sqrt((x - centre).pow(2).mean(dim, keepdim=True) + 1e-3)
+    return F.gelu(m.gain[:, None, None] * y + m.shift[:, None, None])
+
+
 def uses_the_variance(m, x):
     variance = mean(x * x)
     return x * torch.rsqrt(variance + 1e-3) + variance
@@ -161,6 +168,9 @@ PATTERNS = [
     (lambda m, x: x * torch.rsqrt(mean(x.pow(2)) + 1e-3) * (1 + m.gain), ["rms_norm"]),
     (lambda m, x: x * torch.rsqrt(mean((x - mean(x)).pow(2)) + 1e-3), []),
     (lambda m, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3), []),
+    (over_channels, ["bias add", "layer_norm gelu"]),
+    (lambda m, x: over_channels(m, x, -3) * 2, ["bias add", "layer_norm gelu"]),
+    (lambda m, x: over_channels(m, x, -1), ["bias add"]),
     (uses_the_variance, []),
     (overwrites_the_sum, ["bias add"]),
     (overwrites_what_eager_does_not_save, ["bias add", "layer_norm"]),
@@ -187,6 +197,7 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
 
 
 BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, permuted, unbound, chunked, three_linears, centred]
+BLOCKS += [over_channels]
 
 
 @pytest.mark.parametrize("wiring", BLOCKS)
@@ -224,6 +235,18 @@ def test_under_autocast_it_is_as_accurate_as_eager(wiring, stream):
             assert_accurate(name, value.bfloat16(), eager[name].bfloat16(), exact[name])
         elif value is not None:
             assert (value - eager[name]).norm() <= 0.02 * eager[name].norm(), name
+
+
+def test_a_norm_over_channels_follows_a_convolution_into_channels_last(traces):
+    def wiring(m, x):
+        y = m.first(x)
+        y = y * torch.rsqrt(y.pow(2).mean(1, keepdim=True) + 1e-3) * m.gain.view(1, -1, 1, 1)
+        return m.second(y), y
+
+    stock = Block(wiring)
+    stock.first, stock.second = nn.Conv2d(3, WIDTH, 3), nn.Conv2d(WIDTH, 5, 3)
+    assert_same_step(*pair(stock), randn(2, 3, 7, 8, dtype=torch.float64))
+    assert found(traces) == ["rms_norm"]
 
 
 def test_linears_of_one_input_add_its_gradient_up_themselves(traces, launches):

@@ -14,19 +14,16 @@ from normfuse.graph.ir.operators import targets
 from normfuse.graph.ir.reach import Reach, outputs_reached
 from normfuse.graph.options import Options
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.rows import biases, values
+from normfuse.graph.passes.rows import biases, orders, values
+from normfuse.graph.passes.rows.orders import Order
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
-from normfuse.ops.layout.form import strides_of
 from normfuse.ops.shared.registered import dtype_name
-from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
+from normfuse.runtime.compat.fx import example_value, is_erased
 
 _ADD, _IN_PLACE_ADD, _MUL = targets("add"), targets("iadd add_"), targets("mul")
-_RESHAPES, _PERMUTES = targets("view reshape"), targets("permute")
-
-Order = tuple[int, ...] | None
-"""The permutation that puts a channels-last tensor's channels last, if it needs one."""
+_RESHAPES = targets("view reshape")
 
 
 def absorb_branches(graph: Graph, options: Options) -> None:
@@ -47,9 +44,8 @@ def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
     if not values.go_together(node, left, right) or left is right:
         return
     terms: list[Any] = [left, right]
-    is_last = examples.has_channels_inside(node) and not values.are_dense_rows(node)
-    order = (0, *range(2, len(examples.shape(node))), 1) if is_last else None
-    if not all(effects.same_shape(term, node) and _lies_in_rows(term, order) for term in (node, *terms)):
+    order = orders.needed_by(node)
+    if not all(effects.same_shape(term, node) and orders.lies_in_rows(term, order) for term in (node, *terms)):
         return
     stream, branch = terms[::-1] if node.target in _IN_PLACE_ADD else sorted(terms)
     if node.target in _IN_PLACE_ADD and not (effects.is_fresh(branch) and len(branch.users) == 1):
@@ -63,28 +59,14 @@ def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
     if not ((gains and may_stand_alone) or _feeds_a_norm(node, order)):
         return
     operands = {name: values.as_operand(factor, kind, node) for name, (factor, kind) in factors.items()}
-    t = Operands(_permuted(x, own_order, node), stream=_permuted(stream, order, node), **operands)
+    t = Operands(orders.permuted(x, own_order, node), stream=orders.permuted(stream, order, node), **operands)
     spec = ChainSpec(
         Norm("no", True), replaces_eager=True, dtype=dtype_name(values.dtype(node)),
         stream="left" if stream is left else "right", branch_scale="branch_scale" in factors,
         branch_drop="drop_scale" in factors,
     )  # fmt: skip
-    chain = node
-    if order:
-        chain = values.add_node(node, "permute", branch, order)
-        set_example_value(chain, example_value(node).permute(order))
-        node.op, node.target, node.args = "call_method", "permute", (chain, _inverse(order))
-    chain.op = "call_function"
-    Fusion.put(chain, spec, t)
-    values.erase_unused([*inner, *[stream] * (stream.target in _PERMUTES)])
-
-
-def _lies_in_rows(value: Node, order: Order) -> bool:
-    if order is None:
-        return values.are_dense_rows(value)
-    shape = examples.shape(value)
-    is_fixed = type(example_value(value).shape[1]) is int
-    return is_fixed and examples.strides(value) == strides_of(shape, True) and shape[1] > 1
+    Fusion.put(orders.place_for_chain(node, order), spec, t)
+    values.erase_unused([*inner, *[stream] * (stream.target in orders.PERMUTES)])
 
 
 def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node, Order, dict[str, Any], list[Node]]:
@@ -92,11 +74,13 @@ def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node,
     factors: dict[str, Any] = {}
     inner: list[Node] = []
     while len(x.users) == 1:
-        if order and (source := _unpermuted(x, order)):
+        if order and (source := orders.unpermuted(x, order)):
             x, order, inner = source, None, [*inner, x]
             continue
         for source, factor in either_way(x, _MUL):
-            kind = values.go_together(source, x) and _lies_in_rows(source, order) and values.spread(factor, x, order)
+            kind = (
+                values.go_together(source, x) and orders.lies_in_rows(source, order) and values.spread(factor, x, order)
+            )
             name = "drop_scale" if kind == "sample" else "branch_scale"
             if not kind or name in factors or not effects.same_shape(source, x):
                 continue
@@ -109,28 +93,8 @@ def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node,
     return x, order, factors, inner
 
 
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _order_of(node: Any) -> Order:
-    if not (isinstance(node, Node) and effects.is_call(node) and node.target in _PERMUTES and not node.kwargs):
-        return None
-    dims: Any = node.args[1] if isinstance(node.args[1], tuple | list) else node.args[1:]
-    return tuple(dim % len(dims) for dim in dims) if all(type(dim) is int for dim in dims) else None
-
-
-def _unpermuted(node: Any, order: tuple[int, ...]) -> Node | None:
-    """What permuting `node` by `order` would give back."""
-    return node.args[0] if _order_of(node) == _inverse(order) else None
-
-
-def _permuted(node: Node, order: Order, before: Node) -> Node:
-    return node if order is None else _unpermuted(node, order) or values.add_node(before, "permute", node, order)
-
-
 def _feeds_a_norm(node: Node, order: Order) -> bool:
-    views = [user for user in node.users if (_order_of(user) == order if order else user.target in _RESHAPES)]
+    views = [user for user in node.users if (orders.applied_by(user) == order if order else user.target in _RESHAPES)]
     readers = ((value, fusion_at(user)) for value in (node, *views) for user in value.users)
     return any(
         fusion and fusion.spec.norm.row.is_trailing and fusion.spec.norm.kind != "no" and fusion.operands.x is value
@@ -140,7 +104,7 @@ def _feeds_a_norm(node: Node, order: Order) -> bool:
 
 def _merge(fusion: Fusion, hazards: Hazards, reach: Reach, is_exposed: values.Exposure) -> None:
     node, total = fusion.node, fusion.operands.x
-    if (order := _order_of(total)) and fusion_at(source := _unpermuted(total.args[0], order)):
+    if (order := orders.applied_by(total)) and fusion_at(source := orders.unpermuted(total.args[0], order)):
         fusion.update(fusion.spec, x=source)
         values.erase_unused([total, total.args[0]])
         total = source

@@ -14,7 +14,7 @@ from normfuse.graph.ir.matching import either_way
 from normfuse.graph.ir.operators import targets
 from normfuse.graph.passes.chain import results
 from normfuse.graph.passes.layout import examples
-from normfuse.graph.passes.rows import spelled, values
+from normfuse.graph.passes.rows import orders, spelled, values
 from normfuse.ops import activations
 from normfuse.ops.chain.norms import NORMS, Norm
 from normfuse.ops.chain.operands import Operands
@@ -35,6 +35,7 @@ class _Match:
     """The result is last."""
     is_saved: bool
     """Whether eager's backward needs `t.x` itself."""
+    order: orders.Order = None
     steps: list[tuple[Any, Node, str]] = dataclasses.field(default_factory=list)
     """The factors and shifts: an operator, a value and how that broadcasts."""
     activation: str | None = None
@@ -89,13 +90,14 @@ def _called(node: Node) -> _Match | None:
 
 
 def _spelled(node: Node, hazards: Hazards) -> _Match | None:
-    if not values.are_dense_rows(node) or not (found := spelled.read(node)):
+    order = orders.needed_by(node)
+    if not orders.lies_in_rows(node, order) or not (found := spelled.read(node, 1 if order else -1)):
         return None
     (x, is_centred, nodes), eps = found
-    if not (values.are_dense_rows(x) and _are_private(nodes) and hazards.can_wait(min(nodes).prev, node, [x])):
+    if not (orders.lies_in_rows(x, order) and _are_private(nodes) and hazards.can_wait(min(nodes).prev, node, [x])):
         return None
     is_saved = not is_centred and all(values.dtype(inner) == values.dtype(x) for inner in nodes)
-    return _Match(Norm("layer" if is_centred else "rms", True), Operands(x, eps=eps), nodes, is_saved)
+    return _Match(Norm("layer" if is_centred else "rms", True), Operands(x, eps=eps), nodes, is_saved, order)
 
 
 def _are_private(nodes: list[Node]) -> bool:
@@ -109,7 +111,8 @@ def _extend(match: _Match, hazards: Hazards) -> bool:
     y, t = match.nodes[-1], match.t
     user = next(iter(y.users)) if len(y.users) == 1 else None
     reads = [t.x, t.weight, t.bias, *(value for _, value, _ in match.steps)]
-    if user is None or not (effects.is_call(user) and values.are_dense_rows(user) and hazards.can_wait(y, user, reads)):
+    is_next = user and effects.is_call(user) and orders.lies_in_rows(user, match.order)
+    if user is None or not (is_next and hazards.can_wait(y, user, reads)):
         return False
     is_bare = t.weight is None and t.bias is None and not match.steps
     if values.cast_from(user) is y:
@@ -120,7 +123,7 @@ def _extend(match: _Match, hazards: Hazards) -> bool:
         return not rounds
     for function, spellings in ((operator.mul, _MUL), (operator.add, _ADD)):
         for own, other in either_way(user, spellings):
-            if own is y and other is not y and (kind := values.spread(other, y)) in ("channel", "both"):
+            if own is y and other is not y and (kind := values.spread(other, y, match.order)) in ("channel", "both"):
                 match.nodes.append(user)
                 match.steps.append((function, other, str(kind)))
                 return True
@@ -141,7 +144,7 @@ def _replace(match: _Match, is_exposed: values.Exposure) -> None:
             bias = bias and values.add_node(node, function, bias, value)
         else:
             bias = value if bias is None else values.add_node(node, function, bias, value)
-    x = t.x
+    x = orders.permuted(t.x, match.order, node)
     if example_value(node).requires_grad and not match.is_saved and is_exposed(x, node):
         x = values.add_node(node, "clone", x)
     spec = ChainSpec(
@@ -149,6 +152,5 @@ def _replace(match: _Match, is_exposed: values.Exposure) -> None:
         activation=match.activation, replaces_eager=True, dtype=dtype_name(values.dtype(node)),
         modulated=any(value is not None and len(examples.shape(value)) > 1 for value in (weight, bias)),
     )  # fmt: skip
-    node.op = "call_function"
-    Fusion.put(node, spec, t._replace(x=x, weight=weight, bias=bias))
+    Fusion.put(orders.place_for_chain(node, match.order), spec, t._replace(x=x, weight=weight, bias=bias))
     values.erase_unused(match.nodes[:-1])

@@ -1,4 +1,4 @@
-"""Reads a layer norm or an RMS norm that a model spells as arithmetic over the last dimension."""
+"""Reads a layer norm or an RMS norm that a model spells as arithmetic over one dimension."""
 
 from typing import Any, NamedTuple
 
@@ -23,14 +23,14 @@ class Term(NamedTuple):
     nodes: list[Node]
 
 
-def read(node: Node) -> tuple[Term, float] | None:
+def read(node: Node, axis: int) -> tuple[Term, float] | None:
     """If `node` is a term over the root of its mean square plus eps: that term with all the nodes, and eps."""
     quotients = [(top, root, _RSQRT) for top, root in either_way(node, _MUL)]
     quotients += [(top, root, _SQRT) for top, root in either_way(node, _DIV)[:1]]
     for top, root, kind in quotients:
         for shifted in arguments_of(root, kind, 1) or ():
             for variance, eps in either_way(shifted, _ADD):
-                term, squared = _term(top), _mean_square(variance)
+                term, squared = _term(top, axis), _mean_square(variance, axis)
                 # In float16 the squares may overflow, which is that spelling's own result.
                 alike = term and squared and term[:2] == squared[:2] and values.dtype(variance) != torch.float16
                 if term and squared and alike and type(eps) in (int, float):
@@ -43,37 +43,36 @@ def widened(value: Any) -> Term | None:
     nodes: list[Node] = []
     while (source := values.cast_from(value)) and values.dtype(value) in (values.dtype(source), torch.float32):
         value, nodes = source, [*nodes, value]
-    return Term(value, False, nodes) if values.has_rows(value) else None
+    return Term(value, False, nodes) if examples.is_floating(value) else None
 
 
-def _term(value: Any) -> Term | None:
+def _term(value: Any, axis: int) -> Term | None:
     outer = widened(value)
     if outer and (parts := arguments_of(outer.x, _SUB, 2)):
-        whole, averaged = widened(parts[0]), widened(_reduced(parts[1], _MEAN))
+        whole, averaged = widened(parts[0]), widened(_reduced(parts[1], _MEAN, axis))
         if whole and averaged and whole.x is averaged.x:
             return Term(whole.x, True, [*outer.nodes, outer.x, parts[1], *whole.nodes, *averaged.nodes])
     return outer
 
 
-def _mean_square(node: Any) -> Term | None:
-    if whole := widened(_reduced(node, _VAR)):
+def _mean_square(node: Any, axis: int) -> Term | None:
+    if whole := widened(_reduced(node, _VAR, axis)):
         return Term(whole.x, True, [*whole.nodes, node])
-    square: Any = _reduced(node, _MEAN)
+    square: Any = _reduced(node, _MEAN, axis)
     power, product = arguments_of(square, _POW, 2), arguments_of(square, _MUL, 2)
     [base] = arguments_of(square, _SQUARE, 1) or [None]
     base = power[0] if power and power[1] == 2 else product[0] if product and product[0] is product[1] else base
-    term = _term(base)
+    term = _term(base, axis)
     return term and term._replace(nodes=[*term.nodes, square, node])
 
 
-def _reduced(node: Any, kinds: frozenset[Any]) -> Node | None:
-    """What `node` takes the mean or the biased variance of, over the last dimension, which it keeps."""
+def _reduced(node: Any, kinds: frozenset[Any], axis: int) -> Node | None:
+    """What `node` takes the mean or the biased variance of, over the dimension `axis`, which it keeps."""
 
     def mean(input: Any = None, dim: Any = None, keepdim: Any = False, *more: Any, **others: Any) -> Any:
-        is_last = examples.is_floating(input) and any(
-            dim in (last, (last,), [last]) for last in (-1, len(examples.shape(input)) - 1)
-        )
-        return input if is_last and keepdim is True and not (more or others) else None
+        rank = len(examples.shape(input)) if examples.is_floating(input) else 0
+        is_along = rank and any(dim in (one, (one,), [one]) for one in (axis % rank, axis % rank - rank))
+        return input if is_along and keepdim is True and not (more or others) else None
 
     def variance(
         input: Any = None, dim: Any = None, unbiased: Any = True, keepdim: Any = False, correction: Any = 1, **rest: Any
