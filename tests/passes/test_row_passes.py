@@ -241,7 +241,7 @@ def test_a_norm_over_channels_follows_a_convolution_into_channels_last(traces):
     def wiring(m, x):
         y = m.first(x)
         y = y * torch.rsqrt(y.pow(2).mean(1, keepdim=True) + 1e-3) * m.gain.view(1, -1, 1, 1)
-        return m.second(y), y
+        return m.second(y)
 
     stock = Block(wiring)
     stock.first, stock.second = nn.Conv2d(3, WIDTH, 3), nn.Conv2d(WIDTH, 5, 3)

@@ -82,7 +82,7 @@ class Launch:
         warps: int,
         tile: int,
         double: bool,
-        starts_early: bool = True,
+        starts_early: Any = True,
         **fixed: Any,
     ) -> None:
         if programs > profile.max_grid or tile > profile.max_tile:

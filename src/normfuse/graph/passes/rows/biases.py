@@ -123,7 +123,7 @@ def _viewed_product(value: Any) -> Node | None:
         source: Any = value.args[0]
         if not effects.is_tensor(source) or values.only_user(source) is not value:
             return None
-        both: list[Node] = [value, source]
+        both: list[Any] = [value, source]
         memory = [(example_value(v).untyped_storage(), examples.numel(v), values.dtype(v)) for v in both]
         if memory[0] != memory[1]:
             return None

@@ -78,9 +78,8 @@ def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node,
             x, order, inner = source, None, [*inner, x]
             continue
         for source, factor in either_way(x, _MUL):
-            kind = (
-                values.go_together(source, x) and orders.lies_in_rows(source, order) and values.spread(factor, x, order)
-            )
+            is_alike = values.go_together(source, x) and orders.lies_in_rows(source, order)
+            kind = is_alike and values.spread(factor, x, order)
             name = "drop_scale" if kind == "sample" else "branch_scale"
             if not kind or name in factors or not effects.same_shape(source, x):
                 continue
