@@ -14,6 +14,8 @@ class Idiom(NamedTuple):
 
 
 HELPER = "class Helper:\n k = 2\n def scale(self, y): return y * self.k\nm.helper = Helper()\n"
+MAPPING = "class D(collections.abc.Mapping):\n __iter__ = __len__ = None\n def __getitem__(s, k): return s.own[k]\nm.d = D(); m.d.own = {'j': 2}\n"
+SEQUENCE = "class S(collections.abc.Sequence):\n def __len__(s): return len(s.own)\n def __getitem__(s, i): return s.own[i]\nm.s = S(); m.s.own = [2, 3]\n"
 LOGGER = "class Own(logging.Logger): pass\nlogger = Own('own', 30); logger.addFilter(lambda r: log.append(r.msg))\n"
 ONCE = LOGGER + "Own.once = functools.lru_cache(None)(lambda self, text: self.warning(text))"
 SINGULAR = "torch.linalg.cholesky(y.T @ y - 99 * torch.eye(4, device=y.device))"
@@ -42,6 +44,13 @@ TRACED = {
     "a list": Idiom("return y * sum(self.ks)", "m.ks = [1, 2]", "m.ks.append(4)"),
     "an appended list": Idiom("log.append(y.sum())\nreturn y"),
     "a dict": Idiom("return y * self.d.get('k', 1)", "m.d = {}", "m.d['k'] = 3"),
+    "a mapping's missing key": Idiom("return y * self.d.get('k', 1)", MAPPING, "m.d.own['k'] = 3"),
+    "a mapping's key that goes": Idiom("return y * self.d.get('j', 1)", MAPPING, "del m.d.own['j']"),
+    "a variable that gets set": Idiom("return y * int(os.environ.get('A_FACTOR', '2'))", edit="patch_item(os.environ, 'A_FACTOR', '3')"),
+    "a variable that changes": Idiom("return y * int(os.getenv('A_FACTOR'))", "patch_item(os.environ, 'A_FACTOR', '2')", "os.environ['A_FACTOR'] = '3'"),
+    "a sequence that grows": Idiom("for k in self.s:\n y = y * k + 1\nreturn y", SEQUENCE, "m.s.own.append(4)"),
+    "a sequence that shrinks": Idiom("return y * sum([k for k in self.s])", SEQUENCE, "m.s.own.pop()"),
+    "a sequence's first item": Idiom("for k in self.s:\n return y * k", SEQUENCE, "m.s.own[0] = 7"),
     "a dict's order": Idiom("return y * next(iter(self.d.values()))", "m.d = dict(a=1, b=2)", "m.d['a'] = m.d.pop('a')"),
     "an ordered dict": Idiom("d = collections.OrderedDict(a=y)\nd['b'] = y * 2\nreturn d"),
     "a set's members": Idiom("return y * 2 if 'a' in self.s else y", "m.s = {'b'}", "m.s.add('a')"),
@@ -99,6 +108,10 @@ TRACED = {
 """`forward` stays one graph."""
 
 OTHERS = {
+    "a sequence that ends at a missing key": Idiom("return y * sum([k for k in self.s])", SEQUENCE + "m.s.d = {0: 2}\ndef item(s, i):\n if i not in s.d: raise IndexError\n return s.d[i]\nS.__getitem__ = item", "m.s.d[1] = 5"),
+    "a sequence of a tensor's rows": Idiom("return sum([k for k in self.s]) * y", SEQUENCE + "m.s.own = x[:2]", "m.s.own = x"),
+    "a mapping that counts its lookups": Idiom("return y * self.d.get('k', 1)", MAPPING + "D.__getitem__ = lambda s, k: log.append(k) or s.own[k]"),
+    "a mapping's key that forward removes": Idiom("self.d.own.pop('j', 0)\nreturn y * self.d.get('j', 1)", MAPPING, "m.d.own['j'] = 5"),
     # Random numbers and seeds.
     "an own generator": Idiom("return y * self.rng.random()", "m.rng = random.Random(3)", "m.rng.seed(1)"),
     "a generator's bound method": Idiom("return y * self.draw()", "m.draw = random.Random(3).random"),
@@ -222,7 +235,6 @@ OTHERS = {
     "a module's identity": Idiom("return y * self.d.get(id(self.a), 1)", "m.a = a = nn.Tanh(); m.d = {id(a): 3}", "m.a = nn.Tanh()"),
     "a dict with a get of its own": Idiom("return y * self.d.get('k')", "class D(dict):\n def get(s, k): return super().get(k, 2)\nm.d = D()", "m.d['k'] = 3"),
     "a lock": Idiom("with self.lock:\n return y * self.lock.locked()", "m.lock = threading.Lock()"),
-    "the environment": Idiom("return y * int(os.environ.get('A_FACTOR', '1'))", edit="patch_item(os.environ, 'A_FACTOR', '3')"),
     "the clock": Idiom("return y * (time.time() > self.t)", "m.t = math.inf", "m.t = time.time() - 1e-4"),
     "identity": Idiom("return y * (id(self.a) == id(self.b))", "m.a, m.b = [], []", "m.b = m.a"),
     "print": Idiom("print(y.shape, file=self.file)\nreturn y", "m.file = io.StringIO()", "log.append(m.file.getvalue())"),

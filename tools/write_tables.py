@@ -38,6 +38,22 @@ HELD_OUT = {
     "fpn_resnet18": "FPN on ResNet-18, batch 32",
     "segresnet": "SegResNet (3-D), batch 2",
 }
+TRANSFORMERS = {
+    "vit_b": "ViT-B/16, batch 96",
+    "swin_t": "Swin-T, batch 96",
+    "dit_b": "DiT-B/2, batch 64",
+    "segformer_b1": "SegFormer-B1, batch 32",
+    "bert_base": "BERT-base, 64 x 256 tokens",
+    "llama": "Llama with 12 layers and its loss, 16 x 1,024 tokens",
+}
+HELD_OUT_TRANSFORMERS = {
+    "mixer_b16": "MLP-Mixer-B/16, batch 96",
+    "beit_b": "BEiT-B, batch 96",
+    "pvt_v2_b2": "PVTv2-B2, batch 96",
+    "t5_small": "T5-small with its loss, 48 x 256 tokens",
+    "whisper_encoder": "Whisper-base's encoder, batch 24",
+    "gpt_neox": "GPT-NeoX with 12 layers and its loss, 16 x 1,024 tokens",
+}
 COMPILED = {
     "resnet50": "ResNet-50",
     "resnet50_batch32": 'ResNet-50, batch 32, `mode="reduce-overhead"`',
@@ -89,16 +105,16 @@ def load(name):
     return report.read_json(ROOT / "benchmarks" / f"{name}.json")
 
 
-def zoo_rows(labels):
+def zoo_rows(labels, name="zoo"):
     for model, label in labels.items():
-        for row in (row for row in load("zoo")["rows"] if row["model"] == model):
+        for row in (row for row in load(name)["rows"] if row["model"] == model):
             yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
-def models(labels):
+def models(labels, name="zoo"):
     yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
     ratios = []
-    for label, row in zoo_rows(labels):
+    for label, row in zoo_rows(labels, name):
         eager, compiled, fused = (row.get(peer, {}).get("ms") for peer in ("eager", "compile", "fuse"))
         ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
         times = (f"{ms:.1f}" if ms else "" for ms in (eager, compiled, fused))
@@ -113,6 +129,14 @@ def zoo():
 
 def held_out():
     return models(HELD_OUT)
+
+
+def transformers():
+    return models(TRANSFORMERS, "transformers")
+
+
+def held_out_transformers():
+    return models(HELD_OUT_TRANSFORMERS, "transformers")
 
 
 def first_steps():
@@ -209,6 +233,16 @@ def linear():
 
 def others():
     return operators("blend", "normalize", "soft_margin", "leaky_relu")
+
+
+def along_rows():
+    result = load("row_operators")
+    yield "Case", "µs", "Of copy", "vs eager", "vs compile", "vs Liger", "Forward vs Liger"
+    for row in (row for row in result["cases"] if "liger" in row["device_us"]):
+        both = row["device_us"]
+        share = row["floor_bytes"] / result["copy_bytes_per_second"] / both["normfuse"] * 1e6
+        ratios = (*(ratio(both, peer) for peer in ("eager", "compile", "liger")), ratio(row["forward_us"], "liger"))
+        yield row["case"], f"{both['normfuse']:.0f}", f"{share:.0%}", *ratios
 
 
 def cudnn():

@@ -243,7 +243,8 @@ def rms_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`activation(F.rms_norm(...))`, fused."""
-    return _run_rows("rms", Operands(input, weight=weight, eps=eps, slope=negative_slope), normalized_shape, activation)
+    t = Operands(input, weight=weight, eps=eps, slope=negative_slope)
+    return _run_rows("rms", t, normalized_shape, activation)
 
 
 def add_layer_norm(
@@ -287,10 +288,20 @@ def _run_rows(kind: str, t: Operands, given: Shape, activation: str | None) -> A
     if kind == "rms" and t.eps is None:
         t = t._replace(eps=torch.finfo(accumulator(dtype)).eps)
     if len(shape) == 1:
-        return dispatch.run(spec, t)
+        found = dispatch.run(spec, t)
+        return _in_format_of(x, found) if kind == "rms" and not adds else found
     x, weight, bias, stream = [None if v is None else v.flatten(-len(shape)) for v in (x, t.weight, t.bias, t.stream)]
     found = dispatch.run(spec, t._replace(x=x, weight=weight, bias=bias, stream=stream))
-    return (found[0].reshape(t.x.shape), found[1].reshape(t.x.shape)) if adds else found.reshape(t.x.shape)
+    if adds:
+        return found[0].reshape(t.x.shape), found[1].reshape(t.x.shape)
+    return _in_format_of(t.x, found.reshape(t.x.shape)) if kind == "rms" else found.reshape(t.x.shape)
+
+
+def _in_format_of(x: Tensor, out: Tensor) -> Tensor:
+    """PyTorch's RMS norm of a channels-last tensor is channels-last."""
+    if x.is_contiguous() or x.dim() not in (4, 5) or x.stride(1) != 1:
+        return out
+    return out.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
 
 
 def _checked_shape(given: Any, t: Operands) -> tuple[int, ...]:

@@ -336,3 +336,10 @@ def test_more_than_two_billion_elements():
     torch.testing.assert_close(
         dx[-4:].float(), torch.autograd.grad(expected, last, x.detach()[-4:].sin().float())[0], rtol=0.02, atol=0.01
     )
+
+
+@pytest.mark.parametrize("shape", [(6,), (4, 6)], ids=str)
+def test_rms_norm_keeps_channels_last_as_pytorchs_does(shape, launches):
+    x = randn(2, 3, 4, 6).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(normfuse.rms_norm(x, shape), F.rms_norm(x, shape), check_stride=True)
+    assert launches

@@ -405,6 +405,113 @@ def test_a_hook_on_a_returned_stream_sees_all_of_its_gradient():
     torch.testing.assert_close(*results)
 
 
+def written_after_a_cast(m, x):
+    x = m.a(x)
+    y = x.float()
+    x += m.shift
+    return F.layer_norm(y, (WIDTH,))
+
+
+def cast_without_gradients(m, x):
+    with torch.no_grad():
+        y = x.float()
+    return F.layer_norm(y, (WIDTH,)) * m.gain.float() + x
+
+
+def large_factors(m, x):
+    return F.layer_norm(x.float(), (WIDTH,)) * (m.norm.weight * 300).detach() * (m.rms.weight * 300).detach() / 1e5
+
+
+@pytest.mark.parametrize("wiring", [written_after_a_cast, cast_without_gradients, large_factors])
+def test_a_cast_to_float32_keeps_its_meaning(wiring):
+    stock = Block(wiring).to(DEVICE, torch.float16)
+    assert_same_step(normfuse.fuse(copy.deepcopy(stock)), stock, tokens(torch.float16), tolerance=0.01)
+
+
+def permuted_without_gradients(m, x):
+    x = x.view(3, 2, 4, WIDTH)
+    with torch.no_grad():
+        stream = x.permute(0, 3, 1, 2)
+    return m.norm((stream + m.a(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+def indexed_without_gradients(m, x):
+    qkv = m.qkv(x).reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4)
+    with torch.no_grad():
+        q = qkv[0] * 2
+    return attend(q, qkv[1], qkv[2])
+
+
+def shift_is_overwritten(m, x):
+    shift = x.detach()[0, 0] * 2
+    y = (F.layer_norm(x, (WIDTH,)) + shift) * m.gain
+    return y + shift.add_(1)
+
+
+def reshaped_by_keyword(m, x):
+    return m.norm((x + m.a(x)).reshape(shape=(3, 2, 4, WIDTH)))
+
+
+@pytest.mark.parametrize(
+    "wiring", [permuted_without_gradients, indexed_without_gradients, shift_is_overwritten, reshaped_by_keyword]
+)
+def test_what_lies_between_the_stages_counts(wiring, traces):
+    assert_same_step(*pair(Block(wiring)), tokens())
+    assert traces
+
+
+@pytest.mark.parametrize("returned", range(3))
+def test_a_returned_permutation_gets_all_of_its_gradient(returned):
+    def wiring(m, x):
+        x = x.view(3, 2, 4, WIDTH)
+        stream = x.permute(0, 3, 1, 2)
+        total = stream + m.a(x).permute(0, 3, 1, 2)
+        rows = total.permute(0, 2, 3, 1)
+        return m.norm(rows), (stream, total, rows)[returned]
+
+    x, results = tokens().requires_grad_(), []
+    for model in pair(Block(wiring)):
+        out, feature = model(x)
+        results.append(torch.autograd.grad(out.sin().sum() + feature.sin().sum(), feature))
+    torch.testing.assert_close(*results)
+
+
+def test_backward_reads_the_weight_that_forward_read():
+    x, results = tokens().requires_grad_(), []
+    for model in pair(Block(lambda m, x: m.norm(m.a(m.norm(x)).sin()))):
+        out = model(x)
+        model.a.weight.data = model.a.weight.data * 2
+        results.append(torch.autograd.grad(out.sin().sum(), x))
+    torch.testing.assert_close(*results)
+
+
+def test_returned_keys_may_be_overwritten():
+    def wiring(m, x):
+        qkv = m.qkv(m.norm(x)).reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4)
+        return qkv[0], qkv[1], qkv[2]
+
+    x = tokens()
+    torch.testing.assert_close(*[model(x)[1].mul_(2) for model in pair(Block(wiring))])
+
+
+@pytest.mark.parametrize("wiring", [pre_norm, unbound, three_linears])
+def test_batched_gradients(wiring):
+    x, results = tokens().requires_grad_(), []
+    for model in pair(Block(wiring)):
+        torch.manual_seed(0)
+        out = model(x)
+        results.append(torch.autograd.grad(out, x, randn(2, *out.shape, dtype=out.dtype), is_grads_batched=True))
+    torch.testing.assert_close(*results)
+
+
+@both_ways
+def test_a_new_cache_of_keys_does_not_prevent_replay(replays):
+    models = pair(Block(lambda m, x: torch.cat([torch.tensor([], dtype=x.dtype, device=x.device), pre_norm(m, x)], -2)))
+    for _ in range(3):
+        assert_same_step(*models, tokens())
+    assert len(replays) == 2
+
+
 @pytest.mark.parametrize("trained", ["bias", "weight", "norm", "gain"])
 @pytest.mark.parametrize("wiring", [pre_norm, scaled, unbound, three_linears])
 def test_only_some_parameters_are_trained(wiring, trained):

@@ -159,3 +159,18 @@ def test_listed_training_has_the_bits_and_the_memory_of_ordinary_training(replay
         found.append((out, model.state_dict(), [parameter.grad for parameter in model.parameters()]))
     torch.testing.assert_close(*found, rtol=0, atol=0)
     assert len(replays) == 3 and peaks[1] <= 1.1 * peaks[0]
+
+
+def test_zero_has_two_signs(replays):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(*[nn.BatchNorm2d(4) for _ in range(4)])
+
+        def forward(self, x, factor):
+            return self.layers(x).exp() * factor
+
+    model = normfuse.fuse(Scaled().to(DEVICE, torch.float64))
+    with torch.no_grad():
+        signs = [model(batch(), factor).signbit().all().item() for factor in (1.0, 2.0, 0.0, 0.0, 0.0, -0.0)]
+    assert replays and signs == [False] * 5 + [True]

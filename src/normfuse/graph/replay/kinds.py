@@ -122,8 +122,10 @@ class Kinds:
             weakref.finalize(tensors[0].untyped_storage(), _forget, weakref.ref(self), addresses)
 
 
-def _number(value: Any) -> float:
-    return value.item() if isinstance(value, Tensor) else value
+def _number(value: Any) -> float | str:
+    """Zero has two signs."""
+    number = value.item() if isinstance(value, Tensor) else value
+    return number or str(number)
 
 
 def _forget(reference: "weakref.ref[Kinds]", addresses: tuple[int, ...]) -> None:

@@ -44,7 +44,7 @@ class Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is not None:
-            grad = grad[:, :, : ctx.rows]
+            grad = grad.narrow(2, 0, ctx.rows)
             if ctx.strides and not needs_reference_backward(None, grad) and grad.stride() != ctx.strides:
                 grad = _copy(grad.new_empty_strided(grad.shape, ctx.strides), grad)
         return grad, None, None

@@ -19,16 +19,18 @@ USED_LATER = {
     "torch._dynamo.codegen": "PyCodegen",
     "torch._dynamo.convert_frame": "compile_lock",
     "torch._dynamo.exc": (
+        "ObservedGeneratorExit ObservedIndexError ObservedKeyError "
         "ObservedUserStopIteration TorchDynamoException UncapturedHigherOrderOpError Unsupported UserError "
         "unimplemented"
     ),
     "torch._dynamo.guards": "GuardBuilder.add_python_lambda_leaf_guard_to_root _get_closure_vars install_guard",
     "torch._dynamo.output_graph": "OutputGraph.current_tx OutputGraph.install_global_by_id",
+    "torch._dynamo.polyfills": "mapping_get",
     "torch._dynamo.side_effects": "SideEffects.check_allowed_side_effect",
     "torch._dynamo.source": "GlobalSource GlobalStateSource",
     "torch._dynamo.symbolic_convert": (
         "InstructionTranslatorBase.call_function InstructionTranslatorBase.exception_handler "
-        "InstructionTranslatorBase.step"
+        "InstructionTranslatorBase.step is_stdlib"
     ),
     "torch._dynamo.types": "ConvertFrameReturn FrameAction FrameExecStrategy",
     "torch._dynamo.utils": "_error_on_graph_break run_node",

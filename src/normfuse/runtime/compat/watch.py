@@ -8,12 +8,12 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
-from torch._dynamo import exc, utils
+from torch._dynamo import exc, polyfills, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.side_effects import SideEffects
@@ -38,6 +38,14 @@ _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YI
 _IDENTIFYING = {"IS_OP", "CONTAINS_OP", "COMPARE_OP", "BINARY_SUBSCR", "SET_ADD", "MAP_ADD", "BUILD_SET", "SET_UPDATE"}
 _CONTEXTS = {"GradModeVariable", "AutocastModeVariable", "NullContextVariable", "ProfilerRecordFunctionContextVariable"}
 """Dynamo's stand-ins for `rules.CONTEXTS`."""
+_GETTERS = (Mapping.get.__code__, polyfills.mapping_get.__code__)
+_SEQUENCE_LOOP = Sequence.__iter__.__code__
+"""It only catches the IndexError that ends it, and Dynamo checks the length of any list behind that."""
+
+
+def _needs_no_guards(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
+    """Dynamo checks none of the standard library's globals, not even the `environ` that `os.getenv` reads."""
+    return is_stdlib(module) and module.__name__ in rules.STATELESS_MODULES
 
 
 def _refuse(what: str) -> NoReturn:
@@ -98,6 +106,7 @@ class Watch:
             (VariableBuilder, "_wrap", self._read),
             (SideEffects, "check_allowed_side_effect", self._write),
             (exc.Unsupported, "__init__", self._break),
+            (symbolic_convert, "is_stdlib", _needs_no_guards),
             *[(PyCodegen, "__call__", self._hand_over)] * (self._carried is not None),
         )
         with contextlib.ExitStack() as stack:
@@ -122,7 +131,7 @@ class Watch:
         if output is self._output:
             return
         self._output, self._assumed, self._effects, self._operators, self._proving = output, Assumptions(), 0, 0, 0
-        self._objects, self._numbers_vary = Objects(), False
+        self._objects, self._numbers_vary, self._effects_before_get = Objects(), False, 0
         self._cached: dict[int, Any] = {}
         self._iterated: list[Any] = []
         install_guard(GlobalStateSource().make_guard(_guard(self._assumed, self._objects)))
@@ -137,6 +146,8 @@ class Watch:
         operation, name, is_users = instruction.opname, instruction.argval, _is_users(frame)
         if frame.instruction_pointer == 0:
             self._assumed.names.update(frame.f_code.co_names)
+            if frame.f_code in _GETTERS:
+                self._effects_before_get = self._effects
             function = _value(frame.funcvar) if frame.parent else None
             self._assumed.functions.update([function] if is_users and type(function) is types.FunctionType else [])
         if operation in _WITH:
@@ -152,7 +163,7 @@ class Watch:
                 self._subclass_attribute(frame.stack[-1], name)
         elif operation == "IMPORT_NAME":
             self._assumed.calls += [(sys.modules.get, (name,), {}, sys.modules[name])] if name in sys.modules else []
-        elif operation == "YIELD_VALUE" and _handling(frame):
+        elif operation == "YIELD_VALUE" and _handling(frame) and frame.f_code is not _SEQUENCE_LOOP:
             _refuse("a generator that yields inside `try`")
         elif operation == "LOAD_GLOBAL" and name not in frame.f_globals:
             self._assumed.builtins[id(frame.f_globals), name] = frame.f_globals
@@ -327,9 +338,26 @@ class Watch:
 
     def _exception(self, handle: Callable[..., Any], frame: Any, error: Exception) -> Any:
         """Dynamo may not check that its cause, such as a missing key, still holds."""
-        if _is_users(frame) and _handling(frame) and not isinstance(error, exc.ObservedUserStopIteration):
+        ends_loop = isinstance(error, exc.ObservedUserStopIteration)
+        ends_loop |= frame.f_code is _SEQUENCE_LOOP and isinstance(
+            error, exc.ObservedIndexError | exc.ObservedGeneratorExit
+        )
+        is_caught = _is_users(frame) and _handling(frame) and not ends_loop
+        if is_caught and not (isinstance(error, exc.ObservedKeyError) and self._guards_missing_key(frame)):
             _refuse("an exception that is caught")
         return handle(frame, error)
+
+    def _guards_missing_key(self, frame: Any) -> bool:
+        """`Mapping.get`, as of `os.environ`, catches its own lookup's error. Each call then repeats that lookup."""
+        getter = next((one for one in _frames(frame) if one.f_code in _GETTERS), None)
+        if getter is None or self._effects != self._effects_before_get:
+            return False
+        mapping, key = (getter.symbolic_locals[name] for name in getter.f_code.co_varnames[:2])
+        name = key.as_python_constant() if key.is_python_constant() else None
+        if mapping.source is None or type(name) is not str or _type(mapping).get is not Mapping.get:
+            return False
+        self._objects.checks.append(f"{mapping.source.name}.get({name!r}, ...) is ...")
+        return _value(mapping).get(name, ...) is ...
 
     def _operator(self, run: Callable[..., Any], output: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
         """A graph has no handlers, and Python's effects follow it. So if it raises, neither takes place."""

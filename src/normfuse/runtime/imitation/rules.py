@@ -46,6 +46,7 @@ _BUILTINS = {
     "vars",
 }
 _PURE_MODULES = {"math", "_operator", "_functools", "_abc", "itertools"}
+STATELESS_MODULES = {"abc", "collections", "collections.abc", "dataclasses", "enum", "functools", "inspect", "typing"}
 _TORCH_QUERIES = {
     *("is_grad_enabled", "is_autocast_enabled", "get_autocast_dtype", "get_default_dtype", "is_scripting"),
     *("is_tracing", "_is_tracing", "_get_tracing_state", "is_fx_tracing", "is_in_onnx_export", "is_exporting"),

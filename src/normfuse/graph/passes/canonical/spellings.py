@@ -24,6 +24,9 @@ _LIKE_SELF: dict[str, Any] = {"new_empty": torch.empty, "new_zeros": torch.zeros
 
 def respell(graph: Graph) -> None:
     hazards = Hazards(graph)
+    for node in graph.find_nodes(op="call_function", target=torch.tensor):
+        if node.args == ([],):  # A new cache of keys has this. No values come from the host.
+            node.target, node.args = torch.empty, (0,)
     for node in list(graph.nodes):
         if (
             is_erased(node)

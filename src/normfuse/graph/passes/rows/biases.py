@@ -101,7 +101,7 @@ def _activation(node: Node, hazards: Hazards) -> None:
 def _parts(node: Node, hazards: Hazards) -> None:
     """Queries, keys and values that one product computes. Their gradients are joined and summed in one pass."""
     if node.target is operator.getitem:
-        node = _unbound(node) or node
+        node = _unbound(node, hazards) or node
     if node.target not in _UNBIND | _CHUNKS or not isinstance(parts := example_value(node), tuple | list):
         return
     whole: Any = node.args[0]
@@ -131,14 +131,16 @@ def _viewed_product(value: Any) -> Node | None:
     return value if _is_product(value) and examples.numel(value) >= values.SMALLEST else None
 
 
-def _unbound(item: Node) -> Node | None:
+def _unbound(item: Node, hazards: Hazards) -> Node | None:
     """Respells `qkv[0], qkv[1], qkv[2]` as `unbind`."""
     whole: Any = item.args[0]
     if _viewed_product(whole) is None or type(count := example_value(whole).shape[0]) is not int:
         return None
     items = list(whole.users)
     indices = [user.args[1] for user in items if user.target is operator.getitem and type(user.args[1]) is int]
-    if len(items) != count or set(indices) != set(range(count)) or any(map(effects.overwritten, _users(items))):
+    if len(items) != count or set(indices) != set(range(count)) or hazards.has_barrier(min(items), max(items)):
+        return None
+    if any(user.op == "output" or effects.written(user) for user in _users(items)):  # `unbind` forbids writes.
         return None
     unbound = values.add_node(min(items), "unbind", whole, 0)
     for user in items:

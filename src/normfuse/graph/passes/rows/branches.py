@@ -29,9 +29,10 @@ _RESHAPES = targets("view reshape")
 def absorb_branches(graph: Graph, options: Options) -> None:
     """Each such sum first becomes a chain with no norm. It stays one where it gives a bias its gradient."""
     hazards = Hazards(graph)
+    exposure = values.Exposure(graph, hazards)
     for node in list(graph.nodes):
         if not is_erased(node) and (arguments_of(node, _ADD, 2) or arguments_of(node, _IN_PLACE_ADD, 2)):
-            _find_sum(node, hazards, may_stand_alone=not options.compiled)
+            _find_sum(node, hazards, exposure, may_stand_alone=not options.compiled)
     hazards, reach = Hazards(graph), outputs_reached(graph)
     is_exposed = values.Exposure(graph, hazards)
     for fusion in values.row_fusions(graph):
@@ -39,7 +40,7 @@ def absorb_branches(graph: Graph, options: Options) -> None:
             _merge(fusion, hazards, reach, is_exposed)
 
 
-def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
+def _find_sum(node: Node, hazards: Hazards, exposure: values.Exposure, may_stand_alone: bool) -> None:
     left, right = node.args
     if not values.go_together(node, left, right) or left is right:
         return
@@ -50,7 +51,7 @@ def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
     stream, branch = terms[::-1] if node.target in _IN_PLACE_ADD else sorted(terms)
     if node.target in _IN_PLACE_ADD and not (effects.is_fresh(branch) and len(branch.users) == 1):
         return
-    x, own_order, factors, inner = _scaled(branch, node, order, hazards)
+    x, own_order, factors, inner = _scaled(branch, node, order, hazards, exposure)
     dtypes = [values.dtype(value) for value in (x, stream, *(factor for factor, _ in factors.values()))]
     if functools.reduce(torch.promote_types, dtypes) != values.dtype(node):
         return
@@ -59,7 +60,8 @@ def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
     if not ((gains and may_stand_alone) or _feeds_a_norm(node, order)):
         return
     operands = {name: values.as_operand(factor, kind, node) for name, (factor, kind) in factors.items()}
-    t = Operands(orders.permuted(x, own_order, node), stream=orders.permuted(stream, order, node), **operands)
+    x = orders.permuted(x, own_order, node, exposure)
+    t = Operands(x, stream=orders.permuted(stream, order, node, exposure), **operands)
     spec = ChainSpec(
         Norm("no", True), replaces_eager=True, dtype=dtype_name(values.dtype(node)),
         stream="left" if stream is left else "right", branch_scale="branch_scale" in factors,
@@ -69,12 +71,14 @@ def _find_sum(node: Node, hazards: Hazards, may_stand_alone: bool) -> None:
     values.erase_unused([*inner, *[stream] * (stream.target in orders.PERMUTES)])
 
 
-def _scaled(x: Node, total: Node, order: Order, hazards: Hazards) -> tuple[Node, Order, dict[str, Any], list[Node]]:
+def _scaled(
+    x: Node, total: Node, order: Order, hazards: Hazards, exposure: values.Exposure
+) -> tuple[Node, Order, dict[str, Any], list[Node]]:
     """The branch before its factors, the order that it still needs, those factors, and the nodes between."""
     factors: dict[str, Any] = {}
     inner: list[Node] = []
     while len(x.users) == 1:
-        if order and (source := orders.unpermuted(x, order)):
+        if order and (source := orders.unpermuted(x, order, total, exposure)):
             x, order, inner = source, None, [*inner, x]
             continue
         for source, factor in either_way(x, _MUL):
@@ -103,11 +107,12 @@ def _feeds_a_norm(node: Node, order: Order) -> bool:
 
 def _merge(fusion: Fusion, hazards: Hazards, reach: Reach, is_exposed: values.Exposure) -> None:
     node, total = fusion.node, fusion.operands.x
-    if (order := orders.applied_by(total)) and fusion_at(source := orders.unpermuted(total.args[0], order)):
+    order = orders.applied_by(total) if is_exposed.may_skip(total, node) else None
+    if order and fusion_at(source := orders.unpermuted(total.args[0], order, node, is_exposed)):
         fusion.update(fusion.spec, x=source)
         values.erase_unused([total, total.args[0]])
         total = source
-    is_reshaped = total.target in _RESHAPES and effects.is_call(total)
+    is_reshaped = total.target in _RESHAPES and effects.is_call(total) and not total.kwargs
     before = fusion_at(total.args[0] if is_reshaped else total)
     if before is None or before.spec.norm.kind != "no" or not before.spec.stream or before.spec.fork:
         return

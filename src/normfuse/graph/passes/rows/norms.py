@@ -45,7 +45,11 @@ def find_row_norms(graph: Graph) -> None:
     hazards = Hazards(graph)
     is_exposed = values.Exposure(graph, hazards)
     for node in list(graph.nodes):
-        if effects.is_call(node) and not is_erased(node) and (match := _called(node) or _spelled(node, hazards)):
+        if (
+            effects.is_call(node)
+            and not is_erased(node)
+            and (match := _called(node, hazards) or _spelled(node, hazards))
+        ):
             while _extend(match, hazards):
                 pass
             _replace(match, is_exposed)
@@ -64,7 +68,7 @@ def fork_sums(graph: Graph) -> None:
     results.fork(graph, [fusion for fusion in values.row_fusions(graph) if fusion.spec.norm.kind == "no"])
 
 
-def _called(node: Node) -> _Match | None:
+def _called(node: Node, hazards: Hazards) -> _Match | None:
     if node.target not in _SPELLINGS or not values.are_dense_rows(node):
         return None
     shape: Any = effects.argument(node, 1, "normalized_shape")
@@ -82,7 +86,8 @@ def _called(node: Node) -> _Match | None:
         return None
     t = t._replace(eps=torch.finfo(accumulator(own)).eps) if t.eps is None else t
     source = spelled.widened(t.x)
-    if source and source.nodes and _are_private([*source.nodes, node]):
+    is_widened = source and source.nodes and _are_private([*source.nodes, node])
+    if source and is_widened and hazards.can_wait(min(source.nodes), node, [source.x]):
         return _Match(
             norm, t._replace(x=source.x), [*source.nodes, node], not is_cast and values.dtype(source.x) == own
         )
@@ -137,14 +142,20 @@ def _extend(match: _Match, hazards: Hazards) -> bool:
 def _replace(match: _Match, is_exposed: values.Exposure) -> None:
     node, t, norm = match.nodes[-1], match.t, match.norm
     weight, bias = t.weight, t.bias
+
+    def combined(function: Any, earlier: Node, value: Node) -> Node:
+        """Eager neither rounds this result to half precision, nor saves `earlier` for it."""
+        wide = values.add_node(node, "to", earlier, accumulator(values.dtype(earlier)), copy=True)
+        return values.add_node(node, function, wide, value)
+
     for function, value, kind in match.steps:
         value = values.as_operand(value, kind, node)
         if function is operator.mul:
-            weight = value if weight is None else values.add_node(node, function, weight, value)
-            bias = bias and values.add_node(node, function, bias, value)
+            weight = value if weight is None else combined(function, weight, value)
+            bias = bias and combined(function, bias, value)
         else:
-            bias = value if bias is None else values.add_node(node, function, bias, value)
-    x = orders.permuted(t.x, match.order, node)
+            bias = value if bias is None else combined(function, bias, value)
+    x = orders.permuted(t.x, match.order, node, is_exposed)
     if example_value(node).requires_grad and not match.is_saved and is_exposed(x, node):
         x = values.add_node(node, "clone", x)
     spec = ChainSpec(

@@ -38,13 +38,15 @@ def applied_by(node: Any) -> Order:
     return tuple(dim % len(dims) for dim in dims) if all(type(dim) is int for dim in dims) else None
 
 
-def unpermuted(node: Any, order: tuple[int, ...]) -> Node | None:
-    """What permuting `node` by `order` would give back."""
-    return node.args[0] if applied_by(node) == _inverse(order) else None
+def unpermuted(node: Any, order: tuple[int, ...], user: Node, exposure: values.Exposure) -> Node | None:
+    """What permuting `node` by `order` would give back, if `user` may read that in its place."""
+    return node.args[0] if applied_by(node) == _inverse(order) and exposure.may_skip(node, user) else None
 
 
-def permuted(node: Node, order: Order, before: Node) -> Node:
-    return node if order is None else unpermuted(node, order) or values.add_node(before, "permute", node, order)
+def permuted(node: Node, order: Order, user: Node, exposure: values.Exposure) -> Node:
+    if order is None:
+        return node
+    return unpermuted(node, order, user, exposure) or values.add_node(user, "permute", node, order)
 
 
 def place_for_chain(node: Node, order: Order) -> Node:

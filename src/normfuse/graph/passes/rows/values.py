@@ -115,3 +115,7 @@ class Exposure:
     def __call__(self, value: Node, after: Node) -> bool:
         is_visible = any(owner.op == "placeholder" or owner in self.returned for owner in effects.owners([value]))
         return is_visible or self._hazards.may_write(after, None, [value])
+
+    def may_skip(self, view: Node, user: Node) -> bool:
+        """Whether `user` may read a view's base in its place. The caller can hook a view that is returned."""
+        return view not in self.returned and not self._hazards.has_barrier(view, user)

@@ -94,7 +94,8 @@ class Lists:
             kind.postpone("memory ran out while it was traced", costly=True)
         except RuntimeError as error:
             kind.reason, self._is_possible = "tracing it failed: " + first_line(error), False
-            warnings.warn(f"normfuse: a graph has no launch list, because {kind.reason}", RuntimeWarning, 2)
+            if not self._traits.has_unlisted:  # Of other operators, only a trace can tell.
+                warnings.warn(f"normfuse: a graph has no launch list, because {kind.reason}", RuntimeWarning, 2)
         else:
             self._made += 1
             self._kinds.forget_with(arguments)
