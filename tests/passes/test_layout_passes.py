@@ -9,7 +9,7 @@ from fuse_support import Model
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layout_support import CHANNELS, STEPS, Program, assert_nothing_shows, observe, pair
-from support import DEVICE, randn
+from support import DEVICE, assert_accurate, randn
 from torch import nn
 
 import normfuse
@@ -135,7 +135,8 @@ def test_dilated_and_large_depthwise_filters_keep_their_layout(traces, side, dil
     layers = [nn.Conv2d(CHANNELS, CHANNELS, side, 1, "same", dilation, CHANNELS) for _ in range(2)]
     model, stock = pair(nn.Sequential(*layers), dtype)
     x = images(dtype=dtype)
-    torch.testing.assert_close(model(x), stock(x))
+    # cuDNN's kernels for the two layouts round differently.
+    assert_accurate("out", model(x).detach(), stock(x).detach(), stock.double()(x.double()).detach())
     assert traces and moved(traces) == expected
 
 

@@ -42,6 +42,25 @@ def test_shapes_and_modes_share_a_pool_unless_their_calls_overlap(warm, replays)
     assert len(replays) == 3 and len({recording.pool for recording in recordings(warm[0])}) == 3
 
 
+def test_beside_a_gradient_penalty_a_region_keeps_to_one_pool(warm, replays, monkeypatch):
+    monkeypatch.setattr(budget, "SMALL_BYTES", -4)
+    monkeypatch.setattr(budget.Budget, "make_way", lambda *_: None)
+    monkeypatch.setattr(budget, "GROWTH", float("inf"))
+
+    def penalized(model, x):
+        x = x[[0, 1] * 3].requires_grad_()
+        [slopes] = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slopes.square().sum(), model.conv.weight)
+
+    def overlapping(model, x):
+        return [torch.autograd.grad(out.sin().sum(), model.conv.weight) for out in (model(x), model(x * 2))]
+
+    for step in (penalized, *[overlapping] * 4):
+        replays.clear()
+        alike(warm, step)
+    assert len(replays) == 1 and len({recording.pool for recording in recordings(warm[0])}) == 1
+
+
 def test_a_pool_is_freed_at_once_when_idle_too_small_or_in_the_way(warm, replays, monkeypatch):
     recorder, allocated = type(cuda_graphs.recorder(batch().device)), itertools.count(0, 1 << 30)
     monkeypatch.setattr(budget, "SMALL_BYTES", 0)
@@ -104,12 +123,12 @@ def capped(function):
         return result
     return call
 
-def postpone(kind, reason, costly, postpone=policy._postpone):
+def postpone(kind, reason, costly, postpone=kinds.Kind.postpone):
     failed.append(reason)
     torch.cuda.set_per_process_memory_fraction(1.0)
     postpone(kind, reason, costly)
 
-policy._postpone = postpone
+kinds.Kind.postpone = postpone
 {target} = capped({target})
 layers = [torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512), torch.nn.SiLU(), torch.nn.Dropout()]
 stock = torch.nn.Sequential(*layers, torch.nn.Linear(512, 8)).cuda().double()

@@ -69,6 +69,11 @@ class Budget:
             return None
         return pool
 
+    def may_add_pool(self) -> bool:
+        """Calls that cannot be replayed, as for a gradient penalty, keep memory cached that others can use too."""
+        samples = (sample for kinds in self.graphs for kind in kinds for sample in kind.samples)
+        return not (self.pools() and any(not one.plain and one.kept_bytes > SMALL_BYTES // 4 for one in samples))
+
     def make_way(self, input_bytes: int, differentiable: bool, recorder: Any) -> None:
         """Before the first call of a kind, which is ordinary and cannot use the pools' memory."""
         free = [pool for pool in self.pools() if not pool.lock.locked()] if self.has_paid else []

@@ -38,7 +38,7 @@ class Watched(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if "attention" in operator.name() and operator.namespace == "aten":
+        if is_attention(operator):
             named = named_arguments(operator, args, kwargs)
             return _attend_outside(operator, named) if named.get("dropout_p") else operator(*args, **kwargs)
         if self._vets:
@@ -51,6 +51,11 @@ class Watched(TorchDispatchMode):
         if in_backward():
             raise Declined("its backward pass draws random numbers")
         return _draw_outside(operator, args, kwargs)
+
+
+def is_attention(operator: Any) -> bool:
+    """Its dropout may pass a seed to backward in the host's memory."""
+    return "attention" in operator.name() and operator.namespace == "aten"
 
 
 def vet(operator: Any, named: dict[str, Any], device: torch.device) -> None:

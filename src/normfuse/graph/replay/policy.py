@@ -196,7 +196,10 @@ class _Replayer:
         if reason := self._why_not_worth_it(kind):
             return kind.postpone(reason, costly=False)
         kept = kind.samples[-1].kept_bytes * kind.samples[-1].differentiable
-        pool = self._budget.free_pool(self._kinds, kept) or self._recorder.new_pool()
+        pool = self._budget.free_pool(self._kinds, kept)
+        if pool is None and not self._budget.may_add_pool():
+            return kind.postpone(_MEMORY, costly=False)
+        pool = pool or self._recorder.new_pool()
         room = pool.nbytes + self._recorder.room()
         if kept > room:
             return kind.postpone(_MEMORY, costly=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.graph.replay.operators import Declined, vet
+from normfuse.graph.replay.operators import Declined, is_attention, vet
 from normfuse.runtime import launch
 from normfuse.runtime.compat.modes import TorchDispatchMode, named_arguments, without_dispatch_modes, written_by
 from normfuse.runtime.compat.tensors import has_plain_memory, tree_leaves
@@ -126,7 +126,7 @@ class Tracer(TorchDispatchMode):
         if operator.overloadpacket in _ALLOCATORS and "out" not in kwargs:
             return self._allocate(operator, args, kwargs)
         named = named_arguments(operator, args, kwargs)
-        if self._vets:
+        if self._vets and not is_attention(operator):
             vet(operator, named, self._device)
         if torch.Tag.nondeterministic_seeded in operator.tags and named.get("dropout_p", True):
             self._keep_random_state()
