@@ -3,6 +3,7 @@
 For sm_90 they also spill nothing and load 16 bytes at a time.
 """
 
+import re
 import sys
 
 import batch_norm_support
@@ -166,6 +167,7 @@ def compile_all(target):
     calls = [lambda: forked(32, {"sm_80": 200, "sm_120": 320, "gfx942": 300}.get(target, 240), 56, 56)]
     if target == "sm_90":
         calls += VECTORIZED + PRODUCTS + OTHERS
+        keep_their_layout()
     elif target in ("sm_89", "gfx942"):
         calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:19], *(OTHERS if target == "gfx942" else ())]
         calls += [lambda: block(8192)]
@@ -184,6 +186,18 @@ def compile_all(target):
             assert offline.loads_16_bytes(kernels[0]) and any(map(offline.loads_16_bytes, kernels[-2:])), (
                 f"call {number}"
             )
+
+
+def keep_their_layout():
+    """Triton can give a tile the layout of a small operand, and is then many times as slow."""
+    import offline
+
+    for width in (96, 32768):
+        with offline.compiling("sm_90") as kernels:
+            out = normfuse.layer_norm(empty(256, width), width, empty(width), empty(width))
+            out.backward(torch.empty_like(out))
+        for kernel in kernels:
+            assert not re.search(r"convert_layout .*tensor<(1x4096|(8|16)x128)x", kernel.asm["ttgir"]), kernel.name
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")

@@ -48,11 +48,12 @@ def _offsets(rows: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr, VECTOR:
 @triton.jit
 def _vector(
     pointer: tl.tensor, group: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr, BY_SAMPLE: tl.constexpr,
-    DOUBLE: tl.constexpr,
+    ROWS: tl.constexpr, VECTOR: tl.constexpr, DOUBLE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """It is loaded as a whole tile. Triton would give a single row another layout, and might impose that on all."""
     if BY_SAMPLE:
         pointer += group * COLUMNS
-    return load(pointer, columns, columns < COLUMNS, DOUBLE)
+    return load(pointer, _offsets(tl.zeros((ROWS, 1), tl.int32), columns, COLUMNS, VECTOR), columns < COLUMNS, DOUBLE)
 
 
 @triton.jit
@@ -124,11 +125,11 @@ def rows_forward_kernel(
     inside, one = columns < COLUMNS, widen(tl.full((), 1, tl.int32), DOUBLE)
     await_predecessor(DEPENDENT)
     if branch_scale is not None:
-        factor = _vector(branch_scale, group, columns, COLUMNS, SCALE_BY_SAMPLE, DOUBLE)
+        factor = _vector(branch_scale, group, columns, COLUMNS, SCALE_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     if weight is not None:
-        gain = _vector(weight, group, columns, COLUMNS, WEIGHT_BY_SAMPLE, DOUBLE)
+        gain = _vector(weight, group, columns, COLUMNS, WEIGHT_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     if bias is not None:
-        shift = _vector(bias, group, columns, COLUMNS, BIAS_BY_SAMPLE, DOUBLE)
+        shift = _vector(bias, group, columns, COLUMNS, BIAS_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     for first in tl.range(split * ROWS, group_rows, splits * ROWS, num_stages=STAGES):
         rows = first + tl.arange(0, ROWS)[:, None]
         live = rows < group_rows
@@ -150,12 +151,12 @@ def rows_forward_kernel(
             if total is not None:
                 store(total, offsets, value, mask)
             if NORM != "no":
-                if PHASE == "apply":
+                if PHASE == "apply":  # A tile is one row. Sums that are not scalars would get a layout that repeats it.
                     means, variances, blocks = _load_partials(partials, rows, live, BLOCKS, PADDED_BLOCKS)
                     shares = one * tl.minimum(tl.maximum(COLUMNS - blocks * BLOCK, 0), BLOCK) / COLUMNS
-                    pivot = _row_sum(tl.where(blocks == 0, means, 0))
-                    mean = pivot + _row_sum((means - pivot) * shares)
-                    variance = _row_sum((variances + (means - mean) * (means - mean)) * shares)
+                    pivot = tl.sum(tl.where(blocks == 0, means, 0))
+                    mean = pivot + tl.sum((means - pivot) * shares)
+                    variance = tl.sum((variances + (means - mean) * (means - mean)) * shares)
                     value -= mean
                 else:
                     mean, value, variance = _moments(value, inside, one * COLUMNS, NORM, SUM_DTYPE)
@@ -193,11 +194,11 @@ def rows_backward_kernel(
     dscale, dheld = zeros(ROWS, BLOCK, DOUBLE), zeros(ROWS, BLOCK, DOUBLE)
     await_predecessor(DEPENDENT)
     if branch_scale is not None:
-        factor = _vector(branch_scale, group, columns, COLUMNS, SCALE_BY_SAMPLE, DOUBLE)
+        factor = _vector(branch_scale, group, columns, COLUMNS, SCALE_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     if weight is not None:
-        gain = _vector(weight, group, columns, COLUMNS, WEIGHT_BY_SAMPLE, DOUBLE)
+        gain = _vector(weight, group, columns, COLUMNS, WEIGHT_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     if bias is not None:
-        shift = _vector(bias, group, columns, COLUMNS, BIAS_BY_SAMPLE, DOUBLE)
+        shift = _vector(bias, group, columns, COLUMNS, BIAS_BY_SAMPLE, ROWS, VECTOR, DOUBLE)
     for first in tl.range(split * ROWS, group_rows, splits * ROWS, num_stages=STAGES):
         rows = first + tl.arange(0, ROWS)[:, None]
         live = rows < group_rows
