@@ -19,7 +19,6 @@ ZOO = {
     "densenet121": "DenseNet-121, batch 96",
     "mobilenet_v2": "MobileNetV2, batch 192",
     "efficientnet_b0": "EfficientNet-B0, batch 192",
-    "convnext_tiny": "ConvNeXt-T, batch 128",
     "r3d_18": "R3D-18, batch 32",
     "pointnet": "PointNet, batch 128",
     "yolo11s": "YOLO11s, batch 32",
@@ -43,6 +42,7 @@ TRANSFORMERS = {
     "swin_t": "Swin-T, batch 96",
     "dit_b": "DiT-B/2, batch 64",
     "segformer_b1": "SegFormer-B1, batch 32",
+    "convnext_tiny": "ConvNeXt-T, batch 128",
     "bert_base": "BERT-base, 64 x 256 tokens",
     "llama": "Llama with 12 layers and its loss, 16 x 1,024 tokens",
 }
@@ -60,7 +60,6 @@ COMPILED = {
     "mobilenet_v2": "MobileNetV2",
     "resnet50_inference": "ResNet-50, inference",
     "mobilenet_v2_inference": "MobileNetV2, inference",
-    "vit_b_16": "ViT-B/16, batch 64",
 }
 SCRIPTS = {
     "lightning_module": "Lightning, `fuse` on the module",
@@ -111,7 +110,7 @@ def zoo_rows(labels, name="zoo"):
             yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
-def models(labels, name="zoo"):
+def models(labels, name="zoo", memory="gib"):
     yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
     ratios = []
     for label, row in zoo_rows(labels, name):
@@ -119,7 +118,7 @@ def models(labels, name="zoo"):
         ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
         times = (f"{ms:.1f}" if ms else "" for ms in (eager, compiled, fused))
         speedups = (f"{ms / fused:.2f}" if ms else "" for ms in (eager, compiled))
-        yield label, *times, *speedups, *(f"{row[peer]['gib']:.1f}" for peer in ("eager", "fuse"))
+        yield label, *times, *speedups, *(f"{row[peer][memory]:.1f}" for peer in ("eager", "fuse"))
     yield "Geometric mean in bfloat16", "", "", "", "", f"**{statistics.geometric_mean(ratios):.2f}**", "", ""
 
 
@@ -132,11 +131,11 @@ def held_out():
 
 
 def transformers():
-    return models(TRANSFORMERS, "transformers")
+    return models(TRANSFORMERS, "transformers", "reserved_gib")
 
 
 def held_out_transformers():
-    return models(HELD_OUT_TRANSFORMERS, "transformers")
+    return models(HELD_OUT_TRANSFORMERS, "transformers", "reserved_gib")
 
 
 def first_steps():
@@ -152,7 +151,7 @@ def first_steps():
 def verification():
     yield "Model", "Seconds", "GiB"
     rows = {row["model"]: row for row in load("verify")["rows"] if row["dtype"] == "bfloat16" and row.get("equal")}
-    for model, label in (ZOO | HELD_OUT).items():
+    for model, label in (ZOO | HELD_OUT | TRANSFORMERS).items():
         if model in rows:
             yield label, f"{rows[model]['verify_s']:.0f}", f"{rows[model]['verify_gib']:.1f}"
 
@@ -202,6 +201,11 @@ def jobs():
 
 def other_jobs():
     return with_memory("other_jobs", OTHERS)
+
+
+def unreplayed():
+    labels = {"unreplayed_resnet50": "ResNet-50", "unreplayed_mobilenet_v3": "MobileNetV3"}
+    return with_memory("other_jobs", labels)
 
 
 def ratio(times, peer):

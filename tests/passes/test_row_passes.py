@@ -131,6 +131,22 @@ def over_channels(m, x, dim=1):
     return F.gelu(m.gain[:, None, None] * y + m.shift[:, None, None])
 
 
+def mixes_tokens(m, x):
+    mixed = F.linear(m.norm(x).transpose(1, 2), m.a.weight[:8, :8], m.a.bias[:8]).transpose(1, 2)
+    return m.b(m.norm(x + mixed))
+
+
+def transposed_stream(m, x, ending=lambda m, x: m.norm(x)):
+    x = x.view(3, WIDTH, 8).transpose(1, 2)
+    x = x + m.a(m.norm(x))
+    return ending(m, x + m.b(m.norm(x)))
+
+
+def joins_biases(m, x):
+    y = F.linear(x, weight=m.qkv.weight, bias=torch.cat((m.gain, m.shift.detach(), m.shift)))
+    return attend(*y.reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4).unbind(0))
+
+
 def uses_the_variance(m, x):
     variance = mean(x * x)
     return x * torch.rsqrt(variance + 1e-3) + variance
@@ -171,6 +187,10 @@ PATTERNS = [
     (over_channels, ["bias add", "layer_norm gelu"]),
     (lambda m, x: over_channels(m, x, -3) * 2, ["bias add", "layer_norm gelu"]),
     (lambda m, x: over_channels(m, x, -1), ["bias add"]),
+    (mixes_tokens, ["layer_norm", "add layer_norm"]),
+    (transposed_stream, ["layer_norm", "bias add layer_norm", "bias add layer_norm"]),
+    (lambda m, x: transposed_stream(m, x, lambda m, x: F.dropout(x)), ["layer_norm", "layer_norm"]),
+    (joins_biases, ["parts"]),
     (uses_the_variance, []),
     (overwrites_the_sum, ["bias add"]),
     (overwrites_what_eager_does_not_save, ["bias add", "layer_norm"]),
@@ -197,7 +217,7 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
 
 
 BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, permuted, unbound, chunked, three_linears, centred]
-BLOCKS += [over_channels]
+BLOCKS += [over_channels, mixes_tokens, transposed_stream, joins_biases]
 
 
 @pytest.mark.parametrize("wiring", BLOCKS)
@@ -474,6 +494,11 @@ def test_a_returned_permutation_gets_all_of_its_gradient(returned):
         out, feature = model(x)
         results.append(torch.autograd.grad(out.sin().sum() + feature.sin().sum(), feature))
     torch.testing.assert_close(*results)
+
+
+def test_a_transposed_stream_that_is_returned_keeps_its_strides():
+    models, x = pair(Block(lambda m, x: transposed_stream(m, x, lambda m, x: (x, m.norm(x))))), tokens()
+    torch.testing.assert_close(*[model(x) for model in models], check_stride=True)
 
 
 def test_backward_reads_the_weight_that_forward_read():

@@ -27,6 +27,8 @@ def respell(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.tensor):
         if node.args == ([],):  # A new cache of keys has this. No values come from the host.
             node.target, node.args = torch.empty, (0,)
+    for node in graph.find_nodes(op="call_function", target=F.linear):
+        node.args, node.kwargs = tuple(argument(node, *place) for place in enumerate(("input", "weight", "bias"))), {}
     for node in list(graph.nodes):
         if (
             is_erased(node)

@@ -1,0 +1,58 @@
+"""Copies transposed tokens into rows with our kernel, where PyTorch would copy or add them element by element."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from normfuse.graph.ir import effects
+from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.matching import arguments_of
+from normfuse.graph.ir.operators import targets
+from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.rows import values
+from normfuse.ops.layout.form import strides_of
+from normfuse.runtime.compat.fx import example_value
+
+_ADD = targets("add")
+
+
+def copy_transposed(graph: Graph) -> None:
+    """A transposed stream, as after a convolution, goes on in rows if nothing that reads it could tell."""
+    hazards, copies, unseen = Hazards(graph), dict[Any, Node](), set[Node]()
+    for node in reversed(graph.nodes):
+        if _terms(node) and _is_transposed(node) and all(user in unseen or _reads(user, node) for user in node.users):
+            unseen.add(node)
+    for node in list(graph.nodes):
+        if node in unseen:
+            examples.restyle(node, example_value(node), False)
+        for x in filter(_is_transposed, _wanted_in_rows(node)) if values.are_dense_rows(node) else ():
+            key = x, values.dtype(node if node.target is F.linear else x)
+            if key not in copies or not hazards.can_wait(copies[key], node, [x]):
+                copies[key] = examples.converted(x, node, False, key[1])
+            node.replace_input_with(x, copies[key])
+
+
+def _terms(node: Node) -> list[Node]:
+    terms = arguments_of(node, _ADD, 2) or ()
+    are_alike = all(values.has_rows(term) and effects.same_shape(term, node) for term in terms)
+    return list(dict.fromkeys(terms)) if are_alike else []
+
+
+def _reads(node: Node, x: Any) -> bool:
+    """Whether it is a layer norm or a Linear of `x`. Their results are contiguous for any input."""
+    return node.target in (F.layer_norm, F.linear) and node.args[:1] == (x,) and values.are_dense_rows(node)
+
+
+def _wanted_in_rows(node: Node) -> list[Any]:
+    if not node.args or not _reads(node, node.args[0]):
+        return _terms(node)
+    # For a weight with no gradient, PyTorch multiplies each sample as it lies.
+    is_copied = node.target is F.layer_norm or example_value(effects.argument(node, 1, "weight")).requires_grad
+    return [node.args[0]] * is_copied
+
+
+def _is_transposed(value: Any) -> bool:
+    if not examples.is_floating(value) or len(shape := examples.shape(value)) != 3 or min(shape[1:]) < 2:
+        return False
+    return examples.strides(value) == strides_of(shape, True) and examples.numel(value) >= 4 * values.SMALLEST
