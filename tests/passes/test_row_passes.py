@@ -501,6 +501,18 @@ def test_a_transposed_stream_that_is_returned_keeps_its_strides():
     torch.testing.assert_close(*[model(x) for model in models], check_stride=True)
 
 
+@pytest.mark.parametrize("written", ["factor", "branch"])
+def test_the_streams_gradient_does_not_need_what_only_the_branch_saved(written):
+    results = []
+    for model in pair(Block(lambda m, x: m.norm(x[0] * 2 + (x[1] if written == "branch" else m.a(x[1])) * m.gain))):
+        torch.manual_seed(0)
+        stream, branch = tokens().requires_grad_(), tokens()
+        out = model((stream, branch))
+        (branch if written == "branch" else model.gain.detach()).mul_(2)
+        results.append(torch.autograd.grad(out.sin().sum(), stream))
+    torch.testing.assert_close(*results)
+
+
 def test_backward_reads_the_weight_that_forward_read():
     x, results = tokens().requires_grad_(), []
     for model in pair(Block(lambda m, x: m.norm(m.a(m.norm(x)).sin()))):

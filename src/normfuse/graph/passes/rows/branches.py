@@ -60,6 +60,10 @@ def _find_sum(node: Node, hazards: Hazards, exposure: values.Exposure, may_stand
     if not ((gains and may_stand_alone) or _feeds_a_norm(node, order)):
         return
     operands = {name: values.as_operand(factor, kind, node) for name, (factor, kind) in factors.items()}
+    # Eager's backward reads a factor only for the branch, so a pass for the stream alone works after a write to it.
+    for name, (factor, _) in factors.items():
+        if example_value(node).requires_grad and exposure(factor, node):
+            operands[name] = values.add_node(node, "clone", operands[name])
     x = orders.permuted(x, own_order, node, exposure)
     t = Operands(x, stream=orders.permuted(stream, order, node, exposure), **operands)
     spec = ChainSpec(
@@ -88,7 +92,8 @@ def _scaled(
             if not kind or name in factors or not effects.same_shape(source, x):
                 continue
             has_gradient = kind == "sample" and example_value(factor).requires_grad
-            if not has_gradient and hazards.can_wait(x, total, [source, factor]):
+            is_at_risk = example_value(total).requires_grad and exposure(source, total)
+            if not (has_gradient or is_at_risk) and hazards.can_wait(x, total, [source, factor]):
                 x, factors[name], inner = source, (factor, kind), [*inner, x]
                 break
         else:
