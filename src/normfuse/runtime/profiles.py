@@ -33,8 +33,10 @@ class Profile:
     """Whether a kernel may start before its predecessor ends. It waits with inline PTX."""
     bulk_prefetch: bool = False
     """Whether inline PTX can prefetch a range of memory into L2."""
+    convolutions: bool = False
+    """Whether our depthwise and narrow convolution kernels run here. Their tiles must fit `shared_memory`."""
     fused_products: bool = False
-    """Whether the product kernels' tiles fit and pay. They take up to 227 KB of shared memory."""
+    """Whether the 1x1 convolutions' tiles fit and pay. They take up to 227 KB of shared memory."""
     channels_last: bool = False
     """Whether its library's convolutions prefer channels-last, so that `fuse` chooses layouts."""
     ordered_dispatch: bool = False
@@ -61,7 +63,15 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("nvidia", inline_ptx=True, fused_products=True, channels_last=True, ordered_dispatch=True, tested=True),
+        Profile(
+            "nvidia",
+            inline_ptx=True,
+            convolutions=True,
+            fused_products=True,
+            channels_last=True,
+            ordered_dispatch=True,
+            tested=True,
+        ),
         Profile("amd", warps=(1, 2, 4, 8, 16)),
         Profile("intel", float64=False),
         Profile("mlu", warps=(1, 4), max_tile=8192, grid_within_cores=True, float64=False, int64_indices=False),
