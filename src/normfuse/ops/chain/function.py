@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain import ranks, reference
+from normfuse.ops.chain import partial, ranks, reference
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import Plan, Saved
 from normfuse.ops.shared import checks
@@ -120,7 +120,11 @@ class FusedChain(torch.autograd.Function):
             grad, fork_grad = fork_grad.to(plan.out_dtype), None
         if grad is None and (fork_grad is None or not plan.spec.returns_sum):
             return None, *Gradients(fork_grad)
-        tensors, needs = list(ctx.saved_tensors), Gradients._make(ctx.needs_input_grad[1:])
+        needs, is_whole = Gradients._make(ctx.needs_input_grad[1:]), True
+        try:
+            tensors = list(ctx.saved_tensors)
+        except RuntimeError as error:
+            (tensors, needs), strides, is_whole = partial.unpack(ctx, plan, needs, error), (), False
         for place, steps in enumerate(strides):
             if steps and tensors[place].stride() != steps:
                 tensors[place] = conform(tensors[place], steps)
@@ -131,6 +135,8 @@ class FusedChain(torch.autograd.Function):
             eps=eps, slope=slope, group=group, slopes=slopes, drop_scale=drop_scale, input_bias=input_bias,
             stream=stream, branch_scale=branch_scale, held_bias=held_bias, sum=total,
         )  # fmt: skip
+        if not is_whole:
+            return None, *partial.backward(plan, grad, fork_grad, t, saved, needs)
         if plan.spec.norm.row.is_trailing and (grad is None or needs_reference_backward(plan, grad, fork_grad)):
             return None, *reference.backward_along_rows(plan, grad, fork_grad, t, saved, needs)
         assert grad is not None

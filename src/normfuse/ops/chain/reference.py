@@ -56,9 +56,8 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
         return activations.reference(z, activation, t.slope if slopes is None else slopes)
 
     grad, mask = plan.before_pool(grad, saved), plan.mask(saved)
-    if activation is not None and mask is not None:
-        grad = torch.where(mask, grad, grad * t.slope if activations.ACTIVATIONS[activation].has_slope else 0)
-    elif activation is not None:
+    grad = masked(plan, grad, mask, t.slope)
+    if activation is not None and mask is None:
         with torch.enable_grad(), torch.autocast(plan.device.type, enabled=False):
             z = normalized(*inputs) if t.residual is None else normalized(*inputs) + t.residual
         z = z if z.requires_grad else z.detach().requires_grad_()
@@ -66,6 +65,13 @@ def backward(plan: Plan, grad: Tensor, t: Operands, saved: Saved, needs: Gradien
     found = reference_gradients(normalized, inputs, [getattr(needs, name) for name in _NORMS_INPUTS], grad.to(dtype))
     named = dict(zip(_NORMS_INPUTS, found, strict=True))
     return Gradients(**named, residual=grad if needs.residual else None, slopes=dslopes)
+
+
+def masked(plan: Plan, grad: Tensor, mask: Tensor | None, slope: float) -> Tensor:
+    """The gradient before an activation that has a mask."""
+    if plan.activation is None or mask is None:
+        return grad
+    return torch.where(mask, grad, grad * slope if activations.ACTIVATIONS[plan.activation].has_slope else 0)
 
 
 def backward_along_rows(

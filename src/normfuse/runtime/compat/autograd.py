@@ -1,5 +1,6 @@
 """The backward pass under way, and autograd's nodes and hooks."""
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -78,6 +79,53 @@ def will_run(node: Any) -> bool:
         return node is not None and _will_execute(node)
     except RuntimeError:  # It is a leaf that `autograd.grad` asked for.
         return True
+
+
+def adds_to_unneeded(node: Any) -> bool:
+    """Whether this is the node of a sum, whose first term's gradient the backward pass under way does not need."""
+    return node.name() == "AddBackward0" and not will_run(node.next_functions[0][0])
+
+
+def is_about_a_write(error: RuntimeError) -> bool:
+    return "has been modified by an inplace operation" in str(error)
+
+
+def saved_except(ctx: Any, places: set[int], error: RuntimeError) -> list[Any]:
+    """`ctx.saved_tensors`, which raised `error`, with None at these places. A write to any other still raises."""
+    saved = {place: one for place, one in enumerate(ctx._raw_saved_tensors) if one.data is not None}
+    if all(one.unpack_hook for one in saved.values()):  # As in a replay. The results have no history.
+        if torch.is_grad_enabled():
+            raise error
+        found = {place: one.unpack_hook(one.data).detach() for place, one in saved.items() if place not in places}
+        found = {place: tensor.requires_grad_(tensor.is_floating_point()) for place, tensor in found.items()}
+        return list(map(found.get, range(len(ctx._raw_saved_tensors))))
+    # Autograd unpacks all or none, and does not check a tensor that has hooks. So each that it names gets some.
+    spared = vars(ctx).setdefault("spared", set())
+    spared.update(places)
+    try:
+        while True:
+            try:
+                return [None if place in places else tensor for place, tensor in enumerate(ctx.saved_tensors)]
+            except RuntimeError as latest:
+                named = [place for place in places & saved.keys() if _is_named(saved[place], str(latest))]
+                if not named:
+                    raise (latest if is_about_a_write(latest) else error) from None
+                place = min(named)
+                saved[place].register_hooks(torch.Tensor.detach, functools.partial(_spare, place, spared, str(latest)))
+    finally:
+        spared.clear()
+
+
+def _is_named(saved: Any, message: str) -> bool:
+    tensor = saved.data
+    return not saved.unpack_hook and f"{list(tensor.shape)}]" in message and f"at version {tensor._version};" in message
+
+
+def _spare(place: int, spared: set[int], message: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Hooks stay, so this one raises as autograd would, for any later pass that needs the tensor."""
+    if place not in spared:
+        raise RuntimeError(message)
+    return tensor
 
 
 def needs_reference_backward(plan: Any, *grads: torch.Tensor | None) -> bool:
