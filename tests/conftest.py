@@ -20,8 +20,9 @@ import replay_support
 from fuse_support import assert_same_step, batch, pair
 from hypothesis import HealthCheck, settings
 
+from normfuse.ops.routes import check
 from normfuse.ops.routes.conv1x1 import tuning as product_tuning
-from normfuse.runtime import launch
+from normfuse.runtime import launch, profiles
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.plans import clear_plans
 
@@ -52,15 +53,21 @@ def seeded():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Every kernel launch of the test, in order."""
+    """Every kernel launch of the test, in order, except those that check a convolution at its first use."""
     seen = []
-    call = Launch.__call__
+    call, verdict = Launch.__call__, check._verdict
 
     def recording(self, **named):
-        if launch._compiling.get() is None:
+        if not launch.is_only_compiling():
             seen.append(self)
         call(self, **named)
 
+    def unrecorded(*arguments):
+        before, found = len(seen), verdict(*arguments)
+        del seen[before:]
+        return found
+
+    monkeypatch.setattr(check, "_verdict", unrecorded)
     monkeypatch.setattr(Launch, "__call__", recording)
     return seen
 
@@ -100,10 +107,25 @@ def warm(replays):
 
 
 @pytest.fixture
-def force_route():
+def fused_products():
+    """For tests that expect a 1x1 route."""
+    on_gpu = torch.cuda.is_available()
+    profile = profiles.device_profile(torch.device("cuda", 0), "nvidia") if on_gpu else profiles.PROFILES["nvidia"]
+    if not profiles.with_stand_in(profile).fused_products:
+        pytest.skip("1x1 convolutions are fused on Hopper GPUs only")
+
+
+@pytest.fixture
+def force_route(request):
     """Sends every product that the kernels can take down one route."""
+
+    def force(name):
+        if name != "library":
+            request.getfixturevalue("fused_products")
+        stack.enter_context(product_tuning.only_route(name))
+
     with contextlib.ExitStack() as stack:
-        yield lambda name: stack.enter_context(product_tuning.only_route(name))
+        yield force
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ TARGETS = {
     "sm_80": _nvidia(80, 108, 166912),
     "sm_89": _nvidia(89, 128, 101376),
     "sm_90": _nvidia(90, 132, 232448),
+    "sm_100": _nvidia(100, 148, 232448),
     "sm_120": _nvidia(120, 170, 101376),
     "gfx942": (GPUTarget("hip", "gfx942", 64), dataclasses.replace(PROFILES["amd"], cores=304, shared_memory=65536)),
 }
@@ -41,6 +42,7 @@ TARGETS = {
 def compiling(name):
     """Inside, operators on CPU tensors compile their kernels and run nothing. Yields the list of compiled kernels."""
     target, profile = TARGETS[name]
+    profile = dataclasses.replace(profile, checks_convolutions=False)  # There are no results to check.
     compiler = make_backend(target)
     compiled = []
 

@@ -58,6 +58,7 @@ def test_frozen_inputs_leave_the_other_gradients_right(force_route, launches, ro
     compare(tensors, launches, route, frozen=frozen)
 
 
+@pytest.mark.usefixtures("fused_products")
 @pytest.mark.parametrize(("rows", "k", "n"), [(16, 1024, 48), (3, 1, 3), (32, 300, 17)])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_small_float32_batch_takes_one_launch_forward(launches, rows, k, n, training):
@@ -173,6 +174,7 @@ def test_a_unit_that_is_smooth_or_broadcasts_is_right(launches, activation, rows
     compare(main, launches, "library", shortcut=shortcut, activation=activation, training=False)
 
 
+@pytest.mark.usefixtures("fused_products")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_sizes_and_strides(monkeypatch, fresh_plans, launches, dtype):
     @settings(max_examples=6)

@@ -253,6 +253,7 @@ def statistics_read_meanwhile(m, x):
     return y + z + seen
 
 
+@pytest.mark.usefixtures("fused_products")
 @pytest.mark.parametrize(
     ("wiring", "fuses"),
     [
@@ -300,6 +301,7 @@ def test_inputs_may_come_to_be_views_of_each_other():
         torch.testing.assert_close(*(one(copied := x.clone(), copied[:]) for one in (fused, model)))
 
 
+@pytest.mark.usefixtures("fused_products")
 @pytest.mark.parametrize(("rows", "fused"), [(2**22, True), (2**23, False)])
 def test_what_needs_64_bit_offsets_goes_to_the_library(rows, fused):
     x, matrix = torch.empty(rows, 8, dtype=BF16, device=DEVICE), weights(256, 8, dtype=BF16)

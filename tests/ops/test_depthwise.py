@@ -32,10 +32,6 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 FORWARD, BACKWARD = "depthwise_forward_kernel", "depthwise_backward_kernel"
 ON_GPU = DEVICE == "cuda"
 
-pytestmark = pytest.mark.skipif(
-    ON_GPU and torch.cuda.get_device_capability()[0] != 9, reason="convolutions are fused on Hopper GPUs only"
-)
-
 
 def large(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
@@ -372,6 +368,7 @@ def test_its_kernels_are_compiled_ahead(monkeypatch, fresh_plans):
 
     monkeypatch.setattr(Launch, "_launch_ordinarily", noting)
     if not ON_GPU:
+        monkeypatch.delenv("NORMFUSE_STAND_IN", raising=False)  # No kernel runs, so a check would fail.
         monkeypatch.setattr(launch, "is_compiled", lambda value: True)
         monkeypatch.setattr(triton_compat, "compiling_in_parallel", lambda: contextlib.nullcontext(print))
     stepped(normfuse.fuse(separable(2).to(DEVICE)), randn(2, 8, 6, 6), BF16)

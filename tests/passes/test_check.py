@@ -15,7 +15,7 @@ from torch import nn
 import normfuse
 from normfuse.ops.pieces import check, pieces
 from normfuse.ops.pieces import plan as pieces_plan
-from normfuse.ops.shared import distance
+from normfuse.ops.shared import contract, distance
 
 
 @pytest.fixture(autouse=True)
@@ -149,7 +149,7 @@ def test_the_check_fits_into_the_memory_that_compiling_takes(monkeypatch, failur
             torch.cuda.set_per_process_memory_fraction(1.0)
 
     monkeypatch.setattr(pieces_plan, "check", capped)
-    monkeypatch.setitem(check.ROUNDING_UNITS, 2, 0.25)  # So that higher precision has to decide.
+    monkeypatch.setitem(contract.ROUNDING_UNITS, 2, 0.25)  # So that higher precision has to decide.
     for layers in ([nn.Softplus(), nn.SiLU(), nn.Softplus()], [nn.ReLU(), nn.Upsample(scale_factor=2)]):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -143,8 +143,8 @@ PRODUCTS = [
     lambda: linear(2**18, 64, 256, dtype=torch.float16),
     lambda: linear(16, 1024, 2048, dtype=torch.float32),
     lambda: linear(2**19, 256, 64),
-    lambda: depthwise(3, 2),
 ]
+DEPTHWISE = [lambda: depthwise(3, 1), lambda: depthwise(3, 2)]
 OTHERS = [
     lambda: prepared(5),
     lambda: torch.stack(take_apart(empty(512, 2304), empty(2304, dtype=torch.float32), 1, 3, False)),
@@ -173,6 +173,7 @@ def compile_all(target):
         calls += [lambda: block(8192)]
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
+    calls += DEPTHWISE if profile.convolutions else []
     for number, call in enumerate(calls):
         with offline.compiling(target) as kernels:
             out = call()
@@ -181,11 +182,23 @@ def compile_all(target):
         assert kernels and max(kernel.metadata.shared for kernel in kernels) <= profile.shared_memory, f"call {number}"
         if number == 0 and target in ("sm_80", "sm_90"):  # Where three stages fit, the plan keeps them.
             assert kernels[-1].metadata.shared >= 131072
+        if call in DEPTHWISE:
+            walks = [kernel for kernel in kernels if kernel.metadata.maxnreg]
+            assert len(walks) == 2 and all(runs_in_one_wave(kernel, profile) for kernel in walks), f"call {number}"
         if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and any(map(offline.loads_16_bytes, kernels[-2:])), (
                 f"call {number}"
             )
+
+
+def runs_in_one_wave(kernel, profile):
+    """With no spill. Its limit on registers says how many programs share a core, and each takes 1 KB for the system."""
+    import offline
+
+    programs = 2048 // (kernel.metadata.num_warps * kernel.metadata.maxnreg)
+    fits = programs * (kernel.metadata.shared + 1024) <= profile.shared_memory + 1024
+    return fits and not offline.resources(kernel)[1]
 
 
 def keep_their_layout():
@@ -201,7 +214,7 @@ def keep_their_layout():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_the_kernels_compile(target):
     # In a process of its own, because this one has imported Triton as an interpreter.
     result = run_python(__file__, target, NORMFUSE_BACKEND="triton")

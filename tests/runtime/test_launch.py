@@ -1,6 +1,7 @@
 """Compiling, loading and launching from several threads and on several devices, over a stub of libcuda."""
 
 import ctypes
+import dataclasses
 import gc
 import importlib.util
 import itertools
@@ -47,10 +48,10 @@ def mixed_kernel(pair, absent, rate, small, large, sizes, flag, SHAPE: tl.conste
     tl.store(pair[0], tl.load(pair[1]) * rate + small + large + sizes[0] + sizes[1] + flag + SHAPE[0])
 
 
-def planned(version, device=0, block=128, stages=1, tiles=2):
+def planned(version, device=0, block=128, stages=1, tiles=2, profile=PROFILES["nvidia"]):
     """Launches of one `version` share a compiled kernel."""
     return Launch(
-        sum_kernel, PROFILES["nvidia"], torch.device("cuda", device), programs=1, warps=8, tile=block, double=False,
+        sum_kernel, profile, torch.device("cuda", device), programs=1, warps=8, tile=block, double=False,
         tiles=tiles, BLOCK=block, STAGES=stages, VERSION=version,
     )  # fmt: skip
 
@@ -223,6 +224,19 @@ def check_a_kernel_that_does_not_fit_runs_with_fewer_stages():
     assert launch.fixed[-2] == 2 and counter("last_shared").value in range(65536, 101376)
 
 
+def check_a_stand_in_holds_kernels_to_its_own_shared_memory():
+    profile = dataclasses.replace(PROFILES["nvidia"], shared_memory=40000, is_stand_in=True)
+    launch = planned(next(_versions), block=8192, stages=3, profile=profile)  # Two buffers of 32 KB.
+    with only_compiling():
+        launch(x=X, out=X)
+    assert_launches(launch)
+    assert launch.fixed[-2] == 2 and counter("last_shared").value in range(32768, 40000)
+    before = counter("launches").value
+    with pytest.raises(Unsupported, match=r"sum_kernel does not fit .* the limit is 1\)"):
+        planned(next(_versions), block=1024, profile=dataclasses.replace(profile, shared_memory=1))(x=X, out=X)
+    assert counter("launches").value == before
+
+
 def check_a_kernel_that_cannot_fit_says_so_and_does_not_run():
     before = counter("launches").value
     counter("shared_limit").value = 1
@@ -249,6 +263,31 @@ def test_every_check_passes_over_the_stub(tmp_path):
 def test_a_profile_has_the_shared_memory_that_the_device_reports(monkeypatch, name, reported, expected):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(**reported))
     assert profiles.device_profile.__wrapped__(torch.device("cuda", 0), name).shared_memory == expected
+
+
+def nvidia_profile(monkeypatch, major, shared_memory):
+    reported = types.SimpleNamespace(major=major, shared_memory_per_block_optin=shared_memory)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: reported)
+    return profiles.device_profile.__wrapped__(torch.device("cuda", 0), "nvidia")
+
+
+@pytest.mark.parametrize("major", [8, 9, 10, 12])
+def test_only_hopper_has_the_1x1_routes_and_is_trusted_with_convolutions(monkeypatch, major):
+    profile = nvidia_profile(monkeypatch, major, 232448)
+    assert profile.convolutions and profile.fused_products == (major == 9) != profile.checks_convolutions
+
+
+@pytest.mark.parametrize(("card", "shared_memory"), [("a100", 166912), ("rtx", 101376)])
+def test_a_stand_in_has_the_other_cards_profile(monkeypatch, card, shared_memory):
+    monkeypatch.setenv("NORMFUSE_STAND_IN", card)
+    found = profiles.with_stand_in(nvidia_profile(monkeypatch, 9, 232448))
+    assert found == dataclasses.replace(nvidia_profile(monkeypatch, 8, shared_memory), is_stand_in=True)
+
+
+def test_an_unknown_stand_in_is_an_error(monkeypatch):
+    monkeypatch.setenv("NORMFUSE_STAND_IN", "v100")
+    with pytest.raises(ValueError, match="must be one of a100, rtx"):
+        profiles.with_stand_in(PROFILES["nvidia"])
 
 
 @pytest.mark.gpu

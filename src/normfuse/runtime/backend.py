@@ -25,14 +25,21 @@ TRACED = "PyTorch is tracing or transforming this call"
 P = TypeVar("P")
 
 
-# Every call reads two variables, and `os.environ.get` takes a microsecond to find one unset. Its dict does not.
+# Every call reads three variables, and `os.environ.get` takes a microsecond to find one unset. Its dict does not.
 _ENVIRONMENT = getattr(os.environ, "_data", os.environ)
-_BACKEND_KEY, _PROFILE_KEY = map(getattr(os.environ, "encodekey", str), ("NORMFUSE_BACKEND", "NORMFUSE_PROFILE"))
+_BACKEND_KEY, _PROFILE_KEY, _STAND_IN_KEY = map(
+    getattr(os.environ, "encodekey", str), ("NORMFUSE_BACKEND", "NORMFUSE_PROFILE", "NORMFUSE_STAND_IN")
+)
 
 
 def settings() -> tuple[object, ...]:
     """The user's say in a plan, as part of a cache key."""
-    return _ENVIRONMENT.get(_BACKEND_KEY), _ENVIRONMENT.get(_PROFILE_KEY), is_disabled()
+    return (
+        _ENVIRONMENT.get(_BACKEND_KEY),
+        _ENVIRONMENT.get(_PROFILE_KEY),
+        _ENVIRONMENT.get(_STAND_IN_KEY),
+        is_disabled(),
+    )
 
 
 def is_default() -> bool:
@@ -88,7 +95,7 @@ def kernel_profile(device: torch.device, wait: bool = True) -> Profile:
         if chosen != "triton":
             raise Unsupported("Triton's interpreter is used only with NORMFUSE_BACKEND=triton")
         _require_triton(device, interpreted=True)
-        return profiles.interpreter_profile(requested)
+        return profiles.with_stand_in(profiles.interpreter_profile(requested))
     if native is None:
         hint = " without TRITON_INTERPRET=1 and NORMFUSE_BACKEND=triton" if device.type == "cpu" else ""
         raise Unsupported(f"the kernels do not run on {device.type} tensors{hint}")
@@ -102,7 +109,7 @@ def kernel_profile(device: torch.device, wait: bool = True) -> Profile:
         if chosen == "auto":
             _warn_once(f"normfuse uses PyTorch's operators on this GPU: {reason}")
         raise
-    return profile
+    return profiles.with_stand_in(profile)
 
 
 def why_not(device: torch.device, wait: bool = True) -> str | None:

@@ -50,6 +50,10 @@ def only_compiling() -> Iterator[None]:
             _compiling.reset(token)
 
 
+def is_only_compiling() -> bool:
+    return _compiling.get() is not None
+
+
 @contextlib.contextmanager
 def heard_by(call: Callable[..., Any] | None) -> Iterator[None]:
     token = listener.set(call)
@@ -102,6 +106,7 @@ class Launch:
         self._device = device
         self._index = device.index
         self._double = double
+        self._stand_in_limit = profile.shared_memory if profile.is_stand_in else None
         self._tensors: list[str] = []
         self._floats: list[str] = []
         self._in_tuples = False
@@ -164,6 +169,8 @@ class Launch:
         fixed = self.fixed
         while True:
             try:
+                if self._stand_in_limit is not None:
+                    triton_compat.require_fit(self.kernel, (*arguments, *fixed), self.options, self._stand_in_limit)
                 compiled = triton_compat.launch(
                     self.kernel, self._device, self.programs, (*arguments, *fixed), self.options
                 )

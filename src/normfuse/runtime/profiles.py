@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 
 HOPPER_SHARED_MEMORY = 227 << 10
+STAND_INS = {"a100": 163 << 10, "rtx": 99 << 10}
+"""The cards for which another may stand in, and their shared memory."""
 
 
 class Unsupported(RuntimeError):
@@ -35,6 +37,8 @@ class Profile:
     """Whether inline PTX can prefetch a range of memory into L2."""
     convolutions: bool = False
     """Whether our depthwise and narrow convolution kernels run here. Their tiles must fit `shared_memory`."""
+    checks_convolutions: bool = False
+    """Whether those kernels have never run on such a card, so that each plan is first compared with PyTorch."""
     fused_products: bool = False
     """Whether the 1x1 convolutions' tiles fit and pay. They take up to 227 KB of shared memory."""
     channels_last: bool = False
@@ -43,6 +47,8 @@ class Profile:
     """Whether programs start in order and run side by side, so that one may wait for its near neighbours."""
     tested: bool = False
     """Whether the tests have run on such hardware. `auto` leaves other devices to PyTorch."""
+    is_stand_in: bool = False
+    """Whether these are another card's limits, which Triton does not know of."""
 
     @property
     def max_grid(self) -> int:
@@ -114,7 +120,26 @@ def device_profile(device: torch.device, name: str) -> Profile:
         float64=getattr(properties, "has_fp64", profile.float64),
         dependent_launch=profile.inline_ptx and properties.major >= 9,
         bulk_prefetch=profile.inline_ptx and properties.major >= 9,
+        checks_convolutions=profile.convolutions and properties.major != 9,
         fused_products=profile.fused_products and properties.major == 9 and shared_memory >= HOPPER_SHARED_MEMORY,
+    )
+
+
+def with_stand_in(profile: Profile) -> Profile:
+    """An NVIDIA profile with the limits of the card that NORMFUSE_STAND_IN names, if it names one."""
+    card = os.environ.get("NORMFUSE_STAND_IN", "")
+    if card and card not in STAND_INS:
+        raise ValueError(f"NORMFUSE_STAND_IN is {card!r}, but must be one of {', '.join(STAND_INS)}")
+    if not card or profile.name != "nvidia":
+        return profile
+    return dataclasses.replace(
+        profile,
+        shared_memory=min(STAND_INS[card], profile.shared_memory),
+        dependent_launch=False,
+        bulk_prefetch=False,
+        checks_convolutions=True,
+        fused_products=False,
+        is_stand_in=True,
     )
 
 

@@ -64,10 +64,13 @@ class ChainOp:
             backend.settings(),
         )  # fmt: skip
         try:
-            return _decisions.find(t.tensors, key)
+            decision = _decisions.find(t.tensors, key)
         except LookupError:
-            pass
-        return _decisions.remember(t.tensors, key, self._decide(t, traced=False))
+            decision = None
+        decision = decision or _decisions.remember(t.tensors, key, self._decide(t, traced=False))
+        if self.spec.conv and isinstance(decision, Plan) and (reason := decision.why_untrusted(t)):
+            return Declined(reason)
+        return decision
 
     def _decide(self, t: Operands, traced: bool) -> Decision:
         if not self.spec.replaces_eager:

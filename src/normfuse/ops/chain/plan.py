@@ -113,6 +113,10 @@ class Plan:
         """Makes the launches. Raises `Unsupported` if they exceed the profile."""
         raise NotImplementedError
 
+    def why_untrusted(self, t: Operands) -> str | None:
+        """For a route with a convolution, at each call: why PyTorch must run that after all. See `routes/check.py`."""
+        return None
+
     def forward(self, t: Operands) -> tuple[Result, Saved]:
         """The buffers change last, so that an error leaves them as they were. A fork is here only if it is a copy."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.layout import wrappers
+from normfuse.ops.routes import check
 from normfuse.ops.routes.depthwise.convolution import Convolution, plan_convolution, read_shape
 from normfuse.ops.shared.autograd import no_gradients, reference_gradients
 from normfuse.ops.shared.checks import autocast_dtype
@@ -30,7 +31,9 @@ def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     if isinstance(plan, str):
         return wrappers.convolve(conv, x, weight, bias)
     # Backward must read autocast's copies, since the originals may be overwritten by then.
-    given = [v if v is None or v.dtype == plan.dtype else v.to(plan.dtype) for v in (x, weight, bias)]
+    given: list[Any] = [v if v is None or v.dtype == plan.dtype else v.to(plan.dtype) for v in (x, weight, bias)]
+    if plan.profile.checks_convolutions and check.why_untrusted(plan, conv, *given):
+        return wrappers.convolve(conv, x, weight, bias)
     return _apply(*given, plan, conv)
 
 

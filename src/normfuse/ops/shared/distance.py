@@ -32,6 +32,13 @@ def _longest(tensor: Tensor) -> int:
     return max(range(tensor.dim()), key=tensor.size, default=0)
 
 
+def pixels(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Like `chunks`, of dense channels-last tensors. Each part is a view with whole rows of channels."""
+    channels = tensors[0].shape[1]
+    rows = (tensor.movedim(1, -1).view(-1, channels) for tensor in tensors)
+    return zip(*(one.split(max(_CHUNK // 4 // channels, 1)) for one in rows), strict=True)
+
+
 def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Parts so small that their temporaries do not count."""
     count, dim = -(-tensors[0].numel() // _CHUNK), _longest(tensors[0])

@@ -127,6 +127,14 @@ def launch(kernel: Any, device: torch.device, programs: int, arguments: Sequence
     return kernel[(programs,)](*arguments, **options)
 
 
+def require_fit(kernel: Any, arguments: Sequence[Any], options: dict[str, Any], shared_memory: int) -> None:
+    """Raises what Triton would on a device with only this much shared memory. The interpreter uses none."""
+    if isinstance(kernel, triton.JITFunction):
+        needed = kernel.run(*arguments, grid=(1,), warmup=True, **options).metadata.shared
+        if needed > shared_memory:
+            raise triton.OutOfResources(needed, shared_memory, "shared memory")
+
+
 def direct_launcher(compiled: Any, device: torch.device, programs: int, fixed: Sequence[Any]) -> Direct | None:
     """For a kernel that has run. None if this Triton's launcher is unknown."""
     if VERSION not in DIRECT_LAUNCH_VERSIONS:

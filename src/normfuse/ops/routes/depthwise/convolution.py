@@ -66,8 +66,8 @@ def plan_convolution(
     shape = read_shape(conv, x, weight, dtype)
     if isinstance(shape, str):
         return shape
-    if not profile.fused_products:
-        return "convolutions are fused on Hopper GPUs only"
+    if not profile.convolutions:
+        return "depthwise convolutions are fused on NVIDIA GPUs only"
     given, allowed = [v for v in (x, weight, bias) if v is not None], _DTYPES if autocast else (dtype,)
     if any(v.dtype not in allowed or v.device != x.device for v in given):
         return "the convolution's tensors differ in dtype or device"
@@ -114,7 +114,7 @@ class Convolution:
         channels_last: bool = True, tiles: Sequence[Tiles] = (),
     ) -> None:  # fmt: skip
         """`tiles`, one for each of `tuning.Pass`, take the place of the rules'."""
-        self.sizes, self.dtype, self.device, self._profile = sizes, dtype, device, profile
+        self.sizes, self.dtype, self.device, self.profile = sizes, dtype, device, profile
         self.shape = (sizes.images, sizes.channels, *sizes.output[-dims:])
         self.strides = strides_of(self.shape, channels_last)
         self._fraction = sizes.channels / math.prod(self.shape)
@@ -132,7 +132,7 @@ class Convolution:
             rows, columns = map(max, sizes.output, map(cdiv, sizes.input, sizes.stride))
         strips = 32 * tuning.WARPS * tiles.vector // tiles.block
         groups = cdiv(sizes.images * cdiv(columns, tiles.columns), strips)
-        programs = tiles.per_core * self._profile.cores // cdiv(sizes.channels, tiles.block)
+        programs = tiles.per_core * self.profile.cores // cdiv(sizes.channels, tiles.block)
         overlap = (sizes.filter[0] - 1) // sizes.stride[0]
         share = tuning.choose_share(groups, rows, programs, overlap)
         return Walk(cdiv(groups * rows, share), share, strips)
@@ -140,13 +140,13 @@ class Convolution:
     def _launch(self, kernel: Any, which: Pass, **own: Any) -> Launch:
         sizes, tiles, (splits, share, strips) = self.sizes, self._tiles[which], self._walks[which]
         launch = Launch(
-            kernel, self._profile, self.device, programs=splits * cdiv(sizes.channels, tiles.block),
+            kernel, self.profile, self.device, programs=splits * cdiv(sizes.channels, tiles.block),
             warps=tuning.WARPS, tile=strips * tiles.block, double=False,
             images=sizes.images, height=sizes.input[0], width=sizes.input[1], out_height=sizes.output[0],
             out_width=sizes.output[1], vectors=sizes.channels // tiles.vector, share=share,
             FILTER_Y=sizes.filter[0], FILTER_X=sizes.filter[1], STRIDE_Y=sizes.stride[0], STRIDE_X=sizes.stride[1],
             PAD_Y=sizes.padding[0], PAD_X=sizes.padding[1], VECTOR=tiles.vector, COLUMNS=tiles.columns, STRIPS=strips,
-            BLOCK=tiles.block, STAGES=tiles.stages, DEPENDENT=self._profile.dependent_launch, **own,
+            BLOCK=tiles.block, STAGES=tiles.stages, DEPENDENT=self.profile.dependent_launch, **own,
         )  # fmt: skip
         # With more registers, some programs would wait for a second wave.
         launch.options["maxnreg"] = min(2048 // (tuning.WARPS * tiles.per_core) // 8 * 8, 255)
@@ -194,10 +194,10 @@ class Convolution:
         splits, columns = self._walks[which].splits, self._columns(bias)
         depth, block = (16, 128) if splits <= 48 else (128, 16)
         add_up = Launch(
-            depthwise_sum_kernel, self._profile, self.device, programs=cdiv(columns, block), warps=4,
+            depthwise_sum_kernel, self.profile, self.device, programs=cdiv(columns, block), warps=4,
             tile=depth * block, double=False,
             splits=splits, channels=self.sizes.channels, taps=math.prod(self.sizes.filter), columns=columns,
-            BLOCK_SPLITS=depth, BLOCK=block, DEPENDENT=self._profile.dependent_launch,
+            BLOCK_SPLITS=depth, BLOCK=block, DEPENDENT=self.profile.dependent_launch,
         )  # fmt: skip
         walk = self._launch(depthwise_backward_kernel, which, BIAS=int(bias), ACTIVATION=activation)
         self._backward[needs, which] = walk, add_up
