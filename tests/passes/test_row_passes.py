@@ -142,6 +142,10 @@ def transposed_stream(m, x, ending=lambda m, x: m.norm(x)):
     return ending(m, x + m.b(m.norm(x)))
 
 
+def leaves_transposed(m, x):
+    return transposed_stream(m, x, lambda m, x: x)
+
+
 def joins_biases(m, x):
     y = F.linear(x, weight=m.qkv.weight, bias=torch.cat((m.gain, m.shift.detach(), m.shift)))
     return attend(*y.reshape(3, 8, 3, 2, -1).permute(2, 0, 3, 1, 4).unbind(0))
@@ -189,7 +193,10 @@ PATTERNS = [
     (lambda m, x: over_channels(m, x, -1), ["bias add"]),
     (mixes_tokens, ["layer_norm", "add layer_norm"]),
     (transposed_stream, ["layer_norm", "bias add layer_norm", "bias add layer_norm"]),
-    (lambda m, x: transposed_stream(m, x, lambda m, x: F.dropout(x)), ["layer_norm", "layer_norm"]),
+    (
+        lambda m, x: transposed_stream(m, x, lambda m, x: F.dropout(x)),
+        ["layer_norm", "bias add layer_norm", "bias add"],
+    ),
     (joins_biases, ["parts"]),
     (uses_the_variance, []),
     (overwrites_the_sum, ["bias add"]),
@@ -217,7 +224,7 @@ def test_it_is_matched_and_gives_eagers_step(wiring, chains, traces, launches):
 
 
 BLOCKS = [pre_norm, post_norm, scaled, modulated, windows, permuted, unbound, chunked, three_linears, centred]
-BLOCKS += [over_channels, mixes_tokens, transposed_stream, joins_biases]
+BLOCKS += [over_channels, mixes_tokens, transposed_stream, joins_biases, leaves_transposed]
 
 
 @pytest.mark.parametrize("wiring", BLOCKS)
@@ -607,3 +614,136 @@ def test_a_stock_model_has_every_layer_norm_fused(name, options):
     assert_same_step(fused, stock, x, tolerance=1e-8)
     norms = [name for name, module in stock.named_modules() if isinstance(module, nn.LayerNorm)]
     assert {entry.name for entry in normfuse.explain(stock, x).entries if entry.route} == set(norms)
+
+
+def layer(m, x):
+    x = x + m.a(m.norm(x))
+    return x + m.b(m.norm(x))
+
+
+def calls(graph, name):
+    return [node for node in graph.nodes if effects.is_call(node) and effects.name(node) == name]
+
+
+@pytest.mark.parametrize("ending", [lambda x: x, lambda x: x.mT.view(-1), lambda x: x.mul_(2), lambda x: (x, x.sin())])
+def test_a_stream_that_arrives_and_leaves_transposed_is_copied_once_each_way(ending, traces):
+    models = pair(Block(lambda m, x: ending(layer(m, x))))
+    for samples, length in ((3, 8), (2, 5), (1, 7)):
+        x = randn(samples, WIDTH, length, dtype=torch.float64).mT
+        assert_same_step(*models, x)
+        torch.testing.assert_close(*[model(x) for model in models], check_stride=True)
+    assert len(calls(traces[0].graph, "convert")) == 2
+    assert not calls(traces[0].graph, "add")
+
+
+def test_a_transposed_stream_that_leaves_may_be_overwritten_and_hooked():
+    results = []
+    for model in pair(Block(lambda m, x: (y := layer(m, x), m.norm(y * 2)))):
+        torch.manual_seed(0)
+        x = randn(3, WIDTH, 8, dtype=torch.float64).mT.requires_grad_()
+        stream, out = model(x)
+        seen = torch.autograd.grad(out.sin().sum(), stream, retain_graph=True)
+        results.append((seen, torch.autograd.grad(stream.mul_(3).sin().sum(), x)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_stream_after_a_convolution_keeps_its_real_strides():
+    def wiring(m, x):
+        return layer(m, F.conv2d(x, m.a.weight[:, :, None, None]).flatten(2).transpose(1, 2))
+
+    models, x = pair(Block(wiring)), randn(3, WIDTH, 2, 4, dtype=torch.float64)
+    for images in (x, channels_last(x)):
+        torch.testing.assert_close(*[model(images) for model in models], check_stride=True)
+
+
+def heads(x):
+    return x.view(len(x), -1, 3, WIDTH // 3).transpose(1, 2)
+
+
+def merged(m, y):
+    return m.b(y.transpose(1, 2).contiguous().view(len(y), -1, WIDTH))
+
+
+def attention(m, x, ending=merged, factor=0.5, **options):
+    q, k, v = (heads(value).contiguous() for value in (m.a(x) * factor, m.b(x), m.a(m.norm(x))))
+    return ending(m, F.scaled_dot_product_attention(q, k, v, **options))
+
+
+def split_attention(m, x):
+    q, k, v = map(heads, m.qkv(x).split(WIDTH, 2))
+    q = q * m.gain[:4] + torch.cat((-q[..., 2:], q[..., :2]), -1)
+    return merged(m, F.scaled_dot_product_attention(q.contiguous(), k.contiguous(), v.contiguous(), is_causal=True))
+
+
+def keys(m, x, use):
+    source = m.a(x)
+    k = heads(source).contiguous()
+    return use(merged(m, F.scaled_dot_product_attention(heads(m.b(x)), k, k)), source, k)
+
+
+def queries(m, x, use):
+    source = m.a(x)
+    q, k = heads(source * 0.25).contiguous(), heads(m.b(x))
+    return use(merged(m, F.scaled_dot_product_attention(q, k, k)), source)
+
+
+def columns_as_keys(m, x):
+    k = m.a(x).view(len(x), 3, WIDTH // 3, -1).transpose(2, 3).contiguous()
+    return F.scaled_dot_product_attention(heads(m.b(x)), k, k)
+
+
+ATTENTIONS = {
+    "plain": (attention, 0, True),
+    "with a scale": (lambda m, x: attention(m, x, scale=1.5), 0, True),
+    "a factor that rounds": (lambda m, x: attention(m, x, factor=0.3), 0, False),
+    "a negative factor": (lambda m, x: attention(m, x, factor=-0.5), 0, False),
+    "dropout": (lambda m, x: attention(m, x, dropout_p=0.3), 3, True),
+    "reshaped": (lambda m, x: attention(m, x, lambda m, y: m.b(y.transpose(1, 2).flatten(2))), 0, True),
+    "returned": (lambda m, x: attention(m, x, lambda m, y: y), 1, True),
+    "viewed": (lambda m, x: attention(m, x, lambda m, y: y.view(-1, WIDTH) * 2), 1, True),
+    "seen later": (lambda m, x: attention(m, x, lambda m, y: y.transpose(1, 2) * 2), 1, True),
+    "its copy is returned": (lambda m, x: attention(m, x, lambda m, y: y.transpose(1, 2).contiguous()), 1, True),
+    "split and rotated": (split_attention, 0, False),
+    "keys alone": (lambda m, x: keys(m, x, lambda y, source, k: y), 0, False),
+    "keys are returned": (lambda m, x: keys(m, x, lambda y, source, k: (y, k)), 1, False),
+    "their source is returned": (lambda m, x: keys(m, x, lambda y, source, k: (y, source)), 1, False),
+    "their source is overwritten": (lambda m, x: keys(m, x, lambda y, source, k: y + source.mul_(2)), 1, False),
+    "the factor's operand is overwritten": (lambda m, x: queries(m, x, lambda y, q: y + q.mul_(2)), 0, False),
+    "the factor's operand is read": (lambda m, x: queries(m, x, lambda y, q: y + q), 0, True),
+    "keys in columns": (columns_as_keys, 1, False),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attention_reads_its_operands_where_they_lie(case, traces):
+    wiring, copies, folds = ATTENTIONS[case]
+    models, x = pair(Block(wiring)), tokens()
+    assert_same_step(*models, x)
+    [node] = calls(traces[0].graph, "scaled_dot_product_attention")
+    assert sum(operand.target == "contiguous" for operand in node.all_input_nodes) == copies
+    assert (node.kwargs.get("scale") not in (None, 1.5)) == folds
+    results = []
+    for model in models:
+        torch.manual_seed(0)
+        results.append([model(x), model(x[:2, :5].contiguous())])
+    torch.testing.assert_close(*results, check_stride=True)
+
+
+def test_a_copy_of_the_attentions_result_may_be_overwritten():
+    def ending(m, y):
+        return m.b(y.transpose(1, 2).contiguous().mul_(2).flatten(2))
+
+    assert_same_step(*pair(Block(lambda m, x: attention(m, x, ending))), tokens())
+
+
+def test_attention_in_half_precision_runs_eagers_kernel_on_eagers_numbers():
+    stock = Block(attention).to(DEVICE)
+    fused, x, kernels, results = normfuse.fuse(copy.deepcopy(stock)), tokens(torch.float32), [], []
+    for model in (fused, stock):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            model(x)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                results.append(model(x))
+        kernels.append({event.name for event in profile.events() if "_scaled_dot_product" in event.name})
+    assert kernels[0] == kernels[1] != set()
+    torch.testing.assert_close(*results)

@@ -12,7 +12,7 @@ from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, m
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
 from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
-from normfuse.graph.passes.rows import biases, branches, heads, norms, patches, products, transposes
+from normfuse.graph.passes.rows import attention, biases, branches, heads, norms, patches, products, transposes
 from normfuse.runtime import backend
 
 _log = logging.getLogger("normfuse.passes")
@@ -63,6 +63,7 @@ PASSES = (
     _pass(neighbours.fork_results),
     _pass(neighbours.replace_broadcasts, before_a_compiler=False),
     _pass(transposes.copy_transposed, before_a_compiler=False, option="layout"),
+    _pass(attention.simplify_attention, before_a_compiler=False, option="layout"),
     _pass(norms.find_row_norms),
     _pass(norms.narrow_rows),
     _pass(norms.fork_rows, before_a_compiler=False),

@@ -14,15 +14,21 @@ from normfuse.graph.passes.rows import values
 from normfuse.ops.layout.form import strides_of
 from normfuse.runtime.compat.fx import example_value
 
-_ADD = targets("add")
+_ADD, _VIEWS = targets("add"), targets("view transpose permute")
 
 
 def copy_transposed(graph: Graph) -> None:
-    """A transposed stream, as after a convolution, goes on in rows if nothing that reads it could tell."""
-    hazards, copies, unseen = Hazards(graph), dict[Any, Node](), set[Node]()
-    for node in reversed(graph.nodes):
-        if _terms(node) and _is_transposed(node) and all(user in unseen or _reads(user, node) for user in node.users):
+    """A transposed stream, as after a convolution, goes on in rows until something that reads it could tell."""
+    copies, unseen = dict[Any, Node](), set[Node]()
+    for node in [node for node in reversed(graph.nodes) if _is_transposed_sum(node)]:
+        if all(user in unseen or _reads(user, node) for user in node.users):
             unseen.add(node)
+        elif _ends_a_stream(node):
+            users, back = list(node.users), examples.converted(node, node.next, True)
+            for user in users:
+                user.replace_input_with(node, back)
+            unseen.add(node)
+    hazards = Hazards(graph)
     for node in list(graph.nodes):
         if node in unseen:
             examples.restyle(node, example_value(node), False)
@@ -31,6 +37,25 @@ def copy_transposed(graph: Graph) -> None:
             if key not in copies or not hazards.can_wait(copies[key], node, [x]):
                 copies[key] = examples.converted(x, node, False, key[1])
             node.replace_input_with(x, copies[key])
+
+
+def _is_transposed_sum(node: Node) -> bool:
+    return bool(_terms(node)) and _is_transposed(node)
+
+
+def _ends_a_stream(node: Node) -> bool:
+    """Whether one copy back to eager's strides would let this sum and the one before it run in rows.
+
+    Those strides must be certain, as an argument's are. A sum has those of its first term.
+    """
+    before = first = _terms(node)[0]
+    if not (_is_transposed_sum(before) and all(user is node or _reads(user, before) for user in before.users)):
+        return False
+    while _is_transposed_sum(first) and _is_transposed(_terms(first)[0]):
+        first = _terms(first)[0]
+    while effects.is_call(first) and first.target in _VIEWS and first.args:
+        first = first.all_input_nodes[0]
+    return first.op == "placeholder"
 
 
 def _terms(node: Node) -> list[Node]:
