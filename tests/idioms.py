@@ -18,6 +18,8 @@ MAPPING = "class D(collections.abc.Mapping):\n __iter__ = __len__ = None\n def _
 SEQUENCE = "class S(collections.abc.Sequence):\n def __len__(s): return len(s.own)\n def __getitem__(s, i): return s.own[i]\nm.s = S(); m.s.own = [2, 3]\n"
 LOGGER = "class Own(logging.Logger): pass\nlogger = Own('own', 30); logger.addFilter(lambda r: log.append(r.msg))\n"
 ONCE = LOGGER + "Own.once = functools.lru_cache(None)(lambda self, text: self.warning(text))"
+NAMES = "m.names = ['n' * (k % 7) + str(k % 11) for k in range(18)]"
+OVER_NAMES = "return torch.cat([y * len(k) + ord(k[-1]) for k in set(self.names)])"
 SINGULAR = "torch.linalg.cholesky(y.T @ y - 99 * torch.eye(4, device=y.device))"
 """It raises for its values."""
 
@@ -54,6 +56,10 @@ TRACED = {
     "a dict's order": Idiom("return y * next(iter(self.d.values()))", "m.d = dict(a=1, b=2)", "m.d['a'] = m.d.pop('a')"),
     "an ordered dict": Idiom("d = collections.OrderedDict(a=y)\nd['b'] = y * 2\nreturn d"),
     "a set's members": Idiom("return y * 2 if 'a' in self.s else y", "m.s = {'b'}", "m.s.add('a')"),
+    "a loop over a new set of names": Idiom(OVER_NAMES, NAMES, "m.names[2] = 'other'"),
+    "a loop over names that are reversed": Idiom(OVER_NAMES, NAMES, "m.names.reverse()"),
+    "a loop over more names": Idiom(OVER_NAMES, NAMES, "m.names += ['one', 'more']"),
+    "a loop over a tuple of names": Idiom("for k in set(self.names):\n log.append(k)\nreturn y", "m.names = ('a', 'b', 'a', 'c')", "m.names = ('d', 'b', 'a', 'c')"),
     "a named tuple": Idiom("return P(y, self.p.b).a * self.p.b", "P = collections.namedtuple('P', 'a b'); m.p = P(1, 2)", "m.p = P(1, 3)"),
     "a dataclass": Idiom("return C(y).k * self.c.k", "@dataclasses.dataclass\nclass C:\n k: int\nm.c = C(2)", "m.c.k = 3"),
     "a namespace": Idiom("return y * self.c.k", "m.c = types.SimpleNamespace(k=2)", "m.c.k = 3"),
@@ -204,6 +210,7 @@ OTHERS = {
     "a ChainMap": Idiom("return y * self.d['k']", "m.d = collections.ChainMap({}, {'k': 2})", "m.d['k'] = 3"),
     "a set's order": Idiom("return torch.cat([y * k for k in {8, 3, 1, self.k}])", "m.k = 2"),
     "a stored set's order": Idiom("return torch.cat([y * k for k in self.s])", "m.s = {8, 0}", "m.s = {0, 8}"),
+    "a loop over a set of a dict's names": Idiom("for k in set(self.d):\n log.append(k)\nreturn y", "m.d = dict.fromkeys('abcdefghijklmnopqrst')"),
     "a set's first": Idiom("return y * set([9, 2, 5]).pop() * list(set([7, 1]))[0]"),
     "a heap": Idiom("heapq.heappush(self.h, -len(self.h))\nreturn y * self.h[0]", "m.h = [0]"),
     "a weak dict": Idiom("return y * len(self.d)", HELPER + "m.d = weakref.WeakValueDictionary(a=m.helper)", "del m.helper; gc.collect()"),

@@ -244,6 +244,8 @@ class Watch:
             return call(frame, callee, args, kwargs)
         if self._logs_nothing(callee, args, kwargs):
             return frame.push(ConstantVariable.create(None))
+        if function is set and (names := _looped_over(frame, args, kwargs)) is not None:
+            return frame.push(VariableTracker.build(frame, tuple(set(names))))
         if self._carried is not None and _may_see_a_subclass(function, args, given):
             _refuse("the type of a tensor of a subclass")
         if not rules.is_imitated_call(function, _type(args[0]) if function is id and args else None):
@@ -393,6 +395,17 @@ def _module_id(frame: Any) -> int | None:
     variable = frame.symbolic_locals.get("self")
     module = _value(variable) if variable is not None and variable.is_realized() else frame.f_locals.get("self")
     return id(module) if issubclass(type(module), torch.nn.Module) else None
+
+
+def _looped_over(frame: Any, args: Any, kwargs: Any) -> list[str] | None:
+    """The strings of `for name in set(names)`. In one process, equal lists of them give sets of one order."""
+    is_loop = frame.instructions[frame.instruction_pointer].opname == "GET_ITER"
+    if not is_loop or kwargs or len(args) != 1 or _type(args[0]) not in (list, tuple):
+        return None
+    items = vars(args[0].realize()).get("items")
+    if items is None or not all(_type(item) is str and item.is_python_constant() for item in items):
+        return None
+    return [item.realize().as_python_constant() for item in items]
 
 
 def _starts_with(frame: Any) -> bool:
