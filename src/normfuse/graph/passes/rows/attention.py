@@ -82,7 +82,8 @@ def _follows_a_product(value: Node) -> bool:
     while value.target not in (F.linear, torch.addmm):
         if not (effects.is_call(value) and value.target in _KEEPING_ROWS):
             return False
-        first: Any = value.args[0][0] if value.target in those(Is.CAT) and value.args else argument(value, 0, "")
+        first: Any = argument(value, 0, "")
+        first = first[0] if isinstance(first, tuple | list) else first
         if not isinstance(first, Node) or (value.target in those(Is.ELEMENTWISE) and not _decides(first, value)):
             return False
         value = first
