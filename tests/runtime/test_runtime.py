@@ -65,6 +65,7 @@ def test_a_gradient_of_zeros_with_no_memory_reaches_no_kernel(operator):
     assert not torch.autograd.grad(operator(x).sgn().sum(), x)[0].any()
 
 
+@pytest.mark.usefixtures("fused_products")
 def test_check_launches_every_kernel(launches):
     assert main(["check"]) == 0
     sources = (path.read_text(encoding="utf-8") for path in Path(normfuse.__file__).parent.glob("ops/**/*.py"))
