@@ -21,12 +21,14 @@ class Case(NamedTuple):
 
 _MODELS = (
     "resnet50 mobilenet_v2 efficientnet_b0 convnext_tiny r3d_18 pointnet yolo11s retinanet deeplabv3 unet_resnet34 "
-    "dynunet ddpm_unet vae googlenet shufflenet_v2 repvgg_a2 resnest26d fpn_resnet18 segresnet"
+    "dynunet ddpm_unet vae googlenet shufflenet_v2 repvgg_a2 resnest26d fpn_resnet18 segresnet "
+    "edsr_baseline basic_unet linknet_resnet18 hrnet_w18_small regnetx_032 densenet121"
 )
 ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=16, compiles=True))
-ZOO |= dict.fromkeys(("regnetx_032", "densenet121"), Case("zoo", warm_up=16))  # torch.compile takes many minutes.
-_WITH_LAYER_NORM = "vit_b swin_t dit_b segformer_b1 bert_base llama"
-_UNTUNED = "mixer_b16 beit_b t5_small whisper_encoder pvt_v2_b2 gpt_neox"
+_WITH_LAYER_NORM = (
+    "vit_b swin_t dit_b segformer_b1 bert_base llama mixer_b16 beit_b t5_small whisper_encoder pvt_v2_b2 gpt_neox"
+)
+_UNTUNED = "caformer_s18 eva02_small twins_svt_small clip_vision qwen3 distilbert"
 TRANSFORMERS = dict.fromkeys(f"{_WITH_LAYER_NORM} {_UNTUNED}".split(), Case("zoo", 2, warm_up=24, compiles=True))
 SCRIPTS = {
     **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),

@@ -94,6 +94,29 @@ def _segresnet() -> nn.Module:
     return SegResNet(init_filters=32, in_channels=4, out_channels=3)
 
 
+def _monai(name: str, *arguments: Any) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        from monai.networks import nets
+
+        return getattr(nets, name)(*arguments)
+
+    return build
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def _edsr() -> nn.Module:
+    def conv(inputs: int = 64, outputs: int = 64) -> nn.Module:
+        return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+    body = _Residual(*(_Residual(conv(), nn.ReLU(True), conv()) for _ in range(16)))
+    doublings = [layer for _ in range(2) for layer in (conv(outputs=256), nn.PixelShuffle(2))]
+    return nn.Sequential(conv(3), body, *doublings, conv(outputs=3))
+
+
 def _ddpm() -> nn.Module:
     from diffusers import UNet2DModel
 
@@ -170,6 +193,8 @@ TUNED = {
     "deeplabv3": Subject(_torchvision("deeplabv3_resnet50", weights_backbone=None, aux_loss=True), _images(12, 512)),
     "unet_resnet34": Subject(_segmenter("unet", "resnet34"), _images(24, 512)),
     "dynunet": Subject(_dynunet, (2, 4, 128, 128, 128)),
+    "segresnet": Subject(_segresnet, (2, 4, 96, 96, 96)),
+    "edsr_baseline": Subject(_edsr, _images(32, 96)),
     "ddpm_unet": Subject(_ddpm, _images(16, 128), lambda x: (x, torch.randint(1000, x.shape[:1], device=x.device))),
     "vae": Subject(_vae, _images(4, 256)),
 }
@@ -179,7 +204,9 @@ HELD_OUT = {
     "repvgg_a2": Subject(_timm("repvgg_a2"), _images(256)),
     "resnest26d": Subject(_timm("resnest26d"), _images(128)),
     "fpn_resnet18": Subject(_segmenter("fpn", "resnet18"), _images(32, 512)),
-    "segresnet": Subject(_segresnet, (2, 4, 96, 96, 96)),
+    "basic_unet": Subject(_monai("BasicUNet", 3, 1, 14), (2, 1, 96, 96, 96)),
+    "linknet_resnet18": Subject(_segmenter("linknet", "resnet18"), _images(32, 512)),
+    "hrnet_w18_small": Subject(_timm("hrnet_w18_small"), _images(256)),
 }
 """No rule was tuned on these."""
 _DECODER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -191,14 +218,21 @@ TRANSFORMERS = {
     "segformer_b1": Subject(_transformer("SegformerForSemanticSegmentation", **_SEGFORMER), _images(32, 512)),
     "bert_base": Subject(_transformer("BertModel", attention_probs_dropout_prob=0.0), (64, 256), _words),
     "llama": Subject(_language_model("LlamaForCausalLM", intermediate_size=2048, **_DECODER), (16, 1024), _words),
-}
-HELD_OUT_TRANSFORMERS = {
     "mixer_b16": Subject(_timm("mixer_b16_224"), _images(96)),
     "beit_b": Subject(_timm("beit_base_patch16_224"), _images(96)),
     "pvt_v2_b2": Subject(_timm("pvt_v2_b2"), _images(96)),
     "t5_small": Subject(_language_model("T5ForConditionalGeneration", decoder_start_token_id=0), (48, 256), _words),
     "whisper_encoder": Subject(_whisper_encoder, (24, 80, 3000)),
     "gpt_neox": Subject(_language_model("GPTNeoXForCausalLM", intermediate_size=3072, **_DECODER), (16, 1024), _words),
+}
+_QWEN = {"intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64, **_DECODER}
+HELD_OUT_TRANSFORMERS = {
+    "caformer_s18": Subject(_timm("caformer_s18"), _images(96)),
+    "eva02_small": Subject(_timm("eva02_small_patch14_224"), _images(128)),
+    "twins_svt_small": Subject(_timm("twins_svt_small"), _images(128)),
+    "clip_vision": Subject(_transformer("CLIPVisionModel", patch_size=16), _images(96)),
+    "qwen3": Subject(_language_model("Qwen3ForCausalLM", **_QWEN), (16, 1024), _words),
+    "distilbert": Subject(_language_model("DistilBertForMaskedLM"), (64, 256), _words),
 }
 SUBJECTS = TUNED | HELD_OUT | TRANSFORMERS | HELD_OUT_TRANSFORMERS
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from fuse_support import Model, assert_same_step, batch, pair, two_blocks
 from hypothesis import given
 from hypothesis import strategies as st
+from normfuse.ops.conv.stem import stem
 from support import DEVICE, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.ops.conv.stem import stem
 from normfuse.runtime.launch import Launch
 
 

@@ -34,7 +34,7 @@ def verdicts(monkeypatch, fresh_plans, launches):
     """One entry for each check."""
     seen, verdict = [], check._verdict
     monkeypatch.setenv("NORMFUSE_STAND_IN", "rtx")
-    monkeypatch.setattr(check, "_failures", [])
+    monkeypatch.setattr(check, "failures", [])
     monkeypatch.setattr(check, "_verdict", lambda *given: seen.append(verdict(*given)) or seen[-1])
     return seen
 

@@ -17,6 +17,7 @@ from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.rows import tuning
+from normfuse.runtime import backend
 
 EPS, SLOPE = 1e-4, 0.2
 KINDS = pytest.mark.parametrize("kind", ["layer", "rms"])
@@ -199,6 +200,8 @@ class TestValues:
     @pytest.mark.parametrize("width", [1, 7, 768, 10000])
     @pytest.mark.parametrize("value", [0, 12345.678])
     def test_a_constant_row(self, width, value):
+        if value and backend.backend() == "torch" and DEVICE == "cuda":
+            pytest.skip("PyTorch's own kernel leaves its mean's rounding error, which this eps makes as large as 2")
         x = torch.full((2, width), value, device=DEVICE, dtype=torch.float32, requires_grad=True)
         y = normfuse.layer_norm(x, width, eps=1e-12)
         assert y.abs().max() < 1e-3 and torch.autograd.grad(y, x, torch.randn_like(y))[0].isfinite().all()

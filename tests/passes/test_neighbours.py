@@ -1,20 +1,14 @@
-"""What `fuse` replaces next to a batch norm: a stem's convolution, a global pool, a product with a broadcast."""
-
-import copy
+"""What `fuse` replaces next to a batch norm: a convolution's bias, a global pool, a product with a broadcast."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_support import Model, assert_same_step, pair, without_inductor
+from fuse_support import Model, assert_same_step, pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, arranged, assert_accurate, channels_last, compare_function, placed_alike, randn
-from torch import nn
+from support import DTYPES, arranged, channels_last, compare_function, randn
 from torch.utils.checkpoint import checkpoint
 
-import normfuse
-from normfuse.ops.chain.spec import Conv
-from normfuse.ops.conv.stem import stem
 from normfuse.ops.small.broadcast import broadcast
 
 
@@ -94,92 +88,6 @@ def overwrites_what_it_pooled(m, x):
 def test_fuse_finds_them(launches, wiring, count):
     assert_same_step(*pair(Model(wiring)), channels_last(randn(3, 4, 2, 3, dtype=torch.float64)))
     assert sum(launch.kernel.__name__ == "broadcast_kernel" for launch in launches) == count
-
-
-@pytest.fixture
-def convolutions(monkeypatch):
-    """The shapes that a stem was rearranged from."""
-    seen, blocks = [], stem.gather
-    monkeypatch.setattr(stem, "FEWEST_PIXELS", 1)
-    monkeypatch.setattr(stem, "gather", lambda images, *rest: seen.append(images.shape) or blocks(images, *rest))
-    return seen
-
-
-@pytest.mark.parametrize(
-    ("size", "padding", "height", "rearranged"),
-    [
-        (7, 3, 12, True),
-        (3, 1, 8, True),
-        (6, 2, 10, True),
-        (4, 0, 6, True),
-        (5, 4, 4, True),
-        (3, 0, 8, True),
-        (6, 3, 9, True),
-        (9, 4, 12, False),
-        (7, 3, 11, True),
-        (3, 1, 33, True),
-        (3, 2, 1, True),
-    ],
-)
-def test_a_stem_gives_the_convolutions_result(convolutions, size, padding, height, rearranged):
-    x, weight, bias = channels_last(randn(2, 3, height, 14)), randn(8, 3, size, size), randn(8)
-    grad = randn(*F.conv2d(x, weight, None, 2, padding).shape, dtype=torch.bfloat16)
-
-    def run(convolve, dtype):
-        leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in (weight, bias)]
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float64):
-            out = convolve(x.to(dtype), *leaves)
-        return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
-
-    ours = run(lambda *tensors: stem.convolve(Conv("conv", 2, padding), *tensors), torch.float32)
-    pytorch, exact = (run(lambda *tensors: F.conv2d(*tensors, 2, padding), d) for d in (torch.float32, torch.float64))
-    for name, *values in zip(("out", "dweight", "dbias"), ours, pytorch, exact, strict=True):
-        assert_accurate(name, *(value.to(torch.bfloat16) for value in values[:2]), values[2])
-    assert placed_alike(ours[0], pytorch[0]) and bool(convolutions) == rearranged
-
-
-@pytest.mark.parametrize(("stride", "padding"), [((1, 2, 2), (1, 3, 3)), (2, 3), ((2, 2, 2), (0, 1, 1))], ids=str)
-def test_a_stem_for_clips_is_rearranged_frame_by_frame(convolutions, stride, padding):
-    stock = nn.Sequential(nn.Conv3d(3, 8, (3, 7, 7), stride, padding, bias=False), nn.BatchNorm3d(8)).to(DEVICE)
-    models, x = (normfuse.fuse(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double()), randn(2, 3, 5, 12, 10)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        outputs = [model(x.to(model[0].weight.dtype)) for model in models]
-    grad = torch.randn_like(outputs[0])
-    torch.autograd.backward(outputs, [grad.to(out.dtype) for out in outputs])
-    assert_accurate("out", *outputs)
-    ours, pytorch, exact = (model[0].weight.grad for model in models)
-    assert_accurate("dweight", ours.bfloat16(), pytorch.bfloat16(), exact)
-    assert convolutions and outputs[0].stride() == outputs[1].stride()
-
-
-@given(
-    st.tuples(st.integers(1, 3), st.integers(2, 4), st.integers(3, 30), st.integers(3, 30)),
-    st.sampled_from([(), (2,)]),
-    st.sampled_from([(2, 16), (3, 64)]),
-    st.integers(0, 3),
-    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-    st.sampled_from([lambda x: x, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1), lambda x: x.mT[..., 1:, :]]),
-)
-def test_windows_are_gathered_from_any_images(launches, shape, frames, form, before, dtype, restrided):
-    x = restrided(randn(*shape[:2], *frames, *shape[2:], dtype=dtype))
-    windows = stem.Windows(form[0], before, *((length + before) // 2 for length in x.shape[-2:]), form[1])
-    ours = stem.gather(x, windows, torch.bfloat16)
-    assert launches.pop().kernel.__name__ == "windows_kernel" and ours.movedim(1, -1).is_contiguous()
-    assert torch.equal(ours, stem.reference(x.double(), windows, torch.bfloat16))
-
-
-@pytest.mark.parametrize(("size", "training"), [(7, True), (7, False), (3, True)])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_stem_before_a_norm_is_rearranged(monkeypatch, convolutions, size, training, compiled):
-    stock = nn.Sequential(nn.Conv2d(3, 8, size, 2, size // 2), nn.BatchNorm2d(8)).to(DEVICE).train(training)
-    if DEVICE == "cpu":  # Inductor would spend its time on C++.
-        monkeypatch.setattr(torch._inductor, "compile", without_inductor)
-    ours, x = copy.deepcopy(stock), channels_last(randn(2, 3, 12, 12))
-    ours = torch.compile(ours, backend="normfuse") if compiled else normfuse.fuse(ours)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        results = ours(x), stock(x)
-    assert_accurate("out", *results, stock.double()(x.double()))
-    assert convolutions
 
 
 def test_a_checkpoint_around_a_model_with_a_bias_moves_the_mean_as_in_eager():

@@ -17,7 +17,7 @@ from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
-from normfuse.ops.conv.stem import stem
+from normfuse.ops.conv.narrow import narrow
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
@@ -41,6 +41,11 @@ def forked(*shape):
     x, residual = empty(*shape), empty(*shape)
     outputs = batch_norm_support.forked(x, None, None, None, None, True, 0.1, 1e-5, "silu", residual)
     return outputs[0] + outputs[1]
+
+
+def narrow_layer(channels, *sides):
+    x, weight = (empty(*shape, channels).detach() for shape in ((2, *sides), (channels, *[3] * len(sides))))
+    return narrow.convolve(Conv("conv", 1, 1), *(one.movedim(-1, 1).requires_grad_() for one in (x, weight)), None)
 
 
 def dense_layer(channels, wider):
@@ -145,13 +150,13 @@ PRODUCTS = [
     lambda: linear(2**19, 256, 64),
 ]
 DEPTHWISE = [lambda: depthwise(3, 1), lambda: depthwise(3, 2)]
+NARROW = [lambda: narrow_layer(32, 128, 128), lambda: narrow_layer(32, 16, 64, 64)]
 OTHERS = [
     lambda: prepared(5),
     lambda: torch.stack(take_apart(empty(512, 2304), empty(2304, dtype=torch.float32), 1, 3, False)),
     lambda: grouped.convolve(
         Conv("conv", 2, 1, 1, 2), empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None
     ),
-    lambda: stem.gather(torch.empty(2, 3, 224, 224), stem.Windows(3, 1, 112, 112, 32), torch.bfloat16),
     lambda: batch_norm(empty(9, 5, 3, dtype=torch.float64), "gelu"),
     lambda: normfuse.soft_margin_loss(empty(9, 5, dtype=torch.float32), empty(5), reduction="none"),
     lambda: (
@@ -173,7 +178,7 @@ def compile_all(target):
         calls += [lambda: block(8192)]
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
-    calls += DEPTHWISE if profile.convolutions else []
+    calls += DEPTHWISE + NARROW[: 1 + (target == "sm_90")] if profile.convolutions else []
     for number, call in enumerate(calls):
         with offline.compiling(target) as kernels:
             out = call()
@@ -187,6 +192,11 @@ def compile_all(target):
             assert len(walks) == 2 and all(runs_in_one_wave(kernel, profile) for kernel in walks), f"call {number}"
             # For sm_80, Triton 3.9 spills two of forward's registers.
             assert sum(offline.resources(kernel)[1] for kernel in walks) <= 8 * (target == "sm_80"), f"call {number}"
+        if call in NARROW:
+            assert len(kernels) == 4 and not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number}"
+            # ptxas waits after every instruction if it cannot tell that a product has ended.
+            code = offline.cuobjdump(kernels[0], "--dump-sass")
+            assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA"), f"call {number}"
         if target == "sm_90" and call in VECTORIZED:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and any(map(offline.loads_16_bytes, kernels[-2:])), (

@@ -1,6 +1,7 @@
 """`check`: every operator, forward and backward, against float64 on the CPU."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,11 +20,13 @@ from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import GLOBAL_POOL, ChainSpec, Conv
 from normfuse.ops.conv.grouped import grouped
-from normfuse.ops.conv.stem import stem
+from normfuse.ops.conv.narrow import narrow
+from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
+from normfuse.ops.routes import check
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.ops.small.upsample.upsample import upsample
@@ -141,9 +144,13 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     operands = [images, torch.randn(24, 24, 1, 1, device=device)]
     operands = [tensor.detach().half().requires_grad_() for tensor in operands]
     yield "two groups as one", _in_two_groups, F.conv2d, operands
-    windows = stem.Windows(3, 1, 5, 5, 32)
-    both = (lambda x, gather=gather: gather(x, windows, x.dtype) for gather in (stem.gather, stem.reference))
-    yield "patches of a stem", *both, [images.detach()[:, :3]]  # type: ignore[misc]
+    for name, stride, sides in (("", 1, (9, 9)), (", stride 2", 2, (9, 9)), (" in 3-D", 1, (4, 5, 6))):
+        shapes = (2, 24, *sides), (16, 24, *[3] * len(sides))
+        operands = [Case("", one, torch.float16, channels_last=True).random(device).requires_grad_() for one in shapes]
+        both = (
+            functools.partial(one, Conv("conv", stride, 1), bias=None) for one in (narrow.convolve, wrappers.convolve)
+        )
+        yield f"narrow convolution{name}", *both, operands  # type: ignore[misc]
 
 
 def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
@@ -188,6 +195,7 @@ def outcomes(device: str) -> Iterator[Outcome]:
     torch.manual_seed(0)
     for name, ours, stock, inputs in _trials(device):
         try:
+            declined = len(check.failures)
             before, errors = launch.count[0], accuracy.compare(ours, stock, inputs, "cpu")
         except Unsupported as reason:
             yield Outcome(name, "skipped", backend.why_not(torch.device(device)) is None, str(reason))
@@ -200,4 +208,6 @@ def outcomes(device: str) -> Iterator[Outcome]:
             wrong = [error for error in errors if not error.acceptable(floor)]
             worst, passed = max(wrong or errors), not wrong
             detail = f"error {worst.ours:.1e}, PyTorch's {worst.stock:.1e}"
+            if check.failures[declined:]:  # Its first use found the fault, and PyTorch ran in its place.
+                passed, detail = False, check.failures[-1]
             yield Outcome(name, "kernels" if launch.count[0] > before else "PyTorch", passed, detail)

@@ -24,7 +24,8 @@ _METHODS = {
     "in a chain": "fused with their norm",
     "depthwise": "on the depthwise kernels",
     "grouped": "regrouped for cuDNN",
-    "stem": "rearranged as a stem",
+    "narrow": "on the narrow kernels",
+    "upsampled": "with their upsampling folded in",
 }
 
 

@@ -57,7 +57,7 @@ class Convolution(NamedTuple):
 def read(node: Node) -> Convolution | None:
     """Only one whose stride, padding and so on are fixed."""
     if node.target is convolve:
-        x, weight, bias, conv, method = node.args
+        x, weight, bias, conv, method = node.args[:5]
         return Convolution(node, x, weight, bias, Conv(*conv), method)  # type: ignore[arg-type, misc]
     kind, names = _SPELLINGS.get(node.target, (None, ()))
     named: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs

@@ -79,4 +79,4 @@ def unpacked(call: Node, *likes: Node) -> list[Node]:
 
 def is_fused(node: Node) -> bool:
     """Whether a node is a chain, one of the small operators, a depthwise convolution, or a piece."""
-    return not node.meta.keys().isdisjoint(("fusion", "small operator", "depthwise", "piece"))
+    return not node.meta.keys().isdisjoint(("fusion", "small operator", "convolution", "piece"))

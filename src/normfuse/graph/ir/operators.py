@@ -66,7 +66,8 @@ _TABLE = (
     (_PIECE | Is.BLIND, targets("sum mean")),
     (_PIECE, targets(
         "log log1p prelu lerp stack clone softmax layer_norm pad pixel_shuffle flip roll logsigmoid rms_norm cos sin "
-        "erf log_softmax binary_cross_entropy_with_logits cross_entropy", wrappers.add_bias)),
+        "erf log_softmax binary_cross_entropy_with_logits cross_entropy", wrappers.add_bias,
+        wrappers.shuffle_pixels)),
     (Is.FRESH, targets(
         "arange full new_full eq ne lt le gt ge and_ or_ invert cumsum diff tril triu where masked_fill embedding "
         "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __or__ __invert__ logical_and logical_or logical_not")),

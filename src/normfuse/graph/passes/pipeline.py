@@ -10,7 +10,7 @@ from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.options import Options
 from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, masks, small_ops, spellings
 from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
-from normfuse.graph.passes.layout import activations, concat, grouped, padding, precision, upsampling, weights
+from normfuse.graph.passes.layout import activations, concat, grouped, narrow, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
 from normfuse.graph.passes.rows import attention, biases, branches, heads, norms, patches, products, transposes
 from normfuse.runtime import backend
@@ -53,7 +53,7 @@ PASSES = (
     _pass(inputs.copy_overwritten_inputs, is_required=True),
     _pass(results.keep_channels_last, option="layout"),
     _pass(results.narrow_results),
-    _pass(neighbours.rearrange_stems, option="layout"),
+    _pass(upsampling.fold_upsampling, before_a_compiler=False, option="layout"),
     _pass(conv.absorb_convs),
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),
@@ -73,6 +73,7 @@ PASSES = (
     _pass(branches.relay_streams, before_a_compiler=False),
     _pass(weights.prepare_weights, before_a_compiler=False),
     _pass(padding.pad_channels, before_a_compiler=False, option="layout"),
+    Pass("replace_narrow", narrow.replace_narrow),
     _pass(grouped.replace_grouped, before_a_compiler=False, option="layout"),
     _pass(heads.arrange_heads, before_a_compiler=False),
     Pass("compile_pieces", pieces.hand_over, before_a_compiler=False, option="inductor"),

@@ -13,6 +13,7 @@ from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
 from normfuse.ops.chain.residual_unit import UnitOp, branches, unit_reference
 from normfuse.ops.chain.spec import ChainSpec, from_literal, literal
+from normfuse.ops.conv.narrow.narrow import convolved
 from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.checks import autocast_dtype
 from normfuse.runtime import backend, tracing
@@ -47,9 +48,11 @@ class ChainOp:
         return self.execute(self.decide(t), t)
 
     def execute(self, decision: Decision, t: Operands) -> Result:
-        if isinstance(decision, Declined):
-            return self.stage.run(self.spec, t, self._rest())
-        return function.run(decision, t)
+        if not isinstance(decision, Declined):
+            return function.run(decision, t)
+        if self.stage.name == "conv":  # Some of its passes may still be ours.
+            return self._rest()(convolved(self.spec.conv, t))
+        return self.stage.run(self.spec, t, self._rest())
 
     def decide(self, t: Operands) -> Decision:
         """Checks the arguments and chooses a route: once for each signature, or each time if the call is traced."""

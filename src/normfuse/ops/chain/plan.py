@@ -41,7 +41,7 @@ class Request(NamedTuple):
     """Whether it is planned for torch.compile, so that sizes may be symbolic."""
 
 
-OTHER_CONVOLUTION = "the convolution is neither depthwise before a training norm, nor 1x1, unpadded and ungrouped"
+OTHER_CONVOLUTION = "the convolution is not depthwise or narrow before a training norm, nor 1x1, unpadded and ungrouped"
 """What a route says of another route's convolution. Any other reason tells more."""
 
 

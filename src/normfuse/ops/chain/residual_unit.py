@@ -14,7 +14,7 @@ from normfuse.ops.chain import checks, reference
 from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import Declined
 from normfuse.ops.chain.spec import ChainSpec
-from normfuse.ops.chain.stages import convolved
+from normfuse.ops.conv.narrow.narrow import convolved
 
 
 def branches(spec: ChainSpec) -> tuple[ChainSpec, Any]:

@@ -60,3 +60,9 @@ def repeat_pixels(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
     """Nearest-neighbour `F.interpolate` in the input's own dtype. Autocast would run it in float32."""
     with torch.autocast(input.device.type, enabled=False):
         return F.interpolate(input, *arguments, **named)
+
+
+def shuffle_pixels(input: Tensor, upscale_factor: int) -> Tensor:
+    """`F.pixel_shuffle` of a batch of images, with a channels-last result."""
+    parts = input.movedim(1, -1).unflatten(-1, (-1, upscale_factor, upscale_factor)).permute(0, 1, 4, 2, 5, 3)
+    return parts.clone(memory_format=torch.contiguous_format).flatten(3, 4).flatten(1, 2).movedim(-1, 1)

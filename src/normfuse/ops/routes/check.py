@@ -30,6 +30,9 @@ Needs = tuple[bool, bool, bool]
 Prologue = Callable[[Tensor, Tensor], tuple[Any, Callable[[torch.dtype], Tensor]]]
 """For a backward kernel that first takes its gradient through later stages. Given the output and that gradient, which
 it may change, it returns `backward`'s last argument, and a function that gives the output's own gradient in a dtype."""
+Epilogue = Callable[[Tensor, Tensor, Tensor | None, Tensor], tuple[Tensor, Callable[[Tensor], Tensor]]]
+"""For a forward kernel with later stages. Given `x`, the weight, the bias and the plain output, it returns that
+kernel's result, and those stages as a function of the plain output."""
 
 
 class Convolution(Protocol):
@@ -51,7 +54,8 @@ class Convolution(Protocol):
 
 
 _verdicts: weakref.WeakKeyDictionary[Convolution, dict[tuple, str | None]] = weakref.WeakKeyDictionary()
-_failures: list[str] = []
+failures: list[str] = []
+"""Why each plan was declined."""
 
 
 class _ProvesNothing(Exception):
@@ -60,7 +64,7 @@ class _ProvesNothing(Exception):
 
 def why_untrusted(
     convolution: Convolution, conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None,
-    needs: Needs | None = None, *, splits: int = 0, prologue: Prologue | None = None,
+    needs: Needs | None = None, *, splits: int = 0, prologue: Prologue | None = None, epilogue: Epilogue | None = None,
 ) -> str | None:  # fmt: skip
     """Why PyTorch must run this call, or None. Ask at every call, since the answer for a recorded one is not final.
 
@@ -74,7 +78,7 @@ def why_untrusted(
         return None
     if needs is None:
         needs = _is_tracked(x), _is_tracked(weight), _is_tracked(bias)
-    verdicts, variant = _verdicts.setdefault(convolution, {}), (needs, splits, prologue is None)
+    verdicts, variant = _verdicts.setdefault(convolution, {}), (needs, splits, prologue is None, epilogue is None)
     if variant in verdicts:
         return verdicts[variant]
     if launch.is_only_compiling():  # Its tensors are blank, and its results are dropped.
@@ -82,7 +86,7 @@ def why_untrusted(
     if _is_recorded(x.device):
         return UNCHECKED
     # Any other first call ends with a verdict, because a checkpoint must recompute in the way that it computed.
-    found = _verdict(_Trial(convolution, conv, needs, splits, prologue), x, weight, bias)
+    found = _verdict(_Trial(convolution, conv, needs, splits, prologue, epilogue), x, weight, bias)
     if reason := verdicts.setdefault(variant, found):
         _report(reason)
     return reason
@@ -133,19 +137,21 @@ def _unobserved() -> Iterator[None]:
 
 def _report(reason: str) -> None:
     progress.log.info("PyTorch runs a convolution: %s", reason)
-    if reason != NO_MEMORY and not _failures:
-        _failures.append(reason)
-        warnings.warn(f"normfuse: a convolution is left to PyTorch, because {reason}", RuntimeWarning, 2)
+    if reason != NO_MEMORY:
+        failures.append(reason)
+        if len(failures) == 1:
+            warnings.warn(f"normfuse: a convolution is left to PyTorch, because {reason}", RuntimeWarning, 2)
 
 
 class _Trial:
     """Runs both sides on one call's inputs, or on noise if those prove nothing. It frees each result once compared."""
 
     def __init__(
-        self, convolution: Convolution, conv: Conv, needs: Needs, splits: int, prologue: Prologue | None
-    ) -> None:
+        self, convolution: Convolution, conv: Conv, needs: Needs, splits: int, prologue: Prologue | None,
+        epilogue: Epilogue | None,
+    ) -> None:  # fmt: skip
         self._convolution, self._conv, self._needs = convolution, conv, needs
-        self._splits, self._prologue, self._on_noise = splits, prologue, False
+        self._splits, self._prologue, self._epilogue, self._on_noise = splits, prologue, epilogue, False
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         """Raises `Differs`."""
@@ -178,6 +184,12 @@ class _Trial:
         del eager
         if partials:
             _compare_moments(partials[0], y)
+        if self._epilogue:
+            ended, stages = self._epilogue(x, weight, bias, y)
+            contract.compare(
+                "the output after its epilogue", ended, stages(y), lambda: stages(precise.outputs()[0]), False
+            )
+            del ended, stages
         if edge is None:
             return
         grad = contract.random_gradient(y, 0)

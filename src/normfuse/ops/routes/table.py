@@ -9,6 +9,7 @@ from normfuse.ops.routes.depthwise.plan import DepthwisePlan
 from normfuse.ops.routes.global_max_pool.plan import GlobalMaxPoolPlan
 from normfuse.ops.routes.group_norm.plan import GroupNormPlan
 from normfuse.ops.routes.max_pool.plan import MaxPoolPlan
+from normfuse.ops.routes.narrow.plan import NarrowPlan
 from normfuse.ops.routes.rows.plan import RowsPlan
 
 ROUTES: tuple[type[Plan], ...] = (
@@ -16,6 +17,7 @@ ROUTES: tuple[type[Plan], ...] = (
     GramPlan,
     EpiloguePlan,
     DepthwisePlan,
+    NarrowPlan,
     MaxPoolPlan,
     GlobalMaxPoolPlan,
     GroupNormPlan,

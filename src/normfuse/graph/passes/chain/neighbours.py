@@ -7,7 +7,6 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.graph.ir import effects
-from normfuse.graph.ir.conv import read
 from normfuse.graph.ir.effects import is_channels_last
 from normfuse.graph.ir.fusion import fusion_at, fusions, unpacked
 from normfuse.graph.ir.hazards import Hazards
@@ -20,25 +19,6 @@ from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _MEAN, _MUL = targets("mean"), targets("mul")
 _DENSE_GRADIENTS = {*PRODUCTS, *ARITHMETIC, convert}
-
-
-def rearrange_stems(graph: Graph) -> None:
-    for fusion in fusions(graph):
-        node = fusion.operands.x
-        call = read(node) if fusion.spec.conv is None and len(node.users) == 1 else None
-        if call is None or call.conv.kind != "conv" or (dims := example_value(call.weight).dim() - 2) < 2:
-            continue
-        x, (stride, padding, dilation) = example_value(call.x), call.conv.geometry(dims)
-        plain = stride[-2:] == (2, 2) and set(dilation) == {call.conv.groups} == {1} and padding[-1] == padding[-2]
-        if not plain or type(padding[-1]) is not int or x.requires_grad or x.dim() != dims + 2:
-            continue
-        narrow = statically_known_true(x.shape[1] >= 2) and statically_known_true(x.shape[1] <= 4)
-        if narrow and example_value(node).element_size() == 2:
-            # It reads any layout, and casts.
-            converted = call.x.target is convert and list(call.x.users) == [call.x.next]
-            call.rewrite(x=call.x.args[0] if converted else call.x, method="stem")
-            if converted:
-                graph.erase_node(call.x)
 
 
 def fork_results(graph: Graph) -> None:

@@ -188,6 +188,8 @@ def _move(node: Node, kind: Kind) -> Node:
             call.rewrite(conv=call.conv._replace(channels_last=True))
     if node.target in _MAX_POOLS:
         node.target = wrappers.global_max_pool
+    if node.target is F.pixel_shuffle:
+        node.target = wrappers.shuffle_pixels
     if (fusion := fusion_at(node)) and (len(examples.shape(node)) == 3 or fusion.spec.norm.kind != "batch"):
         fusion.update(fusion.spec._replace(keeps_order=True))
     return node

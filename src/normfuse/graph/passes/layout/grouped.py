@@ -11,7 +11,7 @@ def replace_grouped(graph: Graph) -> None:
     """A depthwise one keeps its bias, which its kernels add, and whose gradient they sum, in passing."""
     for call in filter(None, map(rules.read_convolution, graph.nodes)):
         if depthwise.may_take(call.conv, *map(example_value, (call.x, call.weight, call.node))):
-            call.node.meta["depthwise"] = True
+            call.node.meta["convolution"] = True
             call.rewrite(method="depthwise")
         elif rules.is_regrouped(call) and examples.has_channels_inside(call.x):
             call.rewrite(method="grouped")

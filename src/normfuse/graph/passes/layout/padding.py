@@ -1,4 +1,4 @@
-"""Pads with zeros the channel counts that would keep cuDNN off the tensor cores."""
+"""Pads with zeros the channel counts that would keep cuDNN off the tensor cores, or our stem's loads unaligned."""
 
 import torch.nn.functional as F
 from torch.fx import Graph, Node
@@ -11,7 +11,8 @@ from normfuse.runtime.compat.fx import example_value
 
 def pad_channels(graph: Graph) -> None:
     for node in list(graph.nodes):
-        conv = rules.read_convolution(node) if rules.MOVED in node.meta else None
+        conv = rules.read_convolution(node)
+        conv = conv if conv and (rules.MOVED in node.meta or rules.wants_fourth_channel(conv)) else None
         fixed = conv and all(type(size) is int for size in example_value(conv.weight).shape)
         if conv and fixed and (padded := rules.padded_channels(conv, *_copied_sides(conv))) != rules.channels(conv):
             _pad(conv, *padded)

@@ -205,6 +205,8 @@ def _keeps_layout(node: Node, rank: int) -> bool:
         return bool(grows) or (rank == 4 and simple and not argument(node, 6, "antialias"))
     if target in (F.pad, tensors.pad):
         return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
+    if target is F.pixel_shuffle:
+        return rank == 4 and len(node.args) == 2
     return target in (F.prelu, torch.clone, "clone")
 
 

@@ -8,6 +8,8 @@ from torch.fx import Node
 from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.conv.narrow import tuning
+from normfuse.ops.conv.narrow.convolution import forward_pass, own_tiles, read_shape
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.cuda import convolves_in_tf32
@@ -16,6 +18,8 @@ from normfuse.runtime.compat.fx import example_value
 MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
 WANTED = "the user wants channels-last"
+ADDS_BIAS_APART = "adds its bias apart"
+"""Marks a rewritten convolution that would add its bias in a pass of its own, as the library does."""
 MOST_EXACT_CHANNELS = 15
 """Up to here cuDNN has exact float32 kernels for contiguous input, and they are about as fast as its TF32 ones."""
 
@@ -83,13 +87,31 @@ def is_regrouped(conv: Convolution) -> bool:
     return suits and chooses_layouts(example_value(conv.node).device)
 
 
+def narrow_passes(conv: Convolution) -> set[tuning.Pass]:
+    """Those that our kernels would run."""
+    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
+    return (
+        set(own_tiles(shape))
+        if not isinstance(shape, str) and chooses_layouts(example_value(conv.node).device)
+        else set()
+    )
+
+
+def wants_fourth_channel(conv: Convolution) -> bool:
+    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
+    is_stem = not isinstance(shape, str) and not is_transposed(conv) and tuning.wants_fourth_channel(shape)
+    return is_stem and tuning.Pass.FORWARD in narrow_passes(conv)
+
+
 def padded_channels(conv: Convolution, copies_input: bool, copies_output: bool) -> tuple[int, int]:
-    """For a channels-last convolution: the channels of input and output with which cuDNN is fastest.
+    """For a channels-last convolution: the channels of input and output with which it is fastest.
 
     Padding a side that is copied anyway is free. Elsewhere it costs a pass in each direction.
     """
     inputs, outputs = channels(conv)
-    if conv.conv.groups > 1 or conv.dtype.itemsize > 2:
+    if wants_fourth_channel(conv):
+        return 4, outputs
+    if conv.conv.groups > 1 or conv.dtype.itemsize > 2 or forward_pass(conv.conv) in narrow_passes(conv):
         return inputs, outputs
     taps = math.prod(examples.shape(conv.weight)[2:])
     worth_passes = taps > 1 and min(inputs, outputs) > 16 and (inputs | outputs) % 2 == 1

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph.ir import effects
-from normfuse.graph.ir.conv import Convolution
+from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.passes.layout import examples, precision, rules
@@ -35,8 +35,9 @@ def loosen(graph: Graph) -> Undo:
     for node in list(graph.nodes):
         if effects.is_call(node) and examples.is_floating(node) and example_value(node).dtype == torch.float32:
             undo |= _spell_casts(node, hazards)
-    for conv in filter(None, map(rules.read_convolution, list(graph.nodes))):
-        if conv.bias is not None:
+    for node in list(graph.nodes):
+        conv = read(node) if rules.ADDS_BIAS_APART in node.meta else rules.read_convolution(node)
+        if conv and conv.bias is not None:
             undo |= _spell_bias(conv)
     return undo
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.conv1x1.kernels_tiles import across, down, fetch
 from normfuse.ops.shared.kernels import load, store, zeros
+from normfuse.ops.shared.kernels_products import across, down, fetch
 
 
 @triton.jit

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, store_moments
-from normfuse.ops.routes.conv1x1.kernels_tiles import across, down, load_conv_bias, operand, tile
+from normfuse.ops.routes.conv1x1.kernels_tiles import load_conv_bias, tile
 from normfuse.ops.shared.kernels import await_predecessor, store, zeros
+from normfuse.ops.shared.kernels_products import across, down, operand
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])

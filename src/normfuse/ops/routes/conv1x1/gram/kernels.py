@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, move_average, scaled
-from normfuse.ops.routes.conv1x1.kernels_tiles import across, add_product, down, input_tile, load_conv_bias, operand
+from normfuse.ops.routes.conv1x1.kernels_tiles import add_product, input_tile, load_conv_bias
 from normfuse.ops.shared.kernels import at_least, await_predecessor, load, store, zeros
+from normfuse.ops.shared.kernels_products import across, down, operand
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])

@@ -3,17 +3,10 @@
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.conv1x1.kernels_tiles import (
-    across,
-    down,
-    input_tile,
-    kept,
-    scale_and_shift,
-    store_mask_bits,
-    tile,
-)
+from normfuse.ops.routes.conv1x1.kernels_tiles import input_tile, kept, scale_and_shift, store_mask_bits, tile
 from normfuse.ops.shared.kernels import await_predecessor, store
 from normfuse.ops.shared.kernels_activations import activate, passes_gradient
+from normfuse.ops.shared.kernels_products import across, down
 
 
 @triton.jit(do_not_specialize=["rows", "pixels", "splits"])

@@ -15,19 +15,17 @@ import triton.language as tl
 
 from normfuse.ops.routes.conv1x1.gram.kernels import recentre_flags
 from normfuse.ops.routes.conv1x1.kernels_tiles import (
-    across,
     add_product,
-    down,
     input_tile,
     kept,
     load_mask_bits,
-    operand,
     scale_and_shift,
     slice_tile,
     tile,
 )
 from normfuse.ops.shared.kernels import INTERPRETED, at_least, await_predecessor, load, store, strided, zeros
 from normfuse.ops.shared.kernels_activations import gradient, masked_gradient
+from normfuse.ops.shared.kernels_products import across, down, operand
 
 PARTS = tl.constexpr(8)
 """The most blocks that B has along a side."""

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels_statistics import load_bias, move_average, scaled
-from normfuse.ops.routes.conv1x1.kernels_tiles import across, down, fetch, input_tile, load_conv_bias, operand
+from normfuse.ops.routes.conv1x1.kernels_tiles import input_tile, load_conv_bias
 from normfuse.ops.shared.kernels import INTERPRETED, await_predecessor, load, store, strided, zeros
 from normfuse.ops.shared.kernels_activations import activate, gradient
+from normfuse.ops.shared.kernels_products import across, down, fetch, operand
 
 
 @triton.jit

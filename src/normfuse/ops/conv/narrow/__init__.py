@@ -1,0 +1,1 @@
+"""Narrow and grouped convolutions, whose filter stays on chip."""

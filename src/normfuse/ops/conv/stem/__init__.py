@@ -1,1 +1,0 @@
-"""A network's first convolution."""
