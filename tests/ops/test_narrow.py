@@ -60,8 +60,10 @@ def compare(launches, conv, tensors, **options):
         (16, 16, (7, 9), 3, PLAIN),
         (32, 32, (3, 4, 5), 3, PLAIN),
         (24, 40, (5, 6), 3, Conv("conv", 1, "same")),
-        (21, 3, (6, 5), 3, Conv("conv", 1, 0)),
+        (7, 3, (6, 5), 3, Conv("conv", 1, 0)),
         (1, 32, (4, 4, 4), 3, PLAIN),
+        (4, 32, (3, 4, 5), 3, PLAIN),
+        (8, 12, (3, 4, 6), 3, Conv("conv", 1, (1, 0, 2))),
         (18, 36, (7, 8), 3, Conv("conv", 2, 1)),
         (48, 48, (5, 5), 3, Conv("conv", 1, 1, groups=2)),
         (48, 48, (6, 7), 3, Conv("conv", 2, 1, groups=2)),
@@ -73,6 +75,10 @@ def compare(launches, conv, tensors, **options):
 )
 def test_all_three_passes_are_accurate(launches, inputs, outputs, sides, size, conv):
     assert compare(launches, conv, operands(inputs, outputs, sides, size, conv)) == ALL_PASSES
+
+
+def test_an_odd_width_leaves_the_weights_gradient_to_the_library(launches):
+    assert compare(launches, PLAIN, operands(21, 19)) == ALL_PASSES[:2] * (1 + (DEVICE == "cuda"))
 
 
 @pytest.mark.parametrize(("sides", "stride", "padding"), [((12, 10), 2, 3), ((3, 9, 8), (1, 2, 2), (1, 3, 3))])
@@ -153,6 +159,35 @@ def test_the_epilogue_has_the_bias_the_residual_and_the_activation(launches, end
         "aten::leaky_relu",
     }
     compare_function(ours, stock, tensors, launches, arrange_grad=channels_last, scales={2: 8})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_wide_convolution_has_them_in_cudnns_epilogue(fused_products, launches, adds, dtype):
+    tensors = [
+        *operands(128, 96, (40, 40), dtype=dtype, images=4),
+        *[channels_last(randn(4, 96, 40, 40, dtype=dtype))] * adds,
+    ]
+    tensors, ending = [one.detach().mul(2).round_().requires_grad_() for one in tensors], Ending(activation="relu")
+
+    def ours(x, weight, bias, residual=None):
+        return narrow.convolve(PLAIN, x, weight, bias, residual, ending)
+
+    def stock(x, weight, bias, residual=None):
+        return endings.reference(eager(PLAIN, x, weight, bias), residual, ending)
+
+    out, grad = ours(*tensors), channels_last(randn(4, 96, 40, 40, dtype=dtype))
+    wide = [one.detach().double().requires_grad_() for one in tensors]
+    found = [
+        (y, *torch.autograd.grad(y, given, grad.to(y.dtype)))
+        for y, given in ((out, tensors), (stock(*tensors), tensors), (stock(*wide), wide))
+    ]
+    for values in zip(*found, strict=True):
+        assert_accurate("a result", *values)
+    assert [one.kernel.__name__ for one in launches] == ["rows_backward_kernel", "rows_parameters_kernel"]
+    tensors[0].data[0, 0, 3, 3] = torch.nan
+    assert ours(*tensors).isnan().sum() == 9 * 96
 
 
 def test_relu_in_the_epilogue_keeps_nan():

@@ -87,6 +87,16 @@ def test_a_convolution_needs_no_norm(traces, launches, wiring, ending):
     assert sum(one.kernel.__name__ == "narrow_weight_kernel" for one in launches) == 3
 
 
+@pytest.mark.gpu
+def test_a_wide_network_without_norms_has_its_relus_in_cudnns_epilogue(fused_products, traces, launches):
+    stock = nn.Sequential(*(one for _ in range(3) for one in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(True)))).to(
+        DEVICE
+    )
+    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, randn(4, 128, 40, 40))
+    assert calls(traces[0]) == [("narrow", (1.0, "relu", 0.0, False))] * 3
+    assert sum(one.kernel.__name__ == "rows_backward_kernel" for one in launches) == 3
+
+
 def test_any_activation_is_in_the_epilogue_in_inference(traces):
     stock, x = Wired(lambda m, x: m.third(F.silu(m.second(x)))).to(DEVICE), randn(2, 8, 5, 6)
     with torch.no_grad():

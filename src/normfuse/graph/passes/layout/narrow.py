@@ -1,4 +1,4 @@
-"""Gives our kernels the narrow convolutions that no chain has taken, with the residual and activation after them."""
+"""Takes the convolutions that no chain has taken, if they are narrow, or their ending can go into their epilogue."""
 
 import math
 from typing import Any
@@ -12,29 +12,35 @@ from normfuse.graph.options import Options
 from normfuse.graph.passes.chain.factors import ADDS, MULS
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops import activations
-from normfuse.ops.conv.convolve import convolve
-from normfuse.ops.conv.narrow.convolution import Ending, forward_pass
+from normfuse.ops.conv.narrow.convolution import Ending, cudnn_may_end, expected_profile, forward_pass
 from normfuse.ops.conv.narrow.ending import shows_its_mask
-from normfuse.runtime.compat.fx import example_value, set_example_value
+from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
 
 
 def replace_narrow(graph: Graph, options: Options) -> None:
+    """A compiler fuses the ending itself."""
     hazards = Hazards(graph)
-    for call in list(filter(None, map(rules.read_convolution, graph.nodes))):
-        call = rules.read_convolution(call.node) or call  # Its input may have gone into an epilogue.
-        passes = rules.narrow_passes(call)
-        if forward_pass(call.conv) in passes:
+    for node in list(graph.nodes):
+        call = None if is_erased(node) else rules.read_convolution(node)
+        if call is None or (shape := rules.narrow_shape(call)) is None:
+            continue
+        passes, value = rules.narrow_passes(call), example_value(node)
+        taken, residual, ending = _ending(call, hazards) if not options.compiled else ([], None, Ending())
+        is_ours = forward_pass(call.conv) in passes
+        # cuDNN would compile a kernel with an epilogue for each new shape.
+        is_fixed, where = all(type(size) is int for size in value.shape), (value.device, expected_profile(value.device))
+        ends = taken and (is_ours or (is_fixed and cudnn_may_end(rules.is_transposed(call), shape, ending, *where)))
+        if ends or is_ours or (passes and value.requires_grad and not options.compiled):
             call.rewrite(method="narrow")
-            if not options.compiled:
-                _extend(call, hazards)
-        elif passes and example_value(call.node).requires_grad and not options.compiled:
-            call.rewrite(method="narrow")
-            call.node.meta[rules.ADDS_BIAS_APART] = True
-        if call.node.target is convolve:
-            call.node.meta["convolution"] = True
+            node.meta["convolution"] = True
+            if ends:
+                _absorb(node, taken, residual, ending, hazards)
+            elif not is_ours:
+                node.meta[rules.ADDS_BIAS_APART] = True
 
 
-def _extend(call: Convolution, hazards: Hazards) -> None:
+def _ending(call: Convolution, hazards: Hazards) -> tuple[list[Node], Node | None, Ending]:
+    """With the nodes that it stands for, and its residual."""
     node, residual, ending, taken = call.node, None, Ending(), []
     scaled = _next(node)
     scale = _scale(scaled, node)
@@ -44,8 +50,11 @@ def _extend(call: Convolution, hazards: Hazards) -> None:
         ending = Ending(1.0 if scale is None else scale, residual_first=total.args[0] is residual)
     if (last := _next(taken[-1] if taken else node)) and (activation := _activation(last)):
         taken, ending = [*taken, last], ending._replace(activation=activation[0], slope=activation[1])
-    if not taken or not hazards.can_wait(node, taken[-1], (call.x, call.weight, call.bias, residual)):
-        return
+    may_move = taken and hazards.can_wait(node, taken[-1], (call.x, call.weight, call.bias, residual))
+    return taken if may_move else [], residual, ending
+
+
+def _absorb(node: Node, taken: list[Node], residual: Node | None, ending: Ending, hazards: Hazards) -> None:
     taken[-1].prepend(node)
     node.args = (*node.args, residual, tuple(ending))
     set_example_value(node, example_value(taken[-1]))

@@ -9,7 +9,8 @@ from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.narrow import tuning
-from normfuse.ops.conv.narrow.convolution import forward_pass, own_tiles, read_shape
+from normfuse.ops.conv.narrow.convolution import expected_profile, forward_pass, own_tiles, read_shape
+from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
 from normfuse.runtime.compat.cuda import convolves_in_tf32
@@ -87,20 +88,21 @@ def is_regrouped(conv: Convolution) -> bool:
     return suits and chooses_layouts(example_value(conv.node).device)
 
 
+def narrow_shape(conv: Convolution) -> Shape | None:
+    """As our kernels see it, if they can."""
+    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
+    return None if isinstance(shape, str) or not chooses_layouts(example_value(conv.node).device) else shape
+
+
 def narrow_passes(conv: Convolution) -> set[tuning.Pass]:
     """Those that our kernels would run."""
-    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
-    return (
-        set(own_tiles(shape))
-        if not isinstance(shape, str) and chooses_layouts(example_value(conv.node).device)
-        else set()
-    )
+    shape, device = narrow_shape(conv), example_value(conv.node).device
+    return set(own_tiles(shape, expected_profile(device))) if shape else set()
 
 
 def wants_fourth_channel(conv: Convolution) -> bool:
-    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
-    is_stem = not isinstance(shape, str) and not is_transposed(conv) and tuning.wants_fourth_channel(shape)
-    return is_stem and tuning.Pass.FORWARD in narrow_passes(conv)
+    shape = None if is_transposed(conv) else narrow_shape(conv)
+    return shape is not None and tuning.wants_fourth_channel(shape) and tuning.Pass.FORWARD in narrow_passes(conv)
 
 
 def padded_channels(conv: Convolution, copies_input: bool, copies_output: bool) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION
 from normfuse.ops.chain.spec import Conv
-from normfuse.ops.conv.narrow import tuning
+from normfuse.ops.conv.narrow import cudnn, tuning
 from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.conv.narrow.passes import Product, WeightGradient
 from normfuse.ops.conv.narrow.tuning import Pass
@@ -67,7 +67,12 @@ def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Sha
     return shape
 
 
-def own_tiles(shape: Shape, profile: Profile = PROFILES["nvidia"]) -> dict[Pass, Any]:
+def expected_profile(device: torch.device) -> Profile:
+    """For a graph's example values. A graph on the CPU is `explain`'s, which stands for a Hopper GPU."""
+    return PROFILES["nvidia"] if backend.why_not(device) else backend.kernel_profile(device)
+
+
+def own_tiles(shape: Shape, profile: Profile) -> dict[Pass, Any]:
     """The tiles of each pass that is ours."""
     if not (profile.convolutions and (backend.backend() == "triton" or tuning.is_large(shape))):
         return {}
@@ -109,6 +114,11 @@ class Ending(NamedTuple):
     slope: float = 0.0
     residual_first: bool = False
     """Whether the residual is the sum's first term, whose strides the sum gets."""
+
+
+def cudnn_may_end(is_transposed: bool, shape: Shape, ending: Ending, device: torch.device, profile: Profile) -> bool:
+    is_relu = ending.activation == "relu" and ending.scale == 1 and not is_transposed
+    return is_relu and tuning.is_large(shape) and cudnn.has_epilogue(shape, device, profile)
 
 
 class Convolution:
@@ -157,14 +167,25 @@ class Convolution:
     def _filter(self, weight: Tensor) -> Tensor:
         return conform(weight if weight.dtype == self.dtype else weight.to(self.dtype), self._weight_strides)
 
+    def can_end(self, ending: Ending, x: Tensor, weight: Tensor, residual: Tensor | None) -> bool:
+        """Whether forward has this ending in its epilogue. It may try that out on these tensors."""
+        if self._forward or not cudnn_may_end(self._is_transposed, self.sizes, ending, x.device, self.profile):
+            return self.has_forward
+        with without_autocast():
+            given = x.detach().to(self.dtype), self._filter(weight.detach()), residual
+            return self._input_strides == given[0].stride() and cudnn.keeps_nan(*given, self._geometry[:3])
+
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, partials: Tensor | None = None,
         residual: Tensor | None = None, ending: Ending = Ending(),  # noqa: B008
     ) -> Tensor:  # fmt: skip
-        """Only our own kernel takes moments, or has an ending."""
+        """Only our own kernel takes moments. Ask `can_end` before giving an ending."""
         if self._forward is None and not launch.is_only_compiling():
             with without_autocast():
-                y = torch.convolution(x, self._filter(weight), bias, *self._geometry)
+                if ending.activation:
+                    y = cudnn.convolve(x, self._filter(weight), bias, residual, self._geometry[:3])
+                else:
+                    y = torch.convolution(x, self._filter(weight), bias, *self._geometry)
             return conform(y, self.strides)
         y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=x.device)
         if self._forward:

@@ -153,30 +153,36 @@ def walk(shape: Shape, transposed: bool, columns: int, weight_steps: Triple) -> 
     )
 
 
-def sides(shape: Shape, on_output: tuple[bool, ...]) -> tuple[Triple, tuple[Triple, ...], tuple[Triple, ...]]:
-    """For the weight's gradient: the positions to sum over, and the extent, step and offset of each tensor's window.
+class Split(NamedTuple):
+    """How the weight's gradient divides the taps between the input and the output's gradient. Both need stride 1."""
 
-    Along an axis with stride 1, the taps may shift the output's gradient, in reverse order, and not the input.
-    """
+    on_output: tuple[bool, ...]
+    """For each axis, whether its taps shift the output's gradient, in reverse order, and not the input."""
+    paired: bool = False
+    """Whether a lane has two columns. They share most of their input, and each tap then has two sums."""
+
+
+def sides(shape: Shape, split: Split) -> tuple[Triple, tuple[Triple, ...], tuple[Triple, ...]]:
+    """For the weight's gradient: the positions to sum over, and the extent, step and offset of each tensor's window."""
     axes = []
-    for axis, shifts in enumerate(on_output):
+    for axis, shifts in enumerate(split.on_output):
         taps, stride, padding = shape.filter[axis], shape.stride[axis], shape.padding[axis]
         if shifts:
             axes.append((shape.input[axis], 1, 1, 0, taps, 1, padding - taps + 1))
+        elif split.paired and axis == 2:
+            axes.append((cdiv(shape.output[axis], 2), taps + 1, 2, -padding, 2, 2, 0))
         else:
             axes.append((shape.output[axis], taps, stride, -padding, 1, 1, 0))
     positions, *rest = zip(*axes, strict=True)
     return positions, tuple(rest[:3]), tuple(rest[3:])
 
 
-def windows(
-    shape: Shape, on_output: tuple[bool, ...], limits: tuple[int, int], whole: bool = False
-) -> tuple[Window, Window, bool]:
+def windows(shape: Shape, split: Split, limits: tuple[int, int], whole: bool = False) -> tuple[Window, Window, bool]:
     """The longer of those windows, which gives the products' rows, the shorter, and whether that is the input's.
 
     If they are `whole`, a program has one piece of each.
     """
-    _, of_x, of_dy = sides(shape, on_output)
+    _, of_x, of_dy = sides(shape, split)
     is_swapped = shape.inputs * math.prod(of_x[0]) < shape.outputs * math.prod(of_dy[0])
     longer, shorter = ((shape.inputs, of_x), (shape.outputs, of_dy))[:: -1 if is_swapped else 1]
     least = [

@@ -200,13 +200,17 @@ def narrow_weight_kernel(
 
 @triton.jit(do_not_specialize=["splits", "start"])
 def narrow_sum_kernel(
-    partials: tl.tensor, dweight: tl.tensor, splits: tl.tensor, size: tl.tensor, start: tl.tensor,
-    index_map: "tl.tuple", BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    partials: tl.tensor, dweight: tl.tensor, splits: tl.tensor, size: tl.tensor, count: tl.tensor, start: tl.tensor,
+    sources: "tl.tuple", targets: "tl.tuple", SECOND: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the programs' sums in a fixed order, and puts each at its tap."""
+    """Adds the programs' sums in a fixed order, and puts each at its tap. A tap's other sum lies SECOND further on."""
     index, total = across(tl.program_id(0) * BLOCK, BLOCK), zeros(BLOCK_SPLITS, BLOCK, False)
     await_predecessor(DEPENDENT)
     for first in tl.range(0, splits, BLOCK_SPLITS, num_stages=3):
         split = down(first, BLOCK_SPLITS)
-        total += load(partials, split * size + index, (split < splits) & (index < size), False)
-    store(dweight, start + strided(index, index_map), tl.sum(total, 0)[None, :], index < size)
+        offsets, mask = split * size + strided(index, sources), (split < splits) & (index < count)
+        total += load(partials, offsets, mask, False)
+        if SECOND:
+            total += load(partials + SECOND, offsets, mask, False)
+    store(dweight, start + strided(index, targets), tl.sum(total, 0)[None, :], index < count)

@@ -113,16 +113,19 @@ def _plan(
     if isinstance(found, str):
         return found
     is_tracked = torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in (x, weight, bias, residual))
-    if not (found.has_forward or (found.has_backward and is_tracked)):
-        return CUDNN_IS_FASTER
     adds = residual is None or (
         (residual.shape, residual.dtype, residual.device) == (found.shape, found.dtype, x.device)
         and same_places(found.shape, residual.stride(), found.strides)
         and not residual.is_neg()
     )
     unmasks = is_tracked and ending.activation is not None
-    if not (found.has_forward and adds and (not unmasks or endings.shows_its_mask(*ending[1:3]))):
-        return Plan(conv, found, None, None)
+    suits = adds and (not unmasks or endings.shows_its_mask(*ending[1:3]))
+    if not (suits and found.can_end(ending, x, weight, residual)):
+        return (
+            Plan(conv, found, None, None)
+            if found.has_forward or (found.has_backward and is_tracked)
+            else CUDNN_IS_FASTER
+        )
     return Plan(conv, found, ending, endings.Unmasking(found, ending, x.device) if unmasks else None)
 
 

@@ -1,13 +1,15 @@
 """The launches of a convolution's passes. Activations are channels-last, and those that are read may be slices."""
 
+import itertools
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normfuse.ops.conv.narrow import geometry, tuning
-from normfuse.ops.conv.narrow.geometry import Shape, Triple
+from normfuse.ops.conv.narrow.geometry import Shape, Triple, Window
 from normfuse.ops.shared.memory import VECTOR, cdiv
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.profiles import Profile
@@ -72,15 +74,9 @@ class WeightGradient:
     def __init__(
         self, shape: Shape, weight_strides: Triple, tiles: tuning.WeightTiles, profile: Profile, device: torch.device
     ) -> None:
-        from normfuse.ops.conv.narrow.kernels import narrow_sum_kernel
-
         self._profile, self._device, self._tiles = profile, device, tiles
-        (planes, steps, columns), _, of_dy = geometry.sides(shape, tiles.on_output)
-        a, b, self._is_swapped = geometry.windows(shape, tiles.on_output, tiles.limits, tiles.whole)
-        taps = weight_strides[2:]
-        a_steps, b_steps = self._ordered(
-            (weight_strides[1], *taps[::-1]), (weight_strides[0], *(-step for step in taps[::-1]))
-        )
+        planes, steps, columns = geometry.sides(shape, tiles.split)[0]
+        a, b, self._is_swapped = geometry.windows(shape, tiles.split, tiles.limits, tiles.whole)
         lanes, self._blocks = shape.images * planes * columns, shape.groups * a.blocks * b.blocks
         count, slots = cdiv(lanes, tiles.lanes), max(tiles.per_core * profile.cores // self._blocks, 1)
         share = tuning.choose_share(count, steps, slots, 1, 3)
@@ -91,16 +87,35 @@ class WeightGradient:
             lanes=lanes, planes=planes, columns=columns, steps=steps, share=share, tiles=count, items=items,
             groups=shape.groups, A=a, B=b, A_BLOCKS=a.blocks, B_BLOCKS=b.blocks, LANES=tiles.lanes, STAGES=tiles.stages,
         )  # fmt: skip
-        dims = [*zip((*b_steps, *a_steps), (b.channels, *b.extent[::-1], a.channels, *a.extent[::-1]), strict=True)]
-        index_map = (*(number for dim in dims if dim[1] > 1 for number in dim), shape.outputs * weight_strides[0])
-        depth, block = (8, 256) if self._splits <= 32 else (64, 32)
-        self._add_up = Launch(
-            narrow_sum_kernel, profile, device, programs=cdiv(self._size, block), warps=4, tile=depth * block,
-            double=False, splits=self._splits, size=self._size, index_map=index_map, BLOCK_SPLITS=depth, BLOCK=block,
-            start=sum((extent - 1) * step for extent, step in zip(of_dy[0], taps, strict=True)),
-            DEPENDENT=profile.dependent_launch,
-        )  # fmt: skip
+        self._add_up = self._plan_sum(shape, weight_strides, a, b)
         self._launches: dict[tuple[int, int], Launch] = {}
+
+    def _plan_sum(self, shape: Shape, weight_strides: Triple, a: Window, b: Window) -> Launch:
+        from normfuse.ops.conv.narrow.kernels import narrow_sum_kernel
+
+        (outputs, inputs, *taps), is_paired = weight_strides, self._tiles.split.paired
+        a_steps, b_steps = self._ordered((inputs, *taps[::-1]), (outputs, *(-step for step in taps[::-1])))
+        # Each dimension of the sums, innermost first: its size, and its strides there and in the weight.
+        sizes = [b.channels, *b.extent[::-1], a.channels, *a.extent[::-1]]
+        sources, targets = (
+            [1, *itertools.accumulate(sizes, operator.mul)],
+            [*b_steps, *a_steps, shape.outputs * outputs],
+        )
+        for columns in (1, 5):
+            sizes[columns] -= is_paired
+
+        def index_map(strides: list[int]) -> tuple[int, ...]:
+            return *(n for dim in zip(strides, sizes, strict=False) if dim[1] > 1 for n in dim), strides[-1]
+
+        shifted = zip(shape.filter, taps, self._tiles.split.on_output, strict=True)
+        count, (depth, block) = shape.groups * math.prod(sizes), (8, 256) if self._splits <= 32 else (64, 32)
+        return Launch(
+            narrow_sum_kernel, self._profile, self._device, programs=cdiv(count, block), warps=4, tile=depth * block,
+            double=False, splits=self._splits, size=self._size, count=count,
+            start=sum((size - 1) * step for size, step, shifts in shifted if shifts), sources=index_map(sources),
+            targets=index_map(targets), SECOND=(sources[1] + sources[5]) * is_paired, BLOCK_SPLITS=depth, BLOCK=block,
+            DEPENDENT=self._profile.dependent_launch,
+        )  # fmt: skip
 
     def _ordered(self, of_x: Any, of_dy: Any) -> tuple[Any, Any]:
         return (of_dy, of_x) if self._is_swapped else (of_x, of_dy)

@@ -12,7 +12,7 @@ from normfuse.runtime.profiles import Profile
 NARROW = 48
 """With more channels on both sides, cuDNN has kernels for Hopper, and is near its floor."""
 WIDEST_GROUP = 96
-FEWEST_ELEMENTS = 1 << 20
+FEWEST_ELEMENTS = 1 << 19
 """Of the larger tensor. Below this, a kernel does not repay its compilation."""
 LONGEST_UNALIGNED = 128
 """The elements that a lane may read one by one at each step, as it must with an odd number of channels."""
@@ -43,8 +43,7 @@ class Tiles(NamedTuple):
 class WeightTiles(NamedTuple):
     lanes: int
     warps: int
-    on_output: tuple[bool, ...]
-    """For each axis, whether its taps shift the output's gradient."""
+    split: geometry.Split
     limits: tuple[int, int]
     """A program's share of the longer window, and of the shorter."""
     stages: int
@@ -72,8 +71,9 @@ def beats_library(shape: Shape, which: Pass, profile: Profile) -> bool:
         return False
     if wide > 5 and (read > 4 or shape.groups > 1):
         return False
-    unaligned = (shape.inputs, shape.outputs) if which == Pass.WEIGHT_GRADIENT else (read,)
-    if any(width % 2 and width * deep * wide * stride > LONGEST_UNALIGNED for width in unaligned):
+    if which == Pass.WEIGHT_GRADIENT and any(width % 2 and width > 7 for width in (read, written)):
+        return False
+    if read % 2 and read * deep * wide * stride > LONGEST_UNALIGNED:
         return False
     if shape.groups > 1:
         is_even = read == written == ceil_power_of_2(read)
@@ -82,6 +82,13 @@ def beats_library(shape: Shape, which: Pass, profile: Profile) -> bool:
         return min(read, written) <= NARROW and read * written <= 4096 and max(read, written) <= 256
     if written <= NARROW or read < 32:
         return max(read, written) <= 256
+    if (
+        profile.fused_products
+        and (read, deep, wide, stride) == (32, 1, 3, 1)
+        and written <= 128
+        and shape.pixels <= 1 << 15
+    ):
+        return True
     # Here the gain is a tenth, and that of an epilogue.
     return (
         profile.fused_products
@@ -108,7 +115,7 @@ def footprint(shape: Shape, transposed: bool, tiles: Tiles) -> tuple[int, int]:
 def choose_tiles(shape: Shape, which: Pass, profile: Profile) -> Tiles | WeightTiles | None:
     """None if it does not fit on chip."""
     if which == Pass.WEIGHT_GRADIENT:
-        return _choose_weight_tiles(shape, profile)
+        return choose_weight_tiles(shape, choose_split(shape), profile)
     read, written = _widths(shape, which)
     widest = min(max(ceil_power_of_2(written), 16), 64)
     # Two columns share half of their reads, which is worth more products where those are smallest.
@@ -121,33 +128,41 @@ def choose_tiles(shape: Shape, which: Pass, profile: Profile) -> Tiles | WeightT
             memory, sums = footprint(shape, which == Pass.INPUT_GRADIENT, tiles)
             if sums <= most and (fitting := profile.shared_memory // memory) >= fewest:
                 by_registers = 4 if block == 16 and sums <= 48 else 3 if sums <= 48 or read <= 8 else 2
-                by_registers = 6 if read % 2 and block <= 32 else by_registers  # Its loads are not pipelined.
+                by_registers = (
+                    6 if read % 2 and read <= 7 and block <= 32 else by_registers
+                )  # Its loads are not pipelined.
                 return tiles._replace(per_core=min(fitting, by_registers * 64 // lanes))
     return None
 
 
 def weight_footprint(shape: Shape, tiles: WeightTiles) -> tuple[int, int]:
-    rows, columns = (sum(one.pieces) for one in geometry.windows(shape, tiles.on_output, tiles.limits, tiles.whole)[:2])
+    rows, columns = (sum(one.pieces) for one in geometry.windows(shape, tiles.split, tiles.limits, tiles.whole)[:2])
     return 2 * (rows + columns) * tiles.lanes * tiles.stages + _RESERVED, rows * columns // (32 * tiles.warps)
 
 
-def _choose_weight_tiles(shape: Shape, profile: Profile) -> WeightTiles | None:
-    """Reads from L2 bound this pass, so the taps are split between the two tensors, and a program takes them all."""
-    is_plain = shape.stride[2] == 1 and shape.inputs > 4
-    on_output = (False, is_plain, is_plain and shape.outputs <= 4)
-    longer, shorter = (one.length for one in geometry.windows(shape, on_output, (1 << 16, 1 << 16))[:2])
+def choose_split(shape: Shape) -> geometry.Split:
+    """So that a lane reads as little as it can."""
+    inputs, outputs, has_stride = shape.inputs, shape.outputs, shape.stride[2] > 1
+    by_rows = not has_stride and inputs > 4
+    is_small = 4 <= inputs <= 16 and 4 < outputs <= (16 if by_rows else 32) and inputs % 2 == outputs % 2 == 0
+    return geometry.Split(
+        (False, by_rows, by_rows and outputs <= 4), is_small and not has_stride and shape.filter[2] == 3
+    )
+
+
+def choose_weight_tiles(shape: Shape, split: geometry.Split, profile: Profile) -> WeightTiles | None:
+    """Where it can, one program takes all the taps, so that each window is read once."""
+    longer, shorter = (one.length for one in geometry.windows(shape, split, (1 << 16, 1 << 16))[:2])
+    is_stem = min(shape.inputs, shape.outputs) <= 4
     choices = [
-        (
-            longer <= 64 and shorter <= 64,
-            WeightTiles(128, 4, on_output, (64, 64), 3, 3 if min(shape.inputs, shape.outputs) <= 4 else 2),
-        ),
-        (longer <= 192 and shorter <= 64, WeightTiles(64, 4, on_output, (192, 64), 3, 2)),
-        (192 < longer <= 320 or 96 < shorter <= 160, WeightTiles(64, 8, on_output, (320, 160), 3, 1)),
-        (True, WeightTiles(32, 4, on_output, (192, 96), 4, 2)),
+        (longer <= 64 and shorter <= 64, WeightTiles(128, 4, split, (64, 64), 3, 3 if is_stem else 2)),
+        (longer <= 192 and shorter <= 64, WeightTiles(64, 4, split, (192, 64), 3, 2)),
+        (192 < longer <= 320 or 96 < shorter <= 160, WeightTiles(64, 8, split, (320, 160), 3, 1)),
+        (True, WeightTiles(32, 4, split, (192, 96), 4, 2)),
     ]
     if not profile.fused_products:
         warps = 8 if shorter > 64 else 4
-        choices = [(True, WeightTiles(32, warps, on_output, (128, 128), 4, 8 // warps, whole=True))]
+        choices = [(True, WeightTiles(32, warps, split, (128, 128), 4, 8 // warps, whole=True))]
     for suits, tiles in choices:
         memory, sums = weight_footprint(shape, tiles)
         if suits and memory <= profile.shared_memory and (sums <= _MOST_SUMS or tiles.warps == 4):

@@ -10,7 +10,14 @@ from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved, Takes
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.conv.narrow import tuning
-from normfuse.ops.conv.narrow.convolution import CUDNN_IS_FASTER, Convolution, own_tiles, plan_convolution, read_shape
+from normfuse.ops.conv.narrow.convolution import (
+    CUDNN_IS_FASTER,
+    Convolution,
+    expected_profile,
+    own_tiles,
+    plan_convolution,
+    read_shape,
+)
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes import check
 from normfuse.ops.routes.batch_norm.normalizer import Normalizer
@@ -57,7 +64,7 @@ class NarrowPlan(Plan):
             return shape
         if tuning.wants_fourth_channel(shape):
             return "the stem is faster with a fourth channel"
-        return None if tuning.Pass.FORWARD in own_tiles(shape) else CUDNN_IS_FASTER
+        return None if tuning.Pass.FORWARD in own_tiles(shape, expected_profile(x.device)) else CUDNN_IS_FASTER
 
     def build(self) -> None:
         self._norm = Normalizer(self, given_moments=self._convolution.splits)
