@@ -35,7 +35,7 @@ SHAPES = [
     layer(32, 32, 64, 320, stride=2), layer(192, 3, 32, 224, stride=2), layer(256, 4, 64, 224, size=7, stride=2),
     layer(256, 48, 48, 14, groups=9), layer(256, 48, 48, 28, stride=2, groups=9), layer(128, 24, 24, 28, groups=9),
     # At the rules' borders.
-    layer(12, 32, 32, 40), layer(128, 16, 16, 32), layer(1, 32, 32, 256), layer(96, 128, 32, 7),
+    layer(16, 32, 32, 48), layer(128, 16, 16, 32), layer(1, 32, 32, 256), layer(48, 128, 32, 14),
     layer(32, 64, 64, 64), layer(32, 128, 32, 32), layer(32, 32, 64, 80), layer(32, 64, 48, 80), layer(128, 36, 36, 28),
     layer(4, 3, 128, 256), layer(4, 128, 3, 256), layer(8, 256, 16, 64), layer(8, 16, 256, 64), layer(8, 192, 20, 128),
     layer(32, 24, 24, 128, size=5), layer(32, 48, 48, 64, size=5), layer(32, 48, 48, 160, stride=2),

@@ -25,6 +25,12 @@ HALVES = [torch.float16, torch.bfloat16]
 ALL_PASSES = ["narrow_kernel", "narrow_kernel", "narrow_weight_kernel", "narrow_sum_kernel"]
 
 
+@pytest.fixture(autouse=True)
+def repeatable_library(monkeypatch):
+    """The passes that are cuDNN's must repeat their bits too."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
 def eager(conv, x, weight, bias=None):
     """PyTorch's half-precision convolutions on the CPU are no yardstick."""
     if x.is_cuda or x.element_size() > 2:
@@ -150,6 +156,7 @@ def test_the_epilogue_has_the_bias_the_residual_and_the_activation(launches, end
     def stock(x, weight, bias, residual=None):
         return endings.reference(eager(PLAIN, x, weight, bias), residual, ending)
 
+    ours(*tensors)  # On some cards the first call is checked against PyTorch's.
     with torch.profiler.profile() as profile:
         ours(*tensors)
     assert not {event.name for event in profile.events()} & {
@@ -166,8 +173,8 @@ def test_the_epilogue_has_the_bias_the_residual_and_the_activation(launches, end
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_a_wide_convolution_has_them_in_cudnns_epilogue(fused_products, launches, adds, dtype):
     tensors = [
-        *operands(128, 96, (40, 40), dtype=dtype, images=4),
-        *[channels_last(randn(4, 96, 40, 40, dtype=dtype))] * adds,
+        *operands(128, 96, (40, 40), dtype=dtype, images=6),
+        *[channels_last(randn(6, 96, 40, 40, dtype=dtype))] * adds,
     ]
     tensors, ending = [one.detach().mul(2).round_().requires_grad_() for one in tensors], Ending(activation="relu")
 
@@ -177,7 +184,7 @@ def test_a_wide_convolution_has_them_in_cudnns_epilogue(fused_products, launches
     def stock(x, weight, bias, residual=None):
         return endings.reference(eager(PLAIN, x, weight, bias), residual, ending)
 
-    out, grad = ours(*tensors), channels_last(randn(4, 96, 40, 40, dtype=dtype))
+    out, grad = ours(*tensors), channels_last(randn(6, 96, 40, 40, dtype=dtype))
     wide = [one.detach().double().requires_grad_() for one in tensors]
     found = [
         (y, *torch.autograd.grad(y, given, grad.to(y.dtype)))
@@ -321,7 +328,8 @@ def test_on_another_card_a_wrong_epilogue_is_declined(monkeypatch, fresh_plans):
     ],
     ids=str,
 )
-def test_many_programs_give_the_same_bits_every_time(launches, images, inputs, outputs, sides, size, conv):
+def test_many_programs_give_the_same_bits_every_time(request, launches, images, inputs, outputs, sides, size, conv):
     tensors = operands(inputs, outputs, sides, size, conv, images=images)
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert compare(launches, conv, tensors[:2])
+    if inputs == outputs == 64:
+        request.getfixturevalue("fused_products")
+    assert compare(launches, conv, tensors[:2])

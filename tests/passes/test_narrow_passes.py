@@ -24,16 +24,17 @@ class Wired(nn.Module):
         return self.wiring(self, self.first(x))
 
 
-def assert_close_in_half(ours, stock, x, after=lambda out: out):
+def assert_close_in_half(ours, stock, x):
     """Against float64, by norms, since rounding may flip a ReLU."""
     found, grad = [], None
     for model, dtype in ((ours, torch.float32), (copy.deepcopy(stock).double(), torch.float64)):
         with torch.autocast(DEVICE, torch.float16, enabled=dtype == torch.float32):
-            out = after(model(x.to(dtype)))
+            out = model(x.to(dtype))
         grad = torch.randn(out.shape, device=DEVICE) if grad is None else grad
         gradients = torch.autograd.grad(out, list(model.parameters()), grad.to(out.dtype), allow_unused=True)
         found.append((out, torch.cat([one.flatten() for one in gradients if one is not None])))
-    assert found[0][0].stride() == found[1][0].stride()
+    with torch.autocast(DEVICE, torch.float16):
+        assert found[0][0].stride() == stock(x).stride()
     for (got, exact), share in zip(zip(*found, strict=True), (0.002, 0.03), strict=True):
         assert (got - exact).norm() < share * exact.norm()
 
@@ -92,7 +93,7 @@ def test_a_wide_network_without_norms_has_its_relus_in_cudnns_epilogue(fused_pro
     stock = nn.Sequential(*(one for _ in range(3) for one in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(True)))).to(
         DEVICE
     )
-    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, randn(4, 128, 40, 40))
+    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, randn(6, 128, 40, 40))
     assert calls(traces[0]) == [("narrow", (1.0, "relu", 0.0, False))] * 3
     assert sum(one.kernel.__name__ == "rows_backward_kernel" for one in launches) == 3
 

@@ -200,17 +200,23 @@ def narrow_weight_kernel(
 
 @triton.jit(do_not_specialize=["splits", "start"])
 def narrow_sum_kernel(
-    partials: tl.tensor, dweight: tl.tensor, splits: tl.tensor, size: tl.tensor, count: tl.tensor, start: tl.tensor,
-    sources: "tl.tuple", targets: "tl.tuple", SECOND: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    partials: tl.tensor, dweight: tl.tensor, splits: tl.tensor, size: tl.tensor, start: tl.tensor,
+    index_map: "tl.tuple", PAIRS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the programs' sums in a fixed order, and puts each at its tap. A tap's other sum lies SECOND further on."""
+    """Adds the programs' sums in a fixed order, and puts each at its tap.
+
+    PAIRS has the stride and the number of each window's columns, if a tap has a second sum one column on in both.
+    """
     index, total = across(tl.program_id(0) * BLOCK, BLOCK), zeros(BLOCK_SPLITS, BLOCK, False)
+    is_tap = index < size
+    if PAIRS is not None:
+        is_tap = is_tap & (index // PAIRS[0] % PAIRS[1] < PAIRS[1] - 1) & (index // PAIRS[2] % PAIRS[3] < PAIRS[3] - 1)
     await_predecessor(DEPENDENT)
     for first in tl.range(0, splits, BLOCK_SPLITS, num_stages=3):
         split = down(first, BLOCK_SPLITS)
-        offsets, mask = split * size + strided(index, sources), (split < splits) & (index < count)
-        total += load(partials, offsets, mask, False)
-        if SECOND:
-            total += load(partials + SECOND, offsets, mask, False)
-    store(dweight, start + strided(index, targets), tl.sum(total, 0)[None, :], index < count)
+        total += load(partials, split * size + index, (split < splits) & (index < size), False)
+        if PAIRS is not None:
+            second = index + (PAIRS[0] + PAIRS[2])
+            total += load(partials, split * size + second, (split < splits) & (second < size), False)
+    store(dweight, start + strided(index, index_map), tl.sum(total, 0)[None, :], is_tap)

@@ -1,8 +1,6 @@
 """The launches of a convolution's passes. Activations are channels-last, and those that are read may be slices."""
 
-import itertools
 import math
-import operator
 from typing import Any
 
 import torch
@@ -93,28 +91,19 @@ class WeightGradient:
     def _plan_sum(self, shape: Shape, weight_strides: Triple, a: Window, b: Window) -> Launch:
         from normfuse.ops.conv.narrow.kernels import narrow_sum_kernel
 
-        (outputs, inputs, *taps), is_paired = weight_strides, self._tiles.split.paired
+        (outputs, inputs, *taps), split = weight_strides, self._tiles.split
         a_steps, b_steps = self._ordered((inputs, *taps[::-1]), (outputs, *(-step for step in taps[::-1])))
-        # Each dimension of the sums, innermost first: its size, and its strides there and in the weight.
-        sizes = [b.channels, *b.extent[::-1], a.channels, *a.extent[::-1]]
-        sources, targets = (
-            [1, *itertools.accumulate(sizes, operator.mul)],
-            [*b_steps, *a_steps, shape.outputs * outputs],
-        )
-        for columns in (1, 5):
-            sizes[columns] -= is_paired
-
-        def index_map(strides: list[int]) -> tuple[int, ...]:
-            return *(n for dim in zip(strides, sizes, strict=False) if dim[1] > 1 for n in dim), strides[-1]
-
-        shifted = zip(shape.filter, taps, self._tiles.split.on_output, strict=True)
-        count, (depth, block) = shape.groups * math.prod(sizes), (8, 256) if self._splits <= 32 else (64, 32)
+        # The weight's stride along each dimension of the sums, innermost first, with its size.
+        dims = zip((*b_steps, *a_steps), (b.channels, *b.extent[::-1], a.channels, *a.extent[::-1]), strict=True)
+        index_map = (*(number for dim in dims if dim[1] > 1 for number in dim), shape.outputs * outputs)
+        shifted = zip(shape.filter, taps, split.on_output, strict=True)
+        depth, block = (8, 256) if self._splits <= 32 else (64, 32)
         return Launch(
-            narrow_sum_kernel, self._profile, self._device, programs=cdiv(count, block), warps=4, tile=depth * block,
-            double=False, splits=self._splits, size=self._size, count=count,
-            start=sum((size - 1) * step for size, step, shifts in shifted if shifts), sources=index_map(sources),
-            targets=index_map(targets), SECOND=(sources[1] + sources[5]) * is_paired, BLOCK_SPLITS=depth, BLOCK=block,
-            DEPENDENT=self._profile.dependent_launch,
+            narrow_sum_kernel, self._profile, self._device, programs=cdiv(self._size, block), warps=4,
+            tile=depth * block, double=False, splits=self._splits, size=self._size, index_map=index_map,
+            start=sum((size - 1) * step for size, step, shifts in shifted if shifts),
+            PAIRS=(b.channels, b.extent[2], a.channels * b.length, a.extent[2]) if split.paired else None,
+            BLOCK_SPLITS=depth, BLOCK=block, DEPENDENT=self._profile.dependent_launch,
         )  # fmt: skip
 
     def _ordered(self, of_x: Any, of_dy: Any) -> tuple[Any, Any]:

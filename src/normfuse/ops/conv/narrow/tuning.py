@@ -12,7 +12,7 @@ from normfuse.runtime.profiles import Profile
 NARROW = 48
 """With more channels on both sides, cuDNN has kernels for Hopper, and is near its floor."""
 WIDEST_GROUP = 96
-FEWEST_ELEMENTS = 1 << 19
+FEWEST_ELEMENTS = 1 << 20
 """Of the larger tensor. Below this, a kernel does not repay its compilation."""
 LONGEST_UNALIGNED = 128
 """The elements that a lane may read one by one at each step, as it must with an odd number of channels."""
