@@ -14,6 +14,7 @@ from torch import nn
 import normfuse
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
+from normfuse.ops.conv.narrow import tuning as narrow_tuning
 
 
 def wide(m, x):
@@ -40,7 +41,7 @@ def wide(m, x):
             "batch_norm add",
             "not dense and channels-last",
         ),
-        (wide, channels_last, "batch_norm", "nor 1x1"),
+        (wide, channels_last, "batch_norm", "half precision only"),
         (lambda m, x: m.bn(F.conv_transpose2d(x, m.conv.weight)), channels_last, "batch_norm", "kind of convolution"),
         (lambda m, x: m.bn(y := m.conv(x)) * y, channels_last, "batch_norm", "result is used elsewhere"),
         (lambda m, x: m.bn(x).exp(), channels_last, "batch_norm", "it ends at exp"),
@@ -67,6 +68,7 @@ def test_a_layer_norm_that_is_not_matched_is_listed():
 
 def test_without_a_gpu_it_says_what_would_be_fused_on_one(monkeypatch, force_route, launches):
     force_route("gram")
+    monkeypatch.setattr(narrow_tuning, "FEWEST_ELEMENTS", 0)
     shortcut = nn.Sequential(nn.Conv2d(16, 32, 1, 2, bias=False), nn.BatchNorm2d(32))
     block = torchvision.models.resnet.Bottleneck(16, 8, 2, shortcut)
     model = nn.Sequential(nn.BatchNorm2d(16), nn.MaxPool2d(2), block, normfuse.nn.Normalize())

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from fuse_support import Model, assert_same_step, batch, pair, two_blocks
 from hypothesis import given
 from hypothesis import strategies as st
-from normfuse.ops.conv.stem import stem
 from support import DEVICE, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -198,12 +197,8 @@ SPREADERS = {
 
 
 @pytest.mark.parametrize("name", SPREADERS)
-def test_values_that_are_not_finite_land_where_eagers_do(monkeypatch, name):
+def test_values_that_are_not_finite_land_where_eagers_do(name):
     layer, shape = SPREADERS[name](), (1, 12, 13)
-    if DEVICE == "cpu":
-        monkeypatch.setattr(stem, "FEWEST_PIXELS", 0)
-    elif "stem" in name:  # cuDNN's choice of a kernel matters, so the stem is as large as one that is rewritten.
-        shape = (16, 256, 256)
     stock = nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.LeakyReLU()).to(DEVICE).eval()
     fused, clean = normfuse.fuse(copy.deepcopy(stock)), randn(shape[0], layer.in_channels, *shape[1:])
     exact = copy.deepcopy(stock).double()

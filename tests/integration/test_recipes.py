@@ -149,7 +149,7 @@ def test_trainer_is_replayed(replays, fresh_accelerate, mixed):
     saved = ResNetForImageClassification.from_pretrained(f"out/checkpoint-{STEPS}", local_files_only=True)
     torch.testing.assert_close(saved.state_dict(), names["model"].cpu().state_dict(), rtol=0, atol=0)
     # The model's first call sets `config.problem_type`, so its second is traced too.
-    assert re.search(rf"{STEPS} {COLUMNS}3 fused, replayed", status) and len(replays) >= STEPS - 2, status
+    assert re.search(rf"{STEPS} {COLUMNS}{3 + mixed} fused, replayed", status) and len(replays) >= STEPS - 2, status
 
 
 def test_a_detector_trains_on_changing_sizes_and_boxes():

@@ -18,6 +18,7 @@ from normfuse.graph.passes.layout import rules
 from normfuse.graph.passes.layout import weights as weights_pass
 from normfuse.ops.conv.convolve import convolve
 from normfuse.ops.conv.grouped import grouped
+from normfuse.ops.conv.narrow import tuning as narrow_tuning
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.layout.weights import weights
@@ -171,7 +172,8 @@ def test_padded_channels_do_not_show(monkeypatch, kind):
         (2, torch.float32, [[18, 3], [19, 18], [20, 19], [5, 20]]),
     ],
 )
-def test_channels_are_padded_where_that_is_free_or_worth_a_pass(dims, dtype, expected):
+def test_channels_are_padded_where_that_is_free_or_worth_a_pass(monkeypatch, dims, dtype, expected):
+    monkeypatch.setattr(narrow_tuning, "beats_library", lambda *_: False)
     conv, sizes = getattr(nn, f"Conv{dims}d"), [(3, 18, 3), (18, 19, 3), (19, 20, 1), (20, 5, 3)]
     first, *others = (conv(*three, padding="same") for three in sizes)
     model = pair(nn.Sequential(first, getattr(nn, f"BatchNorm{dims}d")(18), *others), dtype)[0]

@@ -120,6 +120,13 @@ def test_a_large_stem_gets_a_fourth_channel(monkeypatch, launches, form, compile
     assert widths == [4] * (form is channels_last or not compiled)
 
 
+def test_groups_that_cudnn_would_transpose_are_ours(traces):
+    layers = nn.Conv3d(20, 24, 3, padding=1, groups=2), nn.ConvTranspose3d(24, 20, 3, groups=2), nn.Conv3d(20, 2, 1)
+    stock = nn.Sequential(*layers).to(DEVICE)
+    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, randn(1, 20, 2, 4, 3))
+    assert calls(traces[0])[:2] == [("narrow",)] * 2
+
+
 def test_a_residual_unit_keeps_the_narrow_kernels(launches):
     stock = Wired(lambda m, x: (m.norm(m.second(x)) + m.other(m.third(x))).relu())
     stock.other = nn.BatchNorm2d(8)

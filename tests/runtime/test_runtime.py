@@ -169,7 +169,7 @@ def test_every_operator_is_right_within_each_profiles_limits(monkeypatch, launch
     monkeypatch.setenv("NORMFUSE_PROFILE", name)
     assert main(["check"]) == 0
     assert_within_limits(launches, name)
-    assert len({launch.kernel for launch in launches}) == (23 if name == "mlu" else 30)  # Some exceed its grid.
+    assert len({launch.kernel for launch in launches}) == (22 if name == "mlu" else 29)  # Some exceed its grid.
     assert "leaky_relu 16x16384 float16 kernels" in " ".join(capsys.readouterr().out.split())
 
 

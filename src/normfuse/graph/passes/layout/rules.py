@@ -61,6 +61,8 @@ def prefers_channels_last(conv: Convolution) -> bool:
     is_narrow = conv.conv.groups == 1 and (outputs if is_transposed(conv) else width) <= MOST_EXACT_CHANNELS
     if is_narrow and conv.dtype == torch.float32 and convolves_in_tf32():
         return False
+    if conv.conv.groups > 1 and len(narrow_passes(conv, any_layout=True)) == len(tuning.Pass):
+        return True
     if conv.conv.groups == 1 or width != outputs or is_transposed(conv):
         return conv.conv.groups == 1
     if width == 1 and WANTED not in conv.node.meta and _is_slow_depthwise(conv):
@@ -88,15 +90,15 @@ def is_regrouped(conv: Convolution) -> bool:
     return suits and chooses_layouts(example_value(conv.node).device)
 
 
-def narrow_shape(conv: Convolution) -> Shape | None:
+def narrow_shape(conv: Convolution, any_layout: bool = False) -> Shape | None:
     """As our kernels see it, if they can."""
-    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype)
+    shape = read_shape(conv.conv, example_value(conv.x), example_value(conv.weight), conv.dtype, any_layout)
     return None if isinstance(shape, str) or not chooses_layouts(example_value(conv.node).device) else shape
 
 
-def narrow_passes(conv: Convolution) -> set[tuning.Pass]:
+def narrow_passes(conv: Convolution, any_layout: bool = False) -> set[tuning.Pass]:
     """Those that our kernels would run."""
-    shape, device = narrow_shape(conv), example_value(conv.node).device
+    shape, device = narrow_shape(conv, any_layout), example_value(conv.node).device
     return set(own_tiles(shape, expected_profile(device))) if shape else set()
 
 

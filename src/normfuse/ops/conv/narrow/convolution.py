@@ -32,7 +32,7 @@ def _each(value: Any, dims: int, of_image: int) -> tuple[int, ...] | None:
     return (of_image, *(values * dims)[:dims])[-3:]
 
 
-def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Shape | str:
+def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, any_layout: bool = False) -> Shape | str:
     """The convolution as the kernels see it, or why it is cuDNN's. The tensors may be a graph's example values.
 
     A transposed one is the input's gradient of that shape.
@@ -62,7 +62,7 @@ def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Sha
     fits = filters[0] % groups == 0 and sizes[1] == (filters[0] if is_transposed else filters[1] * groups)
     if not fits or min(*sizes, *filters, *large, *shape.output) < 1:
         return "the convolution's tensors are empty, or do not match"
-    if size_hint(x.stride(1)) != 1 or not torch.backends.cudnn.enabled:
+    if not (any_layout or size_hint(x.stride(1)) == 1) or not torch.backends.cudnn.enabled:
         return "the convolution does not run channels-last"
     return shape
 
