@@ -68,7 +68,7 @@ def test_a_layer_norm_that_is_not_matched_is_listed():
 
 def test_without_a_gpu_it_says_what_would_be_fused_on_one(monkeypatch, force_route, launches):
     force_route("gram")
-    monkeypatch.setattr(narrow_tuning, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(narrow_tuning, "is_large", lambda shape: True)
     shortcut = nn.Sequential(nn.Conv2d(16, 32, 1, 2, bias=False), nn.BatchNorm2d(32))
     block = torchvision.models.resnet.Bottleneck(16, 8, 2, shortcut)
     model = nn.Sequential(nn.BatchNorm2d(16), nn.MaxPool2d(2), block, normfuse.nn.Normalize())

@@ -171,7 +171,8 @@ def test_the_epilogue_has_the_bias_the_residual_and_the_activation(launches, end
 @pytest.mark.gpu
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_a_wide_convolution_has_them_in_cudnns_epilogue(fused_products, launches, adds, dtype):
+def test_a_wide_convolution_has_them_in_cudnns_epilogue(monkeypatch, fused_products, launches, adds, dtype):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     tensors = [
         *operands(128, 96, (40, 40), dtype=dtype, images=6),
         *[channels_last(randn(6, 96, 40, 40, dtype=dtype))] * adds,
@@ -214,6 +215,14 @@ def test_it_has_second_derivatives():
             torch.cat([one.flatten().float() for one in torch.autograd.grad(dx.float().square().sum(), tensors)])
         )
     assert (found[0] - found[1]).norm() < 0.03 * found[1].norm()
+
+
+def test_a_frozen_convolution_saves_nothing_for_its_residual():
+    with torch.inference_mode():
+        x, weight, bias = (one.detach() for one in operands(16, 16))
+    residual = channels_last(randn(2, 16, 7, 9, dtype=torch.bfloat16)).requires_grad_()
+    out = narrow.convolve(PLAIN, x, weight, bias, residual, Ending())
+    assert torch.equal(torch.autograd.grad(out, residual, grad := torch.randn_like(out))[0], grad)
 
 
 def test_the_residuals_gradient_needs_no_other_operand():

@@ -120,6 +120,20 @@ def test_a_large_stem_gets_a_fourth_channel(monkeypatch, launches, form, compile
     assert widths == [4] * (form is channels_last or not compiled)
 
 
+def test_a_channels_last_model_may_get_a_contiguous_image(launches):
+    stock = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.BatchNorm2d(8)).to(DEVICE, memory_format=torch.channels_last)
+    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, randn(2, 3, 12, 12))
+    assert [one.argument("WINDOW").channels for one in launches if one.kernel.__name__ == "narrow_kernel"] == [4]
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_one_channel_gets_eagers_strides(norm, in_place):
+    layers = nn.Conv2d(8, 1, 3, bias=False), norm(1), nn.ReLU(in_place), nn.Conv2d(1, 8, 3)
+    stock = nn.Sequential(*layers).to(DEVICE)
+    assert_close_in_half(normfuse.fuse(copy.deepcopy(stock)), stock, channels_last(randn(2, 8, 7, 8)))
+
+
 def test_groups_that_cudnn_would_transpose_are_ours(traces):
     layers = nn.Conv3d(20, 24, 3, padding=1, groups=2), nn.ConvTranspose3d(24, 20, 3, groups=2), nn.Conv3d(20, 2, 1)
     stock = nn.Sequential(*layers).to(DEVICE)

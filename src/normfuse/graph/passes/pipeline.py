@@ -54,6 +54,7 @@ PASSES = (
     _pass(results.keep_channels_last, option="layout"),
     _pass(results.narrow_results),
     _pass(upsampling.fold_upsampling, before_a_compiler=False, option="layout"),
+    _pass(narrow.convert_inputs, before_a_compiler=False, option="layout"),
     _pass(conv.absorb_convs),
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),

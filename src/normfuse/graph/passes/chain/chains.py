@@ -35,7 +35,7 @@ def extend_chains(graph: Graph) -> None:
     for fusion in fusions(graph):
         while fusion.spec.pool is None and (user := _next_call(fusion, hazards)):
             absorb = _absorber(fusion, user)
-            if reason := absorb(fusion, user, hazards):
+            if reason := _why_restrided(fusion, user, absorb) or absorb(fusion, user, hazards):
                 expected = user.target in PRODUCTS or user.target is convert
                 if not expected and (absorb is _pool or fusion.spec.activation is None):
                     fusion.remarks.append(
@@ -48,6 +48,14 @@ def extend_chains(graph: Graph) -> None:
             set_example_value(fusion.node, example_value(user))
             user.replace_all_uses_with(fusion.node)
             graph.erase_node(user)
+
+
+def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
+    """One channel is in both formats. An operator's new result is then contiguous, and a convolution can tell."""
+    shape = examples.shape(fusion.node)
+    is_both = len(shape) > 3 and shape[1] == 1 and examples.has_channels_inside(fusion.node)
+    is_new = absorb is not _pool and effects.is_fresh(user)
+    return "it ends at an operator that makes its one channel contiguous" if is_both and is_new else None
 
 
 def _absorber(fusion: Fusion, user: Node) -> Any:

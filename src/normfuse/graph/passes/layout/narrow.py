@@ -17,6 +17,14 @@ from normfuse.ops.conv.narrow.ending import shows_its_mask
 from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
 
 
+def convert_inputs(graph: Graph) -> None:
+    """A channels-last model often gets a contiguous image. Its weight alone makes the result channels-last."""
+    for call in list(filter(None, map(rules.read_convolution, graph.nodes))):
+        is_mixed = call.weight.op == "placeholder" and examples.has_channels_inside(call.weight)
+        if is_mixed and examples.is_contiguous(call.x) and forward_pass(call.conv) in rules.narrow_passes(call, True):
+            call.node.replace_input_with(call.x, examples.converted(call.x, call.node, True, call.dtype))
+
+
 def replace_narrow(graph: Graph, options: Options) -> None:
     """A compiler fuses the ending itself."""
     hazards = Hazards(graph)
@@ -50,7 +58,9 @@ def _ending(call: Convolution, hazards: Hazards) -> tuple[list[Node], Node | Non
         ending = Ending(1.0 if scale is None else scale, residual_first=total.args[0] is residual)
     if (last := _next(taken[-1] if taken else node)) and (activation := _activation(last)):
         taken, ending = [*taken, last], ending._replace(activation=activation[0], slope=activation[1])
-    may_move = taken and hazards.can_wait(node, taken[-1], (call.x, call.weight, call.bias, residual))
+    # With one channel, an operator's result is contiguous where the convolution's is channels-last.
+    may_move = taken and examples.has_two_layouts(examples.shape(node))
+    may_move = may_move and hazards.can_wait(node, taken[-1], (call.x, call.weight, call.bias, residual))
     return taken if may_move else [], residual, ending
 
 

@@ -173,7 +173,7 @@ class Convolution:
             return self.has_forward
         with without_autocast():
             given = x.detach().to(self.dtype), self._filter(weight.detach()), residual
-            return self._input_strides == given[0].stride() and cudnn.keeps_nan(*given, self._geometry[:3])
+            return self._input_strides == given[0].stride() and cudnn.is_sound(*given, self._geometry[:3])
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, partials: Tensor | None = None,

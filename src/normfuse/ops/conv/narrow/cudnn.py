@@ -7,16 +7,17 @@ from torch import Tensor
 
 from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.shared.memory import VECTOR
+from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import without_dispatch_modes
 from normfuse.runtime.profiles import Profile
 
 
 def has_epilogue(shape: Shape, device: torch.device, profile: Profile) -> bool:
-    """For a convolution that is not transposed. Only these were measured."""
+    """If it is not transposed. Only these were measured, and PyTorch asks for no deterministic kernel."""
     is_plain = (
         shape.groups == shape.filter[0] == shape.input[0] == 1 and shape.inputs % VECTOR == shape.outputs % VECTOR == 0
     )
-    return is_plain and device.type == "cuda" and profile.fused_products
+    return is_plain and not backend.is_deterministic() and device.type == "cuda" and profile.fused_products
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Any) -> Tensor:
@@ -27,9 +28,26 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | 
     return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, stride, padding, dilation, 1)
 
 
-def keeps_nan(x: Tensor, weight: Tensor, residual: Tensor | None, geometry: Any) -> bool:
-    """cuDNN does not promise that, and picks a kernel for each shape. This waits for the device."""
+def is_sound(x: Tensor, weight: Tensor, residual: Tensor | None, geometry: Any) -> bool:
+    """Tries out the kernel that cuDNN picks for such tensors, and waits for the device.
+
+    cuDNN does not promise that its ReLU keeps NaN. And with no residual, PyTorch has it add zero times the result's new
+    memory, which it must not read.
+    """
     if torch.cuda.is_current_stream_capturing():
         return False
+
+    def nans(bias: float) -> tuple[int, float]:
+        out = convolve(x, weight, weight.new_full(weight.shape[:1], bias), residual, geometry)
+        return out.data_ptr(), out.isnan().count_nonzero().item() / out.numel()
+
     with torch.no_grad(), without_dispatch_modes():
-        return bool(convolve(x, weight, weight.new_full(weight.shape[:1], torch.nan), residual, geometry).isnan().all())
+        x, weight = torch.zeros_like(x), torch.zeros_like(weight)
+        residual = None if residual is None else torch.zeros_like(residual)
+        try:
+            _, (address, kept), (again, left) = map(nans, (torch.nan, torch.nan, 0.0))
+        except RuntimeError as error:
+            if "engine" not in str(error):
+                raise
+            return False
+    return kept == 1 and left == 0 and (address == again or residual is not None)

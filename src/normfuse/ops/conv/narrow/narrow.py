@@ -97,7 +97,12 @@ def _for_compiler(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) ->
 
 
 def _find_plan(conv: Conv, ending: Ending, tensors: tuple[Any, ...]) -> Plan | str:
-    modes = autocast_dtype(tensors[0]), torch.is_grad_enabled(), torch.backends.cudnn.enabled
+    modes = (
+        autocast_dtype(tensors[0]),
+        torch.is_grad_enabled(),
+        torch.backends.cudnn.enabled,
+        backend.is_deterministic(),
+    )
     key = conv, ending, modes, backend.settings()
     try:
         return _plans.find(tensors, key)
@@ -138,7 +143,8 @@ class Narrow(torch.autograd.Function):
         out = plan.convolution.forward(x, weight, bias, None, residual, plan.ending or NO_ENDING)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, out if plan.unmasking else None)
+        operands = (x, weight) if any(ctx.needs_input_grad[:3]) else (None, None)
+        ctx.save_for_backward(*operands, out if plan.unmasking else None)
         return out
 
     @staticmethod

@@ -52,6 +52,8 @@ class NarrowPlan(Plan):
         found = plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)
         if isinstance(found, str) or not found.has_forward:
             return Declined(found if isinstance(found, str) else CUDNN_IS_FASTER)
+        if found.shape[1] == 1 or max(found.shape[2:]) == 1:
+            return Declined("the convolution's result is in both formats, between which PyTorch's norms choose")
         plan = cls(request, found)
         after = spec._replace(conv=None), t._replace(x=plan.placeholder())
         reason = checks.fault(*after) or plan.why_not_added(t.residual)
