@@ -14,6 +14,7 @@ from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import PRODUCTS, targets
 from normfuse.graph.passes.chain import factors
 from normfuse.graph.passes.layout import examples
+from normfuse.graph.passes.layout.rules import ANY_STRIDES
 from normfuse.ops import activations
 from normfuse.ops.chain.spec import GLOBAL_POOL, Pool, literal
 from normfuse.ops.layout import wrappers
@@ -51,11 +52,11 @@ def extend_chains(graph: Graph) -> None:
 
 
 def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
-    """One channel is in both formats. An operator's new result is then contiguous, and a convolution can tell."""
-    shape = examples.shape(fusion.node)
-    is_both = len(shape) > 3 and shape[1] == 1 and examples.has_channels_inside(fusion.node)
-    is_new = absorb is not _pool and effects.is_fresh(user)
-    return "it ends at an operator that makes its one channel contiguous" if is_both and is_new else None
+    """One channel or pixel is in both formats. A new result is then contiguous, and a later operator can tell."""
+    node = fusion.node
+    is_both = examples.has_channels_inside(node) and not examples.has_two_layouts(examples.shape(node))
+    is_seen = is_both and ANY_STRIDES not in node.meta and absorb is not _pool and effects.is_fresh(user)
+    return "it ends at an operator whose result is contiguous, unlike the norm's" if is_seen else None
 
 
 def _absorber(fusion: Fusion, user: Node) -> Any:

@@ -27,7 +27,7 @@ from normfuse.graph.passes.layout.roles import (
     role,
     settled_role,
 )
-from normfuse.graph.passes.layout.rules import MOVED, WANTED
+from normfuse.graph.passes.layout.rules import ANY_STRIDES, MOVED, WANTED
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value
 
@@ -178,6 +178,7 @@ def _move(node: Node, kind: Kind) -> Node:
     """Returns the node that has the value now."""
     if node.target == "contiguous":
         return node.all_input_nodes[0]
+    node.meta[ANY_STRIDES] = True
     if is_part(node):
         examples.run_again(node)
     else:

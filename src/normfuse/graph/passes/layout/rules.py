@@ -18,6 +18,8 @@ from normfuse.runtime.compat.fx import example_value
 
 MOVED = "runs channels-last"
 """Marks the node of a convolution that is contiguous in eager, or of the chain that took it in."""
+ANY_STRIDES = "may have any strides"
+"""Marks every node whose value is contiguous in eager, and moved to channels-last."""
 WANTED = "the user wants channels-last"
 ADDS_BIAS_APART = "adds its bias apart"
 """Marks a rewritten convolution that would add its bias in a pass of its own, as the library does."""

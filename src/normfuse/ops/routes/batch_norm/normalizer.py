@@ -43,7 +43,8 @@ class Normalizer:
         self.description = f"{self.statistics.layout.kind}, {launches} launch{'es' if launches > 1 else ''}"
 
     def _like(self, x: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return self._plan.new_output(dtype) if x is None or self._x_pitch or x.dtype != dtype else torch.empty_like(x)
+        is_alike = x is not None and x.dtype == dtype and x.stride() == self._plan.strides
+        return torch.empty_like(x) if is_alike else self._plan.new_output(dtype)  # type: ignore[arg-type]
 
     def forward(self, t: Operands, partials: Tensor | None = None) -> tuple[Result, NormSaved]:
         plan, known = self._plan, 0 if t.moments is None else self._known(t.moments)

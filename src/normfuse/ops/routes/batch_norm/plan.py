@@ -12,6 +12,7 @@ from normfuse.ops.chain.plan import Declined, Deferred, Plan, Request, Saved, Ta
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.batch_norm.normalizer import Normalizer, NormSaved, saves_mask
 from normfuse.ops.shared.memory import dense_strides, miniature
+from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.plans import accumulator
 
 _ENDING = "drop_path residual activation prelu dtype fork fork_dtype destination"
@@ -20,13 +21,14 @@ _ENDING = "drop_path residual activation prelu dtype fork fork_dtype destination
 def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
     """The strides of PyTorch's output for `x`."""
     channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
-    if x.is_contiguous() or x.is_contiguous(memory_format=channels_last):
+    is_both = x.is_contiguous() and suggests_channels_last(x)  # With one channel, or one pixel.
+    if not is_both and (x.is_contiguous() or x.is_contiguous(memory_format=channels_last)):
         return x.stride()
     # For other strides it depends on the device and on whether cuDNN takes the call, so ask with a miniature.
     small = miniature(x, x.device)
     ones = next((tensor for tensor in (weight, bias) if tensor is not None), x).new_ones(small.shape[1])
     output = F.batch_norm(small, ones, ones, None if weight is None else ones, None if bias is None else ones)
-    return dense_strides(x.shape, output.stride())
+    return strides_of(x.shape, suggests_channels_last(output)) if is_both else dense_strides(x.shape, output.stride())
 
 
 class BatchNormPlan(Plan):
