@@ -29,6 +29,9 @@ TRACED = {
     "a log level that is off": Idiom("logger.debug('%s', y.shape)\nreturn y", LOGGER, "logger.setLevel(20)"),
     "a message that is logged once": Idiom("logger.once('careful')\nreturn y", ONCE, "Own.once.cache_clear()"),
     "a flag": Idiom("return y * 2 if self.on else y", "m.on = True", "m.on = False"),
+    "TorchScript's isinstance": Idiom(
+        "return y + self.t if torch.jit.isinstance(self.t, torch.Tensor) else y", "m.t = x * 2", "m.t = None"
+    ),
     "a string": Idiom("return getattr(torch, self.name.lower())(y)", "m.name = 'SIN'", "m.name = 'COS'"),
     "a counter": Idiom("self.n += 1\nreturn y * self.n", "m.n = 0", "m.n = 9"),
     "a decaying float": Idiom("self.t *= 0.9\nreturn y / self.t", "m.t = 1.0"),

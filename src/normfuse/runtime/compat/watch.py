@@ -32,6 +32,8 @@ from normfuse.runtime.imitation.handlers import Handling, handling
 from normfuse.runtime.imitation.objects import Objects, spelled_types
 from normfuse.runtime.python import first_line
 
+_SCRIPTED_ISINSTANCE = getattr(torch.jit, "isinstance", object())
+"""Dynamo does not trace it. For a plain class it is the builtin."""
 _ARGUMENT = re.compile(r"L\['(kw)?args'\](\[[^]]*\])?$")
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
 _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
@@ -228,6 +230,8 @@ class Watch:
 
     def _call(self, call: Callable[..., Any], frame: Any, callee: Any, args: Any, kwargs: Any) -> None:
         function, given = _value(callee), [*args, *kwargs.values()]
+        if function is _SCRIPTED_ISINSTANCE and len(args) == 2 and _value(args[1]) is torch.Tensor:
+            return self._call(call, frame, VariableTracker.build(frame, isinstance), args, kwargs)
         name, is_torchs = getattr(function, "__name__", ""), isinstance(callee.realize(), TorchInGraphFunctionVariable)
         if (function is getattr or function is hasattr) and args[1:] and args[1].is_python_constant():
             self._assumed.names.add(attribute := args[1].as_python_constant())
