@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchvision
 from support import DEVICE, run_python
+from torch._inductor import config as inductor_config
 
 import normfuse
 from normfuse.bench import loading, report, timing
@@ -157,12 +158,13 @@ def compiles(monkeypatch):
         def watch(module, inputs):
             weight = next(module.parameters())
             state.calls.append((backend, mode, weight.stride(1) == 1, inputs[0].stride(1) == 1))
+            state.frozen += [backend] * inductor_config.freezing
             state.react(mode)
 
         model.register_forward_pre_hook(watch)
         return model
 
-    state = types.SimpleNamespace(calls=[], react=lambda mode: None)
+    state = types.SimpleNamespace(calls=[], frozen=[], react=lambda mode: None)
     monkeypatch.setattr(torch, "compile", compile)
     monkeypatch.setenv("NORMFUSE_BACKEND", "torch")
     monkeypatch.setattr(timing, "wall_seconds", lambda steps, **_: {name: [1.0] for name in steps})
@@ -205,7 +207,9 @@ def test_each_peer_runs_in_the_layout_and_mode_that_the_report_names(
         "compile": (theirs, mode),
         "backend": (theirs, mode),
     }
-    assert (result["format"], result["mode"], result["notes"]) == (1, None if mode == "default" else mode, [])
+    assert (result["format"], result["mode"]) == (1, None if mode == "default" else mode)
+    assert ["frozen" in note for note in result["notes"]] == [True] * ("--eval" in options)
+    assert compiles.frozen == ["inductor"] * ("--eval" in options)
     out = capsys.readouterr().out
     assert re.search(rf"normfuse +\| +{ours} \| +- \|", out) and re.search(rf"compile +\| +{theirs} \| +{mode} \|", out)
 

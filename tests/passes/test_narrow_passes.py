@@ -171,8 +171,17 @@ def test_nearest_upsampling_by_two_is_folded(monkeypatch, traces, wiring, is_fol
     assert (("upsampled",) in calls(traces[0])) == is_folded
 
 
-def test_a_pixel_shuffle_stays_channels_last(traces):
-    model = Wired(lambda m, x: m.last(F.pixel_shuffle(m.second(x), 2)))
-    model.last = nn.Conv2d(2, 3, 3)
+@pytest.mark.parametrize(
+    ("between", "width", "conversions"),
+    [
+        (lambda x: F.pixel_shuffle(x, 2), 2, 2),
+        (lambda x: F.pad(x, [0, 0, 0, 0], "replicate"), 8, 2),
+        (lambda x: F.pad(x, [0, 1, 0, 0], "replicate"), 8, 4),
+    ],
+)
+def test_what_stays_channels_last_between_convolutions(traces, between, width, conversions):
+    model = Wired(lambda m, x: m.last(between(m.second(x))))
+    model.last = nn.Sequential(nn.Conv2d(width, 3, 3), nn.Conv2d(3, 3, 1))
     assert_same_step(*pair(model), randn(2, 8, 5, 6, dtype=torch.float64))
-    assert [node.target.__name__ for node in traces[0].graph.nodes if callable(node.target)].count("convert") == 2
+    names = [node.target.__name__ for node in traces[0].graph.nodes if callable(node.target)]
+    assert names.count("convert") == conversions

@@ -1,5 +1,6 @@
 """`bench model`: checks a fused model, then times its training step beside eager PyTorch and torch.compile."""
 
+import contextlib
 import copy
 import os
 import statistics
@@ -24,7 +25,6 @@ from normfuse.verification.verdict import Verdict
 
 _WARM_STEPS = 12
 """Enough for a recording, or for a trial against eager with a clear answer."""
-"""CUDA graphs are recorded in the first few steps."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,15 @@ def _start(name: str, variant: Variant, workload: Workload, settings: Settings) 
 
 
 def _start_compiled(name: str, layout: str, workload: Workload, settings: Settings, notes: list[str]) -> Started:
-    from normfuse.runtime.compat.inductor import skipped_cuda_graphs
+    from normfuse.runtime.compat.inductor import frozen_weights, skipped_cuda_graphs
+
+    if freezes := name == "compile" and not settings.training:
+        notes.append("compile: its weights are frozen, so it would not see a later change to them.")
 
     def start(mode: str) -> Started:
         skipped = skipped_cuda_graphs()
-        started = _start(name, Variant(layout, mode), workload, settings)
+        with frozen_weights() if freezes else contextlib.nullcontext():
+            started = _start(name, Variant(layout, mode), workload, settings)
         if started.variant.has_cuda_graphs:
             for _ in range(_WARM_STEPS):
                 started.step()

@@ -121,6 +121,13 @@ def compile_keeping_saved_tensors(graph: torch.fx.GraphModule, inputs: list[Any]
         return compile_with_inductor(graph, inputs, settings)
 
 
+def frozen_weights() -> Any:
+    """A context in which torch.compile takes the weights for constants, and folds what it can into them."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)
+
+
 def skipped_cuda_graphs() -> int:
     """How often Inductor has compiled a graph without the CUDA graphs that its mode asks for."""
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -7,6 +7,7 @@ depend on strides get one. So a wrong guess about a moved value's strides costs 
 import collections
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
@@ -24,6 +25,7 @@ from normfuse.graph.passes.layout.roles import (
     flattens_channels_last,
     is_elementwise,
     is_part,
+    pads_nothing,
     role,
     settled_role,
 )
@@ -189,6 +191,8 @@ def _move(node: Node, kind: Kind) -> Node:
             call.rewrite(conv=call.conv._replace(channels_last=True))
     if node.target in _MAX_POOLS:
         node.target = wrappers.global_max_pool
+    if pads_nothing(node):  # In some modes, PyTorch's result is always contiguous.
+        node.target, node.args, node.kwargs = torch.clone, tuple(node.all_input_nodes), {}
     if node.target is F.pixel_shuffle:
         node.target = wrappers.shuffle_pixels
     if (fusion := fusion_at(node)) and (len(examples.shape(node)) == 3 or fusion.spec.norm.kind != "batch"):

@@ -108,6 +108,15 @@ def is_elementwise(node: Node) -> bool:
     return node.target in _ELEMENTWISE
 
 
+def pads_nothing(node: Node) -> bool:
+    """As a U-Net's does, for sizes that halve evenly."""
+    if node.target not in (F.pad, tensors.pad) or len(node.all_input_nodes) != 1:
+        return False
+    return (
+        not any(argument(node, 1, "pad")) and example_value(node).dtype == example_value(node.all_input_nodes[0]).dtype
+    )
+
+
 def is_part(node: Node) -> bool:
     return node.target in _PARTS or node.target is operator.getitem
 
@@ -204,7 +213,7 @@ def _keeps_layout(node: Node, rank: int) -> bool:
         grows = argument(node, 3, "mode") == "trilinear" and upsampling.is_ours(node)
         return bool(grows) or (rank == 4 and simple and not argument(node, 6, "antialias"))
     if target in (F.pad, tensors.pad):
-        return rank > 3 and argument(node, 2, "mode", "constant") == "constant"
+        return rank > 3 and (argument(node, 2, "mode", "constant") == "constant" or pads_nothing(node))
     if target is F.pixel_shuffle:
         return rank == 4 and len(node.args) == 2
     return target in (F.prelu, torch.clone, "clone")
