@@ -342,7 +342,7 @@ def test_a_piece_takes_the_cast_and_leaves_the_bias(monkeypatch, traces):
     monkeypatch.setattr(pieces, "_piece", lambda part, *_: torch.fx.GraphModule({}, part.graph()).forward)
     with torch.autocast(DEVICE, BF16), torch.no_grad():
         normfuse.explain(Block().to(DEVICE), channels_last(randn(2, 8, 2, 2)))
-    [node] = [node for node in traces[0].graph.nodes if "depthwise" in node.meta]
+    [node] = [node for node in traces[0].graph.nodes if "convolution" in node.meta]
     pieces.hand_over(traces[0].graph, Options(True))
     x, _, bias, *_ = node.args
     assert "piece" in x.args[0].meta and x.meta["example_value"].dtype == BF16 and bias is not None

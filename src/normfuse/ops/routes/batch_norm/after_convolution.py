@@ -1,0 +1,71 @@
+"""What the routes share that run a convolution with its moments, and then batch norm."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain import checks
+from normfuse.ops.chain.operands import Gradients, Operands, Result
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
+from normfuse.ops.routes import check
+from normfuse.ops.routes.batch_norm.normalizer import Normalizer
+
+
+class ConvolutionSaved(NamedTuple):
+    table: Tensor
+    mask: Any
+    y: Tensor
+
+
+class ConvolutionPlan(Plan):
+    takes = (Takes("conv batch training", "residual activation fork destination"),)
+    saved_type, takes_slices = ConvolutionSaved, True
+
+    def __init__(self, request: Request, convolution: Any) -> None:
+        """`convolution` is a `check.Convolution` with a `shape`, `strides` and `splits`."""
+        super().__init__(request)
+        self._convolution, self.input_strides = convolution, request.operands.x.stride()
+        self.shape, self.strides = convolution.shape, convolution.strides
+
+    def if_norm_suits(self, t: Operands) -> Plan | Declined:
+        after = self.spec._replace(conv=None), t._replace(x=self.placeholder())
+        reason = checks.fault(*after) or self.why_not_added(t.residual)
+        return Declined(reason) if reason else self
+
+    def build(self) -> None:
+        self._norm = Normalizer(self, given_moments=self._convolution.splits)
+
+    def why_untrusted(self, t: Operands, needs: Any = None, prologue: check.Prologue | None = None) -> str | None:
+        if not self.profile.checks_convolutions:
+            return None
+        assert self.spec.conv is not None
+        needs = needs or (*(self.differentiable and one.requires_grad for one in (t.x, t.conv_weight)), False)
+        given = self.spec.conv, t.x, t.conv_weight, t.conv_bias, needs
+        return check.why_untrusted(self._convolution, *given, splits=self._convolution.splits, prologue=prologue)
+
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        partials = self._norm.statistics.scratch(3 * self._convolution.splits + 1)
+        y = self._convolution.forward(t.x, t.conv_weight, t.conv_bias, partials)
+        result, saved = self._norm.forward(t._replace(x=y), partials)
+        return result, ConvolutionSaved(saved.table, saved.mask, y)
+
+    def backward(
+        self, grad: Tensor, fork_grad: Tensor | None, t: Operands, saved: Saved, needs: Gradients
+    ) -> Gradients:
+        wanted = needs.x, needs.conv_weight, False
+        after = self._norm.backward(grad, fork_grad, t._replace(x=saved.y), saved, needs._replace(x=any(wanted)))
+        return self._with_convolutions(after, self._from_output(after.x, t, wanted) if any(wanted) else (), t, needs)
+
+    def _from_output(self, dy: Tensor, t: Operands, wanted: check.Needs) -> Any:
+        """The gradients of the convolution's input and weight."""
+        return self._convolution.backward(dy, t.x, t.conv_weight, wanted)
+
+    @staticmethod
+    def _with_convolutions(after: Gradients, found: Any, t: Operands, needs: Gradients) -> Gradients:
+        """The norm takes the convolution's bias away again."""
+        (dx, dweight, *_), dbias = found or (None, None), torch.zeros_like(t.conv_bias) if needs.conv_bias else None
+        return after._replace(x=dx, conv_weight=dweight, conv_bias=dbias)
+
+    def mask(self, saved: Saved) -> Tensor | None:
+        return self._norm.mask(saved)
