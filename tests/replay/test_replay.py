@@ -219,6 +219,29 @@ def test_a_recording_checks_its_tensors_even_where_dynamo_does_not(replays, chan
     assert len(replays) == 2
 
 
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda m: m.register_forward_hook(lambda module, args, kwargs, out: out * 2, with_kwargs=True),
+        lambda m: m.register_forward_pre_hook(lambda module, args, kwargs: ((args[0] * 2,), kwargs), with_kwargs=True),
+    ],
+    ids=["after", "before"],
+)
+def test_a_hook_with_keywords_that_is_added_later_runs(warm, register):
+    for model in warm:
+        register(model.head)
+    assert_same_step(*warm, batch())
+
+
+def test_a_model_that_reads_the_options_of_hooks_sees_them_change(replays):
+    models = pair(Net(lambda m, x, y: y * (1 + len(m.head._forward_hooks_with_kwargs))))
+    for _ in range(2):
+        assert_same_step(*models, batch())
+    for model in models:
+        model.head._forward_hooks_with_kwargs[0] = True
+    assert_same_step(*models, batch())
+
+
 def test_unfreezing_a_resnet_gives_every_parameter_a_gradient(monkeypatch):
     import torchvision
 

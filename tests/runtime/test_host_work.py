@@ -1,16 +1,23 @@
-"""A second identical call finds its plan in a cache: it builds no launch and checks no argument."""
+"""A second identical call finds its plan in a cache: it builds no launch and checks no argument.
+
+A replayed call runs no Python for each of the model's tensors.
+"""
 
 import collections
+import sys
 
 import pytest
+import replay_support
 import torch
-from fuse_support import Model, two_blocks
+from fuse_support import Model, batch, two_blocks
 from support import DEVICE, channels_last, randn
 from torch import nn
+from torch._dynamo.guards import GuardBuilder
 
 import normfuse
 from normfuse.ops.shared import checks
 from normfuse.runtime.launch import Launch
+from normfuse.runtime.python import without_collections
 
 ROUTES = ["whole", "gram", "epilogue", "library"]
 
@@ -160,3 +167,64 @@ def test_a_fused_model_is_planned_once(work, force_route, name, route):
 def test_an_operator_under_torch_compile_is_planned_once(work):
     compiled = torch.compile(normfuse.batch_norm, backend="aot_eager", fullgraph=True, dynamic=False)
     assert_planned_once(work, lambda: compiled(images(), *state(), True))
+
+
+def replayed(blocks, replays, training):
+    """A model of this many blocks, and a function that makes a replayed call of it."""
+    parts = [part for _ in range(blocks) for part in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())]
+    model, x = normfuse.fuse(nn.Sequential(*parts).to(DEVICE, torch.float64).train(training)), batch()
+
+    def call():
+        with torch.set_grad_enabled(training):
+            return model(x)
+
+    replays.clear()
+    for _ in range(3):
+        call().sum().backward() if training else call()
+    assert len(replays) == 2
+    return model, call
+
+
+@pytest.fixture
+def empty_graphs(work, monkeypatch):
+    monkeypatch.setattr(replay_support.Tape, "replay", lambda tape: None)
+
+
+def lines_of(call):
+    """The lines of Python that it runs, by function."""
+    lines, before = collections.Counter(), sys.gettrace()
+
+    def count(frame, event, value):
+        lines[frame.f_code.co_filename, frame.f_code.co_name.rstrip("0123456789")] += 1
+        return count
+
+    with without_collections():  # They would run finalizers.
+        sys.settrace(count)
+        try:
+            call()
+        finally:
+            sys.settrace(before)
+    return lines
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_replayed_call_runs_as_much_python_for_any_number_of_tensors(empty_graphs, replays, training):
+    few, many = (lines_of(replayed(blocks, replays, training)[1]) for blocks in (5, 8))
+    assert few == many
+
+
+def test_a_replayed_call_reads_each_address_once(empty_graphs, replays, monkeypatch):
+    model, call = replayed(5, replays, training=False)
+    reads, data_ptr = collections.Counter(), torch.Tensor.data_ptr
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: reads.update([id(tensor)]) or data_ptr(tensor))
+    call()
+    assert len(replays) == 3
+    assert {reads[id(tensor)] for tensor in model.state_dict(keep_vars=True).values() if tensor.dim()} == {1}
+
+
+def test_a_module_with_no_hooks_has_one_guard_for_each_kind_of_hook(work, monkeypatch):
+    names, guard_length = set(), GuardBuilder.SEQUENCE_LENGTH
+    monkeypatch.setattr(GuardBuilder, "SEQUENCE_LENGTH", lambda *both: names.add(both[1].name) or guard_length(*both))
+    normfuse.fuse(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()).to(DEVICE, torch.float64))(batch())
+    kinds = {name.rpartition(".")[2] for name in names if "_hooks" in name}
+    assert kinds == {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}

@@ -46,14 +46,15 @@ def follow(template: Template, arguments: tuple) -> tuple[Any, ...] | None:
         return None
     call = _Call(template, memory, arguments)
     outputs = [arguments[out.argument] if type(out) is Passed else out for out in memory.forward(arguments)]
-    torch.autograd.graph.increment_version([arguments[index] for index in template.written])
+    if template.written:
+        torch.autograd.graph.increment_version(template.picks.written(arguments))
     if not template.segments:
         call.finish()
         return tuple(outputs)
     call.save()
     link = None
-    for number, leaves in reversed(list(enumerate(template.segments))):
-        link = _apply_segment(call, number, link, *map(arguments.__getitem__, leaves))
+    for number, leaves in reversed(list(enumerate(template.picks.leaves))):
+        link = _apply_segment(call, number, link, *leaves(arguments))
     for index, ancestors in template.ancestors.items():
         outputs[index] = _apply_output(call, index, outputs, link, *[outputs[other] for other in ancestors])
     for index in template.intermediate:
@@ -94,12 +95,11 @@ class _Call:
 
     def save(self) -> None:
         """As autograd would, holds the arguments that backward reads, and notes their versions."""
-        indices = self.template.saved.arguments
-        self._saved = dict(zip(indices, map(Tensor.detach, map(self._arguments.__getitem__, indices)), strict=True))
-        self._versions = dict(zip(self._saved, map(version, self._saved.values()), strict=True))
+        self._saved = list(map(Tensor.detach, self.template.picks.saved(self._arguments)))
+        self._versions = list(map(version, self._saved))
 
     def finish(self) -> None:
-        memory, self._memory, self.template, self._arguments, self._saved = self._memory, None, None, (), {}
+        memory, self._memory, self.template, self._arguments, self._saved = self._memory, None, None, (), []
         if memory is not None:
             memory.release()
 
@@ -146,15 +146,15 @@ class _Call:
         return gradients
 
     def _can_replay(self, given: dict[int, Tensor]) -> bool:
-        template, saved = self.template, map(self._arguments.__getitem__, self._saved)
+        template, saved = self.template, self.template.picks.saved(self._arguments)
         return (
             not (self._replayed or self._linked)
             and {other for index in given for other in (index, *template.ancestors[index])} == template.reached
             and is_plain_backward(list(given.values()), template.settings)
             # It would run collectives that a rank which does not replay leaves out.
             and not (template.distributed and is_partial_backward())
-            and list(map(version, self._saved.values())) == list(self._versions.values())
-            and list(map(Tensor.data_ptr, saved)) == list(map(Tensor.data_ptr, self._saved.values()))
+            and list(map(version, self._saved)) == self._versions
+            and list(map(Tensor.data_ptr, saved)) == list(map(Tensor.data_ptr, self._saved))
         )
 
     def _needed(self, node: Any) -> list[bool]:
@@ -218,8 +218,9 @@ class _Call:
             if saved.overwritten and self._replayed:
                 raise RuntimeError(_TWICE)
             return self._memory.read(saved)
-        base = self._saved[index]
-        if version(base) != self._versions[index]:
+        place = self.template.picks.places[index]
+        base = self._saved[place]
+        if version(base) != self._versions[place]:
             raise RuntimeError(_MODIFIED.format(tuple(base.shape)))
         if not saved.is_view:  # Like autograd, follow an assignment to `.data`.
             return self._arguments[index].detach()

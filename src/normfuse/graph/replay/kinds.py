@@ -1,5 +1,6 @@
 """Sorts a graph's calls into kinds, by all that a template bakes in. Dynamo's guards skip some of that."""
 
+import bisect
 import collections
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from normfuse.graph.replay import call
 from normfuse.graph.replay.eligibility import Traits
-from normfuse.graph.replay.template import is_distributed, modes
+from normfuse.graph.replay.template import is_distributed, modes, picker
 from normfuse.runtime import backend
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import tensor_guard
@@ -55,12 +56,20 @@ def made_by(outputs: Sequence[Any], arguments: tuple) -> dict[int, Tensor]:
 class Kind:
     """Calls that can share a template."""
 
-    def __init__(self) -> None:
+    def __init__(self, writable: list[int]) -> None:
+        """`writable` has the addresses of the parameters and buffers that the graph may write to, in order."""
+        self._writable = writable
         self.calls, self.due = 0, 0
         """It is not recorded until it has had `due` calls."""
         self.reason = WARMING_UP
         self.templates: list[Any] = []
         self.samples: collections.deque[Sample] = collections.deque(maxlen=SAMPLES)
+
+    def may_write_to(self, tensor: Tensor) -> bool:
+        """Whether a call may change the storage of this input."""
+        memory = tensor.untyped_storage()
+        start, writable = memory.data_ptr(), self._writable
+        return bisect.bisect_left(writable, start) < bisect.bisect_left(writable, start + memory.nbytes())
 
     def reached(self) -> frozenset[int] | None:
         """The outputs that the latest backward pass reached. None while one is still awaited."""
@@ -74,20 +83,21 @@ class Kind:
 class _State:
     """Parameters and buffers at fixed addresses, and the kinds of calls with them."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], writable: list[int]) -> None:
         self.kinds: dict[tuple, Kind] = {}
+        self.writable = writable
         self._signatures = list(map(signature, tensors))
         self._guard = tensor_guard(tensors) if tensors else None
         self.is_watched = False
 
-    def suits(self, tensors: list[Tensor]) -> bool:
+    def suits(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these have the same dtypes, shapes, strides and `requires_grad`."""
         return bool(self._guard and self._guard(*tensors)) or list(map(signature, tensors)) == self._signatures
 
 
 class Kinds:
     def __init__(self, traits: Traits) -> None:
-        self._traits = traits
+        self._traits, self._pick_state = traits, picker(traits.state)
         self._states: dict[tuple[int, ...], _State] = {}
 
     def __iter__(self) -> Iterator[Kind]:
@@ -95,27 +105,29 @@ class Kinds:
 
     def find(self, arguments: tuple) -> Kind:
         traits = self._traits
-        tensors = list(map(arguments.__getitem__, traits.state))
+        tensors = self._pick_state(arguments)
         addresses = tuple(map(Tensor.data_ptr, tensors))
         state = self._states.get(addresses)
         if state is None or not state.suits(tensors):
             if len(self._states) >= _MOST_STATES:
                 del self._states[min(self._states, key=lambda key: self._states[key].is_watched)]
-            state = self._states[addresses] = _State(tensors)
+            writable = traits.state if traits.has_unlisted else traits.buffers
+            state = self._states[addresses] = _State(tensors, sorted(arguments[index].data_ptr() for index in writable))
         key = (
             *[_number(arguments[index]) for index in traits.numbers],
             *[signature(arguments[index]) for index in traits.inputs],
             modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
         )  # fmt: skip
         kinds = state.kinds
-        kind = kinds[key] = kinds.pop(key) if key in kinds else Kind()
+        known = kinds.pop(key, None)
+        kind = kinds[key] = known or Kind(state.writable)
         if len(kinds) > _MOST_KINDS:
             del kinds[next(key for key, other in kinds.items() if not other.templates)]
         return kind
 
     def forget_with(self, arguments: tuple) -> None:
         """These arguments' kinds go when the model is deleted, or moved off the device."""
-        tensors = list(map(arguments.__getitem__, self._traits.state))
+        tensors = self._pick_state(arguments)
         state = self._states.get(addresses := tuple(map(Tensor.data_ptr, tensors)))
         if tensors and state is not None and not state.is_watched:
             state.is_watched = True

@@ -1,6 +1,5 @@
 """Decides which calls of a graph are recorded and replayed."""
 
-import bisect
 import functools
 import threading
 import warnings
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from normfuse.graph.replay import call
 from normfuse.graph.replay.budget import Budget
@@ -127,11 +125,13 @@ class _Replayer:
         """The outputs, and `REPLAYED` or why not."""
         if self._traits.obstacle:
             return self._run(*arguments), self._traits.obstacle
-        if reason := self._obstacle or why_not_now(self._wanted) or self._why_not_these(arguments):
+        if reason := self._obstacle or why_not_now(self._wanted) or self._why_not_on_this_stream():
             return (
                 (self._run_ordinarily(*arguments), reason) if _sees_each_operator() else self._lists(arguments, reason)
             )
         kind = self._kinds.find(arguments)
+        if any(kind.may_write_to(arguments[index]) for index in self._traits.inputs):
+            return self._lists(arguments, "an input is part of a buffer, and a copy would not see the buffer change")
         kind.calls, self._strangers = kind.calls + 1, 0 if kind.calls else self._strangers + 1
         if any(recording.credit < -1 for recording in kind.templates):
             kind.templates = []
@@ -163,16 +163,8 @@ class _Replayer:
     def _input_bytes(self, arguments: tuple) -> int:
         return sum(arguments[index].nbytes for index in self._traits.inputs)
 
-    def _why_not_these(self, arguments: tuple) -> str | None:
-        if not self._recorder.is_current():
-            return "it was not called on the device's default stream"
-        written = self._traits.state if self._traits.has_unlisted else self._traits.buffers
-        buffers = sorted(map(Tensor.data_ptr, map(arguments.__getitem__, written)))
-        for memory in (arguments[index].untyped_storage() for index in self._traits.inputs):
-            start = memory.data_ptr()
-            if bisect.bisect_left(buffers, start) < bisect.bisect_left(buffers, start + memory.nbytes()):
-                return "an input is part of a buffer, and a copy would not see the buffer change"
-        return None
+    def _why_not_on_this_stream(self) -> str | None:
+        return None if self._recorder.is_current() else "it was not called on the device's default stream"
 
     def _sample(self, kind: Kind, arguments: tuple) -> Any:
         before, stopwatch = self._recorder.allocated(), self._recorder.stopwatch()

@@ -85,13 +85,13 @@ class Recording(Template):
         """It is its call's `Memory`, unless an earlier call still needs the pool."""
         return self if self.pool.lock.acquire(blocking=False) else None
 
-    @torch.no_grad()
     def forward(self, arguments: tuple) -> list[Any]:
-        for index, copy in zip(self.traits.inputs, self.copies, strict=True):
-            copy.copy_(arguments[index])
-        for step in self._steps:
-            step()
-        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
+        with torch.set_grad_enabled(False):  # `no_grad` takes twice as long.
+            for index, copy in zip(self.traits.inputs, self.copies, strict=True):
+                copy.copy_(arguments[index])
+            for step in self._steps:
+                step()
+            return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
 
     def begin_backward(self, given: dict[int, Tensor]) -> None:
         for index, grad in self._grads.items():

@@ -5,6 +5,7 @@ Its autograd graph is kept for good, to serve any backward pass that differs fro
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +29,17 @@ class Passed(NamedTuple):
     """An output that is one of the arguments."""
 
     argument: int
+
+
+class Picks(NamedTuple):
+    """What a call takes from its arguments."""
+
+    written: Callable[[tuple], tuple]
+    saved: Callable[[tuple], tuple]
+    places: dict[int, int]
+    """For each argument that backward reads, its place among the `saved`."""
+    leaves: list[Callable[[tuple], tuple]]
+    """For each segment."""
 
 
 class Memory(Protocol):
@@ -71,6 +83,13 @@ class Template:
 
         The last part also lists those that get a gradient only from outputs which have none here.
         """
+
+    @functools.cached_property
+    def picks(self) -> Picks:
+        """For calls that follow it, once it is complete."""
+        saved = sorted(self.saved.arguments)
+        places = {index: place for place, index in enumerate(saved)}
+        return Picks(picker(self.written), picker(saved), places, list(map(picker, self.segments)))
 
     def begin(self, arguments: tuple) -> Memory | None:
         """None if it cannot serve this call."""
@@ -162,6 +181,13 @@ class Template:
     def _cut(self, others: Sequence[int] = ()) -> None:
         complete, self._complete = self._complete, {}
         self.segments.append([*self._end_segment(complete), *others])
+
+
+def picker(indices: Sequence[int]) -> Callable[[tuple], tuple]:
+    """A function that takes these items from a tuple in one C call."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

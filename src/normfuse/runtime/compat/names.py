@@ -23,7 +23,10 @@ USED_LATER = {
         "ObservedUserStopIteration TorchDynamoException UncapturedHigherOrderOpError Unsupported UserError "
         "unimplemented"
     ),
-    "torch._dynamo.guards": "GuardBuilder.add_python_lambda_leaf_guard_to_root _get_closure_vars install_guard",
+    "torch._dynamo.guards": (
+        "GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT GuardBuilder.add_python_lambda_leaf_guard_to_root _get_closure_vars "
+        "install_guard"
+    ),
     "torch._dynamo.output_graph": "OutputGraph.current_tx OutputGraph.install_global_by_id",
     "torch._dynamo.polyfills": "mapping_get",
     "torch._dynamo.side_effects": "SideEffects.check_allowed_side_effect",

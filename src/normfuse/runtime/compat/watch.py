@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch._dynamo import exc, polyfills, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import GlobalSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -40,6 +40,8 @@ _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YI
 _IDENTIFYING = {"IS_OP", "CONTAINS_OP", "COMPARE_OP", "BINARY_SUBSCR", "SET_ADD", "MAP_ADD", "BUILD_SET", "SET_UPDATE"}
 _CONTEXTS = {"GradModeVariable", "AutocastModeVariable", "NullContextVariable", "ProfilerRecordFunctionContextVariable"}
 """Dynamo's stand-ins for `rules.CONTEXTS`."""
+_HOOK_OPTIONS = {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
+"""A module's call reads them only if it has a hook."""
 _GETTERS = (Mapping.get.__code__, polyfills.mapping_get.__code__)
 _SEQUENCE_LOOP = Sequence.__iter__.__code__
 """It only catches the IndexError that ends it, and Dynamo checks the length of any list behind that."""
@@ -108,6 +110,7 @@ class Watch:
             (VariableBuilder, "_wrap", self._read),
             (SideEffects, "check_allowed_side_effect", self._write),
             (exc.Unsupported, "__init__", self._break),
+            (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", self._guard_hooks),
             (symbolic_convert, "is_stdlib", _needs_no_guards),
             *[(PyCodegen, "__call__", self._hand_over)] * (self._carried is not None),
         )
@@ -120,6 +123,12 @@ class Watch:
     def _break(self, initialize: Callable[..., None], error: Any, *args: Any, **kwargs: Any) -> None:
         initialize(error, *args, **kwargs)
         self.latest_break = first_line(error), error.real_stack
+
+    def _guard_hooks(self, add: Callable[..., None], builder: Any, guard: Any) -> None:
+        """The guards on the hooks themselves cover their options, which would take a tenth of all guards' time."""
+        name = guard.name.rpartition(".")[2]
+        if name not in _HOOK_OPTIONS or name in self._assumed.names:
+            add(builder, guard)
 
     def _hand_over(self, emit: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
         """A value leaves the frame, or is stored. An argument may be the stand-in for a tensor of a subclass."""
