@@ -112,7 +112,7 @@ def fused_products():
     on_gpu = torch.cuda.is_available()
     profile = profiles.device_profile(torch.device("cuda", 0), "nvidia") if on_gpu else profiles.PROFILES["nvidia"]
     if not profiles.with_stand_in(profile).fused_products:
-        pytest.skip("1x1 convolutions are fused on Hopper GPUs only")
+        pytest.skip("only Hopper GPUs have all the 1x1 routes")
 
 
 @pytest.fixture

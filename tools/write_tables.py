@@ -15,8 +15,6 @@ from normfuse.bench import chart, report
 ROOT = Path(__file__).parents[1]
 ZOO = {
     "resnet50": "ResNet-50, batch 256",
-    "regnetx_032": "RegNetX-3.2GF, batch 256",
-    "densenet121": "DenseNet-121, batch 96",
     "mobilenet_v2": "MobileNetV2, batch 192",
     "efficientnet_b0": "EfficientNet-B0, batch 192",
     "r3d_18": "R3D-18, batch 32",
@@ -24,10 +22,7 @@ ZOO = {
     "yolo11s": "YOLO11s, batch 32",
     "retinanet": "RetinaNet with its loss, batch 8",
     "deeplabv3": "DeepLabV3, batch 12",
-    "unet_resnet34": "U-Net on ResNet-34, batch 24",
-    "dynunet": "DynUNet (3-D), batch 2",
     "ddpm_unet": "Diffusion U-Net, batch 16",
-    "vae": "Diffusion autoencoder, batch 4",
 }
 HELD_OUT = {
     "googlenet": "GoogLeNet, batch 256",
@@ -35,7 +30,20 @@ HELD_OUT = {
     "repvgg_a2": "RepVGG-A2, batch 256",
     "resnest26d": "ResNeSt-26, batch 128",
     "fpn_resnet18": "FPN on ResNet-18, batch 32",
+}
+NARROW = {
+    "unet_resnet34": "U-Net on ResNet-34, batch 24",
     "segresnet": "SegResNet (3-D), batch 2",
+    "dynunet": "DynUNet (3-D), batch 2",
+    "vae": "Diffusion autoencoder, batch 4",
+    "edsr_baseline": "EDSR, batch 32",
+    "regnetx_032": "RegNetX-3.2GF, batch 256",
+    "densenet121": "DenseNet-121, batch 96",
+}
+HELD_OUT_NARROW = {
+    "hrnet_w18_small": "HRNet-W18 small, batch 256",
+    "linknet_resnet18": "LinkNet on ResNet-18, batch 32",
+    "basic_unet": "MONAI's BasicUNet (3-D), batch 2",
 }
 TRANSFORMERS = {
     "vit_b": "ViT-B/16, batch 96",
@@ -47,6 +55,14 @@ TRANSFORMERS = {
     "llama": "Llama with 12 layers and its loss, 16 x 1,024 tokens",
 }
 HELD_OUT_TRANSFORMERS = {
+    "caformer_s18": "CAFormer-S18, batch 96",
+    "distilbert": "DistilBERT with its loss, 64 x 256 tokens",
+    "qwen3": "Qwen3 with 12 layers and its loss, 16 x 1,024 tokens",
+    "clip_vision": "CLIP's image encoder, batch 96",
+    "eva02_small": "EVA-02-S, batch 128",
+    "twins_svt_small": "Twins-SVT-S, batch 128",
+}
+MORE_TRANSFORMERS = {
     "mixer_b16": "MLP-Mixer-B/16, batch 96",
     "beit_b": "BEiT-B, batch 96",
     "pvt_v2_b2": "PVTv2-B2, batch 96",
@@ -135,7 +151,46 @@ def transformers():
 
 
 def held_out_transformers():
-    return models(HELD_OUT_TRANSFORMERS, "transformers", "reserved_gib")
+    return models(HELD_OUT_TRANSFORMERS, "narrow_and_held_out", "reserved_gib")
+
+
+def more_transformers():
+    yield "Model", "GPU", "torch.compile ms", "`fuse` ms", "vs torch.compile"
+    for name in ("transformers", "more_transformers"):
+        for label, row in zoo_rows(MORE_TRANSFORMERS, name):
+            compiled, fused, card = (
+                row["compile"]["ms"],
+                row["fuse"]["ms"],
+                load(name)["environment"]["device"].split()[1],
+            )
+            yield label, card, f"{compiled:.1f}", f"{fused:.1f}", f"{compiled / fused:.2f}"
+
+
+def narrow_models():
+    return models(NARROW, "narrow_and_held_out", "reserved_gib")
+
+
+def held_out_narrow():
+    return models(HELD_OUT_NARROW, "narrow_and_held_out", "reserved_gib")
+
+
+def narrow_convolutions():
+    """The sweep's first shapes. The others test the rules' borders."""
+    yield "Input, and outputs", "Forward", "Input's gradient", "Weight's gradient", "vs cuDNN"
+    times = {}
+    for row in load("narrow_convolutions")["rows"]:
+        shape, own = row["shape"], row["tiles"] is not None
+        sizes = shape["images"], shape["groups"] * shape["inputs"], *(size for size in shape["input"] if size > 1)
+        label = f"{'x'.join(map(str, sizes))}, {shape['groups'] * shape['outputs']}"
+        label += f", {shape['groups']} groups" * (shape["groups"] > 1) + ", stride 2" * (shape["stride"][2] > 1)
+        label += f", {shape['filter'][1]}x{shape['filter'][2]}" * (shape["filter"][2] != 3)
+        times.setdefault(label, {}).setdefault(row["pass"], {})[own] = row["us"]
+    for label, passes in list(times.items())[:18]:
+        cells = (
+            f"{one[True]:.0f} / {one[False]:.0f}" if True in one else f"{one[False]:.0f}" for one in passes.values()
+        )
+        cudnn, ours = (sum(one.get(own, one[False]) for one in passes.values()) for own in (False, True))
+        yield label, *cells, f"{cudnn / ours:.2f}"
 
 
 def first_steps():
@@ -151,14 +206,15 @@ def first_steps():
 def verification():
     yield "Model", "Seconds", "GiB"
     rows = {row["model"]: row for row in load("verify")["rows"] if row["dtype"] == "bfloat16" and row.get("equal")}
-    for model, label in (ZOO | HELD_OUT | TRANSFORMERS).items():
+    for model, label in (ZOO | NARROW | HELD_OUT | TRANSFORMERS).items():
         if model in rows:
             yield label, f"{rows[model]['verify_s']:.0f}", f"{rows[model]['verify_gib']:.1f}"
 
 
 def draw_chart():
     device = load("zoo")["environment"]["device"]
-    chart.plot([chart.suite_bar(label, device, row) for label, row in zoo_rows(ZOO)], ROOT / "docs/speedup.svg")
+    rows = [*zoo_rows(ZOO), *zoo_rows(NARROW, "narrow_and_held_out")]
+    chart.plot([chart.suite_bar(label, device, row) for label, row in rows], ROOT / "docs/speedup.svg")
 
 
 def compiled():

@@ -18,6 +18,8 @@ import normfuse
 from normfuse.ops.chain.spec import Conv
 from normfuse.ops.conv import depthwise
 from normfuse.ops.routes import check
+from normfuse.ops.routes.conv1x1 import tuning as product_tuning
+from normfuse.ops.routes.conv1x1.gram.plan import GramPlan
 from normfuse.ops.routes.depthwise.convolution import Convolution
 from normfuse.ops.shared import distance
 from normfuse.runtime import cuda_graphs, launch
@@ -290,3 +292,66 @@ def test_a_fused_model_gives_eagers_numbers_either_way(monkeypatch, verdicts, la
         assert_same_step(ours, stock, images())
     assert [bool(verdict) for verdict in verdicts] == [bool(fault)] * 2 and convolved(launches) != bool(fault)
     assert ours[0].norm.num_batches_tracked == 1
+
+
+def product_step(dtype, activation, fused, k=16):
+    torch.manual_seed(0)
+    x, residual = (channels_last(randn(4, width, 6, 5, dtype=dtype)).requires_grad_() for width in (k, 32))
+    weight, gain = (randn(32, k, 1, 1) / 4).to(dtype).requires_grad_(), (1 + randn(32) / 4).requires_grad_()
+    mean, variance = torch.zeros(32, device=DEVICE), torch.ones(32, device=DEVICE)
+    with contextlib.nullcontext() if fused else mock.patch.dict("os.environ", NORMFUSE_BACKEND="torch"):
+        out = normfuse.conv_batch_norm(
+            x, weight, None, mean, variance, gain, None, True, residual=residual, activation=activation
+        )
+    return out, mean, variance, *torch.autograd.grad(out, (x, weight, gain, residual), torch.randn_like(out))
+
+
+def assert_near_pytorch(dtype, activation, k=16):
+    for ours, theirs in zip(*(product_step(dtype, activation, fused, k) for fused in (True, False)), strict=True):
+        assert (ours.float() - theirs.float()).norm() < 4 * torch.finfo(dtype).eps * theirs.float().norm()
+
+
+@pytest.mark.parametrize(("route", "kernel"), [("gram", "gram_kernel"), ("epilogue", "moments_kernel")])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_1x1_convolution_is_checked_with_its_norm_and_then_used(verdicts, launches, route, kernel, dtype):
+    with product_tuning.only_route(route):
+        for _ in range(2):
+            assert_near_pytorch(dtype, "silu")
+        product_step(dtype, "relu6", True)
+    assert verdicts == [None] * 2 and [one.kernel.__name__ for one in launches].count(kernel) == 3
+
+
+def test_a_wide_1x1_convolution_is_left_to_the_library(verdicts, launches):
+    with product_tuning.only_route("gram"):
+        assert_near_pytorch(F16, "silu", k=128)
+    assert not verdicts and "gram_kernel" not in [one.kernel.__name__ for one in launches]
+
+
+def test_a_1x1_convolution_with_a_wrong_gradient_is_declined(monkeypatch, verdicts):
+    backward = GramPlan.backward
+    monkeypatch.setattr(GramPlan, "backward", lambda *given: (d := backward(*given))._replace(x=1.1 * d.x))
+    with product_tuning.only_route("gram"), pytest.warns(RuntimeWarning, match="differ from PyTorch"):
+        assert_near_pytorch(F16, "silu")
+    assert len(verdicts) == 1
+
+
+@pytest.mark.parametrize("route", ["gram", "epilogue"])
+def test_fuse_checks_1x1_convolutions_under_autocast(verdicts, route):
+    def block():
+        return nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU6()
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Sequential(*block()), nn.Sequential(*block()[:2])
+
+        def forward(self, x):
+            return (y := self.first(x)) + self.second(y)
+
+    stock, x = Net().to(DEVICE), randn(4, 16, 6, 5)
+    models = normfuse.fuse(copy.deepcopy(stock)), stock
+    with product_tuning.only_route(route), torch.autocast(DEVICE, F16):
+        ours, theirs = (model(x).float() for model in models)
+        ours.square().mean().backward()
+    assert verdicts == [None] * 2 and (ours - theirs).norm() < 0.004 * theirs.norm()
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-3)

@@ -52,7 +52,8 @@ def operands(spec):
     values = {name: randn(*shape, dtype=dtype) for name, shape in shapes.items()}
     if spec.conv:  # A route that is forced multiplies float32 as TF32, which holds these exactly.
         values |= {name: values[name].bfloat16().float() for name in ("x", "conv_weight")}
-    for name in {"x", "residual"} & values.keys() if not spec.stream else ():
+    # On a GPU, eager's group norm would save a copy of a channels-last input.
+    for name in {"x", "residual"} & values.keys() if not (spec.stream or spec.norm is GROUP) else ():
         values[name] = values[name].contiguous(memory_format=torch.channels_last)
     return {name: value.requires_grad_() for name, value in values.items()}
 
@@ -80,7 +81,7 @@ def compare(spec, served, unserved=lambda written, asked: False):
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
 @pytest.mark.parametrize("norm", [BATCH, GROUP])
 def test_a_residuals_gradient_needs_nothing_of_the_norm(norm, activation, served):
-    compare(ChainSpec(norm, residual=True, activation=activation, keeps_order=norm is GROUP), served)
+    compare(ChainSpec(norm, residual=True, activation=activation), served)
 
 
 @pytest.mark.parametrize("activation", ["silu", "prelu"])

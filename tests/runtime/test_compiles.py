@@ -178,6 +178,8 @@ def compile_all(target):
         calls += [lambda: block(8192)]
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
+    if target == "sm_89":  # The largest tiles that other cards get.
+        calls += [lambda: linear(2**17, 96, 576), PRODUCTS[3]]
     calls += DEPTHWISE + NARROW[: 1 + (target == "sm_90")] if profile.convolutions else []
     for number, call in enumerate(calls):
         with offline.compiling(target) as kernels:

@@ -36,11 +36,11 @@ class Profile:
     bulk_prefetch: bool = False
     """Whether inline PTX can prefetch a range of memory into L2."""
     convolutions: bool = False
-    """Whether our depthwise and narrow convolution kernels run here. Their tiles must fit `shared_memory`."""
+    """Whether our convolution kernels run here. Their tiles must fit `shared_memory`."""
     checks_convolutions: bool = False
     """Whether those kernels have never run on such a card, so that each plan is first compared with PyTorch."""
     fused_products: bool = False
-    """Whether the 1x1 convolutions' tiles fit and pay. They take up to 227 KB of shared memory."""
+    """Whether it has Hopper's matrix instructions and 227 KB of shared memory, which wide products need."""
     channels_last: bool = False
     """Whether its library's convolutions prefer channels-last, so that `fuse` chooses layouts."""
     ordered_dispatch: bool = False

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from normfuse.ops.chain import checks, function, reference, stages
+from normfuse.ops.chain import checks, first_use, function, reference, stages
 from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
@@ -71,7 +71,7 @@ class ChainOp:
         except LookupError:
             decision = None
         decision = decision or _decisions.remember(t.tensors, key, self._decide(t, traced=False))
-        if self.spec.conv and isinstance(decision, Plan) and (reason := decision.why_untrusted(t)):
+        if self.spec.conv and isinstance(decision, Plan) and (reason := first_use.why_untrusted(decision, t)):
             return Declined(reason)
         return decision
 

@@ -77,6 +77,8 @@ class Plan:
     """Whether the kernels can use every operand as it is."""
     takes_slices = False
     """Whether the output and its gradients may be slices of wider channels-last tensors."""
+    is_checked_whole = False
+    """On a GPU that its kernels have never run on: whether `first_use.py` checks it, and not `why_untrusted`."""
     saves_input = True
     saves_stream = saves_sum = False
     is_registered = False

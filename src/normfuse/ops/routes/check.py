@@ -53,7 +53,7 @@ class Convolution(Protocol):
         """Takes the gradient, `x`, the weight and the needs. Returns the gradients of `x`, the weight and the bias."""
 
 
-_verdicts: weakref.WeakKeyDictionary[Convolution, dict[tuple, str | None]] = weakref.WeakKeyDictionary()
+_verdicts: weakref.WeakKeyDictionary[Any, dict[tuple, str | None]] = weakref.WeakKeyDictionary()
 failures: list[str] = []
 """Why each plan was declined."""
 
@@ -78,16 +78,22 @@ def why_untrusted(
         return None
     if needs is None:
         needs = _is_tracked(x), _is_tracked(weight), _is_tracked(bias)
-    verdicts, variant = _verdicts.setdefault(convolution, {}), (needs, splits, prologue is None, epilogue is None)
+    trial = _Trial(convolution, conv, needs, splits, prologue, epilogue)
+    variant = needs, splits, prologue is None, epilogue is None
+    return verdict_once(convolution, variant, x.device, functools.partial(trial.run, x, weight, bias))
+
+
+def verdict_once(owner: Any, variant: tuple, device: torch.device, trial: Callable[[], None]) -> str | None:
+    """Why the kernels of `owner` failed `trial`, which raises `Differs`, and runs at the first call that it can."""
+    verdicts = _verdicts.setdefault(owner, {})
     if variant in verdicts:
         return verdicts[variant]
     if launch.is_only_compiling():  # Its tensors are blank, and its results are dropped.
         return None
-    if _is_recorded(x.device):
+    if _is_recorded(device):
         return UNCHECKED
     # Any other first call ends with a verdict, because a checkpoint must recompute in the way that it computed.
-    found = _verdict(_Trial(convolution, conv, needs, splits, prologue, epilogue), x, weight, bias)
-    if reason := verdicts.setdefault(variant, found):
+    if reason := verdicts.setdefault(variant, _verdict(trial)):
         _report(reason)
     return reason
 
@@ -105,12 +111,12 @@ def _is_recorded(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _verdict(trial: "_Trial", x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+def _verdict(trial: Callable[[], None]) -> str | None:
     from triton.errors import TritonError
 
     try:
         with progress.timed(), _unobserved():
-            trial.run(x, weight, bias)
+            trial()
     except Differs as difference:
         return f"the convolution's kernels differ from PyTorch on this GPU: {difference} ({versions()})"
     except torch.OutOfMemoryError:

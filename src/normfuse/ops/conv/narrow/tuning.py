@@ -77,11 +77,12 @@ def beats_library(shape: Shape, which: Pass, profile: Profile) -> bool:
         return False
     if shape.groups > 1:
         is_even = read == written == ceil_power_of_2(read)
-        return min(read, written) > 8 and max(read, written) <= (32 if is_even else WIDEST_GROUP)
+        fewest = 16 if is_even and which == Pass.WEIGHT_GRADIENT else 8
+        return min(read, written) > fewest and max(read, written) <= (32 if is_even else WIDEST_GROUP)
     if which == Pass.WEIGHT_GRADIENT:
         return min(read, written) <= NARROW and read * written <= 4096 and max(read, written) <= 256
-    if written <= NARROW or read < 32:
-        return max(read, written) <= 256
+    if written <= NARROW or read < 32:  # Each program first loads the filter.
+        return max(read, written) <= 256 and (read <= 64 or shape.pixels >= 1 << 14)
     if (
         profile.fused_products
         and (read, deep, wide, stride) == (32, 1, 3, 1)

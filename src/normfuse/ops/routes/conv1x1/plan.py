@@ -40,8 +40,11 @@ def _obstacle(request: Request, conv: Conv) -> str | None:
     factors = [tensor for tensor in (t.x, t.conv_weight, t.conv_bias) if tensor is not None]
     if reason := _why_not_1x1(conv, t.conv_weight):
         return reason
-    if not request.profile.fused_products or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
-        return "convolutions are fused on Hopper GPUs only, and not in float64"
+    if not request.profile.convolutions or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
+        return "convolutions are fused on NVIDIA GPUs only, and not in float64"
+    is_plain = request.spec.norm.training and request.spec.role is None and not request.traced
+    if not (request.profile.fused_products or is_plain):
+        return "for inference, residual units and compilers, products are fused on Hopper GPUs only"
     if conv.kind == "linear" and request.differentiable and not t.conv_weight.requires_grad:
         return "a frozen linear layer does not keep its input, so the caller may overwrite it"
     if t.conv_bias is not None and t.conv_bias.shape != t.conv_weight.shape[:1]:
@@ -58,6 +61,7 @@ def _obstacle(request: Request, conv: Conv) -> str | None:
 class Conv1x1Plan(Plan):
     name: ClassVar[str]
     """As `tuning.choose_route` gives it."""
+    is_checked_whole = True
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -91,6 +95,7 @@ class Conv1x1Plan(Plan):
         rule = tuning.choose_symbolic_route if request.traced else tuning.choose_route
         shape = tuning.Shape(plan.rows, plan.k, plan.n, plan.dtype.itemsize)
         chosen = rule(shape, plan.training, plan.differentiable, spec.residual or spec.role is not None)
+        chosen = chosen if plan.profile.fused_products else tuning.without_hopper(chosen, shape)
         return plan if chosen == cls.name and plan.serves(request) else Declined(LIBRARY_IS_FASTER)
 
     @classmethod

@@ -90,6 +90,11 @@ def choose_route(shape: Shape, training: bool, differentiable: bool, residual: b
     return "epilogue" if training and n <= 64 and millions >= 4 else "library"
 
 
+def without_hopper(route: str, shape: Shape) -> str:
+    """With Ampere's matrix instructions, the Gram route gains only on narrow inputs, where memory bounds it."""
+    return route if route == "epilogue" or (route == "gram" and shape.k <= 96) else "library"
+
+
 def choose_symbolic_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
     """The route for the sizes that the compiler saw, if it is right for all that its graph may get later."""
     name = choose_route(Shape(*map(size_hint, shape)), training, differentiable, residual)
@@ -120,9 +125,9 @@ def apply_tiles(k: int, n: int, residual: bool, shortcut_k: int) -> Tiles:
     return Tiles(64, min(block, 64), covering(k), 4, 3, 4 if k <= 64 else 3)
 
 
-def moments_tiles(k: int, n: int) -> Tiles:
-    block = min(covering(n), 64)
-    return Tiles(128 if k <= 64 and block <= 32 else 64, block, min(covering(k), 64), 4, 3, 2 if k > 128 else 3)
+def moments_tiles(k: int, n: int, shared_memory: int) -> Tiles:
+    block, stages = min(covering(n), 64), 2 if k > 128 and shared_memory < 112 << 10 else 3
+    return Tiles(128 if k <= 64 and block <= 32 else 64, block, min(covering(k), 64), 4, stages, 2 if k > 128 else 3)
 
 
 def sums_tiles(k: int, n: int, streams: int, smooth: bool) -> Tiles:

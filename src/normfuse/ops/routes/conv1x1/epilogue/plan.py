@@ -31,7 +31,7 @@ class EpiloguePlan(Conv1x1Plan):
     def build(self) -> None:
         from normfuse.ops.routes.conv1x1.epilogue.kernels import moments_kernel
 
-        tiles = tuning.moments_tiles(self.k, self.n)
+        tiles = tuning.moments_tiles(self.k, self.n, self.profile.shared_memory)
         blocks = cdiv(self.n, tiles.n)
         self._splits = splits = tiles.splits(self.rows, blocks, self.profile.cores)
         self._moments = self.launch(
