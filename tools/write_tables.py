@@ -178,7 +178,7 @@ def narrow_convolutions():
     """The sweep's first shapes. The others test the rules' borders."""
     yield "Input, and outputs", "Forward", "Input's gradient", "Weight's gradient", "vs cuDNN"
     times = {}
-    for row in load("narrow_convolutions")["rows"]:
+    for row in load("sweeps/narrow_convolutions")["rows"]:
         shape, own = row["shape"], row["tiles"] is not None
         sizes = shape["images"], shape["groups"] * shape["inputs"], *(size for size in shape["input"] if size > 1)
         label = f"{'x'.join(map(str, sizes))}, {shape['groups'] * shape['outputs']}"
