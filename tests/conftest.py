@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 
 import poison
 import torch
@@ -78,6 +79,19 @@ def either_backend(request, monkeypatch, launches):
     monkeypatch.setenv("NORMFUSE_BACKEND", request.param)
     yield
     assert bool(launches) == (request.param == "triton")
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    """The interpreter runs one kernel at a time."""
+    lock, run = threading.Lock(), Launch._launch_what_fits
+
+    def in_turn(self, arguments):
+        with lock:
+            return run(self, arguments)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(Launch, "_launch_what_fits", in_turn)
 
 
 @pytest.fixture

@@ -138,6 +138,8 @@ OTHERS = {
     "PyTorch's initial seed": Idiom("return y * torch.initial_seed()", edit="torch.manual_seed(5)"),
     "PyTorch's generator": Idiom("return y + torch.rand(4, generator=self.g).to(y)", "m.g = torch.Generator()", "m.g.manual_seed(2)"),
     "a new generator of PyTorch's": Idiom("return y + torch.rand(4, generator=torch.Generator().manual_seed(1)).to(y)"),
+    "PyTorch's state": Idiom("z = torch.rand(4)\ntorch.random.set_rng_state(self.state)\nreturn y + (z + torch.rand(4)).to(y)", "m.state = torch.get_rng_state()"),
+    "Python's state": Idiom("z = random.random()\nrandom.setstate(self.state)\nreturn y + z + random.random()", "m.state = random.getstate()"),
     "a forked generator": Idiom("with torch.random.fork_rng():\n z = torch.rand_like(y)\nreturn z + torch.rand_like(y)"),
     "a restored generator": Idiom("s = torch.get_rng_state()\nz = torch.rand(4)\ntorch.set_rng_state(s)\nreturn y + (z + torch.rand(4)).to(y)"),
     # Caches.

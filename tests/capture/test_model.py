@@ -5,7 +5,6 @@ import gc
 import io
 import pickle
 import pickletools
-import threading
 import weakref
 
 import pytest
@@ -305,21 +304,6 @@ def test_it_steps_aside_for_other_tracers(models, launches, run):
     x = batch()
     torch.testing.assert_close(*(run(model.eval(), x) for model in models))
     assert not launches
-
-
-@pytest.mark.gpu
-def test_several_threads_may_call_one_model(models):
-    fused, stock = (model.eval() for model in models)
-    inputs, results = [batch() for _ in range(4)], {}
-    threads = [
-        threading.Thread(target=lambda i=i: results.update({i: [fused(inputs[i]) for _ in range(20)]}))
-        for i in range(4)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    torch.testing.assert_close(results, {i: [stock(x)] * 20 for i, x in enumerate(inputs)})
 
 
 def test_what_is_not_a_plain_module_is_refused():

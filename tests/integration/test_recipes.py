@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 import quick
 import torch
-from support import DEVICE, run_python
+from support import DEVICE, assert_accurate, run_python
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -38,7 +38,7 @@ def needs(library):
     return pytest.mark.skipif(absent, reason=f"{library} is not installed")
 
 
-def run(title, fused=True, precision=(), **names):
+def run(title, fused=True, precision=(), trains=True, **names):
     """Runs a recipe, or all of it but `fuse`. Returns what it printed. `precision` is a string and its replacement."""
     text = RECIPES[title]
     if precision:
@@ -62,7 +62,7 @@ def run(title, fused=True, precision=(), **names):
     messages = [f"{call.args[1].name}: {call.args[1].getMessage()}" for call in log.call_args_list]
     messages += [f"{warning.filename}: {warning.message}" for warning in caught]
     assert not [message for message in messages if re.search(r"normfuse:|torch[./]_dynamo|torch[./]fx", message)]
-    assert any("backward" in name for name in kernels) == fused
+    assert any(("backward" if trains else "forward") in name for name in kernels) == fused
     return printed.getvalue()
 
 
@@ -176,6 +176,22 @@ def test_a_detector_trains_on_changing_sizes_and_boxes():
     ]
     status = assert_trains_as_stock("torchvision detection", model, loader=loader, device=DEVICE)
     assert re.search(rf"backbone +3 {COLUMNS}1 fused", status), status
+
+
+@pytest.mark.parametrize("replays", ["lists"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_servers_threads_get_their_own_answers(replays, threaded, dtype):
+    model = nn.Sequential(features(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), *classifier()[1:])
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 8, 8)], model)
+    stock, answers = copy.deepcopy(model).to(DEVICE, dtype).eval(), []
+    requests = [torch.randn(1 + number % 3, 3, 8, 8) for number in range(36)]
+    names = {"device": DEVICE, "dtype": dtype, "example": requests[0][0], "largest": 3, "send": answers.append}
+    status = run("Serving", trains=False, model=model, requests=requests, **names)
+    x = torch.cat(requests).to(DEVICE, dtype)
+    with torch.no_grad():
+        eager, exact = stock(x), stock.double()(x.double())
+    assert_accurate("logits", torch.cat(answers).to(eager), eager, exact)
+    assert re.search(r"39 +evaluation +2 +[\d.]+ +[23] fused", status) and replays, status
 
 
 def in_a_process(function, *launcher, **environment):

@@ -126,14 +126,15 @@ def test_pieces_are_steps_of_a_list(replays):
     assert len(replays) == 2 and "compiled by Inductor" in normfuse.status(fused)
 
 
-def test_a_servers_threads_share_a_list(replays):
+def test_a_servers_threads_share_a_list(replays, threaded):
     def serve(x):
         with torch.inference_mode():
             return fused(x)
 
     fused, stock = (model.eval() for model in pair(Net()))
     requests = [batch() for _ in range(12)]
-    with ThreadPoolExecutor(1 if DEVICE == "cpu" else 4) as pool:  # The interpreter serves one thread.
+    with ThreadPoolExecutor(4) as pool:
+        serve(requests[0])  # While it traces, other threads run in eager.
         torch.testing.assert_close(list(pool.map(serve, requests)), [stock(x).detach() for x in requests])
     assert replays
 

@@ -68,6 +68,7 @@ class Ran:
         self.outcomes: list[str] = []
         """For each graph: `REPLAYED`, or why not."""
         self.why_not_traced: str | None = None
+        self.traces = 0
 
     @property
     def state(self) -> str:

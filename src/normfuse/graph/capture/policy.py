@@ -1,6 +1,7 @@
 """Decides which of a region's frames Dynamo traces, and when it stops trying."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from normfuse.graph.capture.norms import calls_norms_itself, is_holder
 from normfuse.graph.passes.canonical.checkpoints import LeaveAlone
-from normfuse.runtime import progress
+from normfuse.runtime import backend, progress
 from normfuse.runtime.compat import dynamo, names
 from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.imitation.rules import is_left_out
@@ -24,6 +25,10 @@ CALLS_A_TRACE = 256
 
 class NotWhole(Exception):
     """A call with a carrier cannot be one graph, and plain Python must get the carrier itself. Nothing has run yet."""
+
+
+class Busy(Exception):
+    """The call has no graph, and another thread's trace may be about to make it. Nothing has run yet."""
 
 
 class _Call:
@@ -47,6 +52,11 @@ class _Call:
         return failure
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.latest = _Call()
+
+
 class Policy:
     """Whatever it stops tracing, the region goes on using the graphs that it has."""
 
@@ -60,7 +70,7 @@ class Policy:
         """Each graph break's cause and place."""
         self.closed: dict[bool, str] = {}
         """In training mode and in eval mode: why `forward` is no longer traced."""
-        self.latest = _Call()
+        self._thread, self._tracing = _Thread(), threading.RLock()
         self._shapes: dict[Any, torch.Size] = {}
         self._traces = 0.0
         self._has_graphs = False
@@ -68,6 +78,11 @@ class Policy:
         """The functions on the way to a graph break. The module's other methods may still trace in one piece."""
         self._useless: set[dynamo.Place] = set()
         self._gave_up = False
+
+    @property
+    def latest(self) -> _Call:
+        """This thread's."""
+        return self._thread.latest
 
     def begin(self, model: nn.Module, refresh: Callable[[], None]) -> _Call | None:
         """None if the call has no need of Dynamo."""
@@ -78,9 +93,8 @@ class Policy:
             if not self._gave_up and self.closed.pop(bool(model.training), ""):
                 self._broken = set()
         if model.training in self.closed and (not self._has_graphs or self.carried is not None):
-            self.latest.training, self.latest.traces = model.training, 0
             return None
-        call = self.latest = _Call(model, refresh)
+        call = self._thread.latest = _Call(model, refresh)
         return call
 
     def judge(self, model: nn.Module, call: _Call, failure: Exception | None) -> None:
@@ -130,18 +144,31 @@ class Policy:
             return dynamo.PLAIN
         # Around a norm's own neighbours, pieces keep whole chains. Anywhere else the children are the better regions.
         in_pieces = not by_methods and self.carried is None and calls_norms_itself(model)
-        if is_first and call.refresh is not None:
-            call.refresh()
         # Losses, matchers and post-processing have no norm in sight, or turn out to have nothing to fuse.
         if not is_first and not (any(map(is_holder, variables.values())) if in_pieces else owner is model):
             return dynamo.PASS if in_pieces else dynamo.PLAIN
-        if call.progress is None and call.model is not None:
-            call.progress = contextlib.ExitStack()
-            call.progress.enter_context(progress.compiling())
-            # Tracing makes so many objects that the collector would take a sixth of its time.
-            call.progress.enter_context(without_collections())
+        if call.progress is None and call.model is not None and not self._begin_tracing(call):
+            if is_first:
+                raise Busy
+            return dynamo.PLAIN
+        if is_first and call.refresh is not None:
+            call.refresh()
         log.info("%s: tracing %s", self._name, "forward" if is_first else place[1])
         return dynamo.Trace(model, in_pieces, self._resized(place, variables), self.carried)
+
+    def _begin_tracing(self, call: _Call) -> bool:
+        """False if another thread's call traces. Behind Dynamo's lock, each that waited would make the same graph."""
+        is_alone = self._tracing.acquire(blocking=False)
+        # A checkpoint must recompute as it computed, and repeatable bits cannot depend on the threads' timing.
+        if not (is_alone or has_saved_tensor_hooks() or backend.is_deterministic()):
+            return False
+        call.progress = contextlib.ExitStack()
+        if is_alone:
+            call.progress.callback(self._tracing.release)
+        call.progress.enter_context(progress.compiling())
+        # Tracing makes so many objects that the collector would take a sixth of its time.
+        call.progress.enter_context(without_collections())
+        return True
 
     def _resized(self, place: dynamo.Place, variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The images whose size has changed. Dynamo would trace again for their height, and again for their width."""

@@ -95,12 +95,14 @@ class Region:
                 return call_unfused(module, args, kwargs)
         others, clock.seconds = clock.seconds, 0.0
         try:
-            result = self._call_captured(module, args, kwargs, refresh)
+            runner = self.runner or self._make_runner(module)
+            result = self._call_captured(runner, module, args, kwargs, refresh)
         finally:
             record.compile_seconds, clock.seconds = record.compile_seconds + clock.seconds, others
-        record.latest, record.traces = self.runner.ran, record.traces + self.runner.policy.latest.traces
+        ran = record.latest = runner.ran
+        record.traces += ran.traces
         if trial is not None:
-            trial.end_call(self.runner.unreplayed_on(), *self.runner.prospects())
+            trial.end_call(runner.unreplayed_on(), *runner.prospects())
         return result
 
     def _follow_skips(self, module: nn.Module) -> None:
@@ -151,14 +153,16 @@ class Region:
             raise Unsupported(f"NORMFUSE_BACKEND is triton, but {reason}")
         return reason
 
-    def _call_captured(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Any) -> Any:
-        if self.runner is None:
-            from normfuse.graph.capture.runner import Runner
+    def _make_runner(self, module: nn.Module) -> Any:
+        from normfuse.graph.capture.runner import Runner
 
-            self.runner = Runner(type(module).__name__, self.options, self._compiler, self.tracers)
+        runner = Runner(type(module).__name__, self.options, self._compiler, self.tracers)
+        self.runner = self.runner or runner  # Another thread may have been faster.
+        return self.runner
 
+    def _call_captured(self, runner: Any, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Any) -> Any:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return self.runner.run(module, args, kwargs, lambda: refresh(module, self))
+            return runner.run(module, args, kwargs, lambda: refresh(module, self))
 
         if not has_hooks(module):
             return forward(*args, **kwargs)

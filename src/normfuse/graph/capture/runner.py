@@ -1,6 +1,7 @@
 """Runs a region's `forward` through TorchDynamo, or as plain Python where it does not trace in one piece."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from normfuse.graph.capture import carriers, graphs
 from normfuse.graph.capture.graphs import FusedGraph, Ran
-from normfuse.graph.capture.policy import NotWhole, Policy
+from normfuse.graph.capture.policy import Busy, NotWhole, Policy
 from normfuse.graph.capture.tracer import Tracer
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
@@ -22,23 +23,33 @@ from normfuse.runtime.switches import whole_in_eager
 _MOST = 8
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.latest = Ran()
+
+
 class Runner:
     def __init__(self, name: str, options: Options, compiler: Callable[..., Any] | None, tracers: dict) -> None:
         """`tracers` may be shared. It has one for each kind of carrier, and under None that for plain tensors."""
-        self.replays, self.ran, self.has_fused = Replays(name, options.replay), Ran(), False
+        self.replays, self._thread, self.has_fused = Replays(name, options.replay), _Thread(), False
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
         self._name, self._options, self._compiler, self._tracers = name, options, compiler, tracers
         self._replayed: dict[FusedGraph, Callable[..., Any]] = {}
         self.policy = self._tracer(None).policy
         """Of the latest call."""
 
+    @property
+    def ran(self) -> Ran:
+        """By this thread's latest call."""
+        return self._thread.latest
+
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
-        ran = self.ran = Ran(self._replayed_form)
+        ran = self._thread.latest = Ran(self._replayed_form)
         carrier = carriers.find((*args, *kwargs.values()))
         if isinstance(carrier, carriers.Carrier) and carrier.key not in self._tracers and len(self._tracers) >= _MOST:
             carrier = "its tensors have too many kinds of metadata"
         if isinstance(carrier, str):
-            ran.why_not_traced, self.policy.latest.traces = carrier, 0
+            ran.why_not_traced = carrier
             return model.forward(*args, **kwargs)
         tracer = self._tracer(carrier)
         policy = self.policy = tracer.policy
@@ -48,12 +59,19 @@ class Runner:
         self.replays.count_call()
         if has_saved_tensor_hooks():
             dynamo.keep_cache_order()
-        outer, graphs.current.ran = graphs.current.ran, ran
+        outer, graphs.current.ran, is_busy = graphs.current.ran, ran, False
         try:
             result = self._carrying(carrier, model, args, kwargs) if carrier else tracer(model, args, kwargs)
+        except Busy:
+            is_busy = True  # An exception of the model's own must not follow from this one.
         finally:
             failure, graphs.current.ran, ran.carrier, ran.replayed_form = call.end(), outer, None, None
+        if is_busy:
+            ran.why_not_traced = "another thread was tracing it"
+            with whole_in_eager():
+                return model.forward(*args, **kwargs)
         policy.judge(model, call, failure)
+        ran.traces = call.traces
         ran.outcomes, ran.why_not_traced = self.replays.latest, ran.why_not_traced or policy.closed.get(call.training)
         self.has_fused = self.has_fused or REPLAYED in ran.outcomes or any(graph.launches for graph in ran.graphs)
         return result
@@ -90,7 +108,7 @@ class Runner:
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
         ran = self.ran.graphs
-        if self.policy.latest.traces or not ran or ran[0].traits.device is None or REPLAYED in self.ran.outcomes:
+        if self.ran.traces or not ran or ran[0].traits.device is None or REPLAYED in self.ran.outcomes:
             return None
         # Ranks that chose differently would run their collectives in different orders.
         return None if any(graph.traits.communicates for graph in ran) else cuda_graphs.recorder(ran[0].traits.device)

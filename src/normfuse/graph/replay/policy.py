@@ -60,15 +60,24 @@ def why_not_now(wanted: bool | None) -> str | None:
     return None
 
 
+class _Outcomes(threading.local):
+    def __init__(self) -> None:
+        self.latest: list[str] = []
+
+
 class Replays:
     """One region's recordings. Dynamo's caches outlive the model, so they get only weak references."""
 
     def __init__(self, name: str, wanted: bool | None = None) -> None:
         self.calls, self._name, self._wanted = 0, name, wanted
-        self.latest: list[str] = []
-        """For each graph that the latest call ran: `REPLAYED`, or why not."""
+        self._outcomes = _Outcomes()
         self._replayers: list[_Replayer] = []
         self._budget = Budget(name)
+
+    @property
+    def latest(self) -> list[str]:
+        """For each graph that this thread's latest call ran: `REPLAYED`, or why not."""
+        return self._outcomes.latest
 
     def wrap(self, run: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
         """`run`, replayed where that is right and pays."""
@@ -86,7 +95,7 @@ class Replays:
         return replayed
 
     def count_call(self) -> None:
-        self.calls, self.latest = self.calls + 1, []
+        self.calls, self._outcomes.latest = self.calls + 1, []
         if self.calls % 16 == 0 and self._budget.has_paid:
             self._budget.drop_idle(self.calls)
 

@@ -29,7 +29,6 @@ class Plan:
             torch.autograd.set_detect_anomaly(False),
             # The caller's hooks, a checkpoint's above all, must not see these tensors.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),  # Inductor times kernels on noise.
         ):
             given = [blank(value) if isinstance(value, Tensor) else value for value in arguments]
             split = self.split = Split(body, given, exposed)

@@ -26,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 
 from normfuse.runtime import progress, tracing
-from normfuse.runtime.compat import modes
+from normfuse.runtime.compat import generators, modes
 from normfuse.runtime.compat.watch import Watch
 from normfuse.runtime.python import first_line
 
@@ -154,6 +154,7 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
         # For a log line it would flush the CPU's caches and time the guards, in 40 ms a frame.
         mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True),
+        generators.dynamo_leaves_them(),
         watch.installed(),
         modes.restored_on_error(),
     ):
@@ -240,6 +241,6 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
             empty.update([] if is_first else [code])
         return policy.was_traced(place, None, is_first) or result
 
-    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
-    context.callback = callback
+    context.callback = generators.leaving_pythons(callback)
+    context.callback._torchdynamo_orig_backend = convert
     return context(function)

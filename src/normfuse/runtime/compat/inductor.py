@@ -90,6 +90,8 @@ def compile_without_gradients(
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    from normfuse.runtime.compat.generators import inductor_leaves_them
+
     # Without a `ShapeEnv`, Inductor would not use its cache on disk.
     mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     with mode:
@@ -108,6 +110,7 @@ def compile_without_gradients(
         mock.patch("torch._inductor.fx_passes.joint_graph.lazy_init", lambda *_: None),
         # With `rounds` it would switch the process to another libdevice, and so miss all that is cached on disk.
         mock.patch("torch._inductor.async_compile._set_triton_libdevice_path", lambda: None, create=True),
+        inductor_leaves_them(),
         _kernels_in_threads() as futures,
     ):
         return compile_with_inductor(graph, fakes, settings), futures

@@ -17,7 +17,7 @@ USED_LATER = {
     "torch._dispatch.python": "no_python_dispatcher",
     "torch._dynamo": "config optimize trace_rules.check",
     "torch._dynamo.codegen": "PyCodegen",
-    "torch._dynamo.convert_frame": "compile_lock",
+    "torch._dynamo.convert_frame": "compile_lock preserve_global_state trace_frame._torchdynamo_orig_backend",
     "torch._dynamo.exc": (
         "ObservedGeneratorExit ObservedIndexError ObservedKeyError "
         "ObservedUserStopIteration TorchDynamoException UncapturedHigherOrderOpError Unsupported UserError "

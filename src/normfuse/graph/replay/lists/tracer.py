@@ -73,18 +73,13 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self._device, self._vets = device, vets
         self._slots: weakref.WeakKeyDictionary[Any, Slot] = weakref.WeakKeyDictionary()
-        self._count, self._has_drawn = 0, False
+        self._count = 0
         self._steps: list[Step] = []
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Backward runs in this thread too. Random numbers that are drawn inside are taken back."""
-        with (
-            contextlib.ExitStack() as self._afterwards,
-            torch.autograd.set_multithreading_enabled(False),
-            launch.heard_by(self.call),
-            self,
-        ):
+        with torch.autograd.set_multithreading_enabled(False), launch.heard_by(self.call), self:
             yield
 
     def cut(self) -> list[Step]:
@@ -128,11 +123,11 @@ class Tracer(TorchDispatchMode):
         named = named_arguments(operator, args, kwargs)
         if self._vets and not is_attention(operator):
             vet(operator, named, self._device)
-        if torch.Tag.nondeterministic_seeded in operator.tags and named.get("dropout_p", True):
-            self._keep_random_state()
         if not all(self.value(tensor).slot.is_writable for tensor in written_by(operator, named)):
             raise Declined("it writes to an input")
-        return self._run(operator, args, kwargs, is_needed=bool(written_by(operator, named)))
+        draws = torch.Tag.nondeterministic_seeded in operator.tags and named.get("dropout_p", True)
+        with self._taking_draws_back() if draws else contextlib.nullcontext():
+            return self._run(operator, args, kwargs, is_needed=bool(written_by(operator, named)))
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For work that the dispatcher does not see."""
@@ -167,12 +162,11 @@ class Tracer(TorchDispatchMode):
             return (list if isinstance(given, list) else tuple)(map(self._values, given))
         return self.value(given) if isinstance(given, Tensor) else given
 
-    def _keep_random_state(self) -> None:
-        if threading.current_thread() is not threading.main_thread():  # Others may be drawing from the generator.
+    def _taking_draws_back(self) -> contextlib.AbstractContextManager[None]:
+        """Around one operator only, since it takes back what other threads draw too."""
+        if threading.current_thread() is not threading.main_thread():
             raise Declined("it draws random numbers outside the main thread")
-        if not self._has_drawn:
-            self._has_drawn = True
-            self._afterwards.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
+        return torch.random.fork_rng([self._device] if self._device.type == "cuda" else [])
 
 
 def _tensors(result: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Tensor]]:

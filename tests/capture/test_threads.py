@@ -1,0 +1,123 @@
+"""Several threads may call one fused model, and no thread notices that another compiles."""
+
+import contextlib
+import random
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from fuse_support import Model, batch, pair, two_blocks
+from replay_support import Net
+from support import DEVICE
+
+import normfuse
+from normfuse.graph.capture import install
+from normfuse.graph.passes import pipeline
+
+pytestmark = pytest.mark.usefixtures("threaded")
+
+
+def setters():
+    return random.setstate, torch.random.set_rng_state, torch.cuda.set_rng_state
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_patched():
+    before = setters()
+    yield
+    assert setters() == before
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def test_a_call_runs_in_eager_while_another_thread_traces(monkeypatch, traces, launches):
+    fused, stock = (model.eval() for model in pair(Model(two_blocks)))
+    x, other, meanwhile, rewrite = batch(), batch(), [], pipeline.rewrite
+
+    def slow(*arguments):
+        meanwhile.extend([in_another_thread(fused, other), len(launches), install.regions(fused)[""].latest])
+        return rewrite(*arguments)
+
+    monkeypatch.setattr(pipeline, "rewrite", slow)
+    torch.testing.assert_close(fused(x), stock(x))
+    assert torch.equal(meanwhile[0], stock(other))
+    assert meanwhile[1:] == [0, "plain Python: another thread was tracing it"]
+    launches.clear()
+    torch.testing.assert_close(in_another_thread(fused, other), stock(other))
+    assert launches and len(traces) == install.regions(fused)[""].records[False].traces == 1
+
+
+def branches(m, x):
+    y = two_blocks(m, x)
+    return y if y.sum().item() > 0 else -y
+
+
+@pytest.mark.parametrize("kind", ["whole", "with gradients", "hooked", "with a graph break"])
+def test_eight_threads_start_at_once_with_mixed_batch_sizes(launches, traces, kind):
+    model = Model(branches if kind == "with a graph break" else two_blocks)
+    if kind == "hooked":
+        model.register_forward_hook(lambda module, inputs, out: 2 * out)
+    fused, stock = (one.eval() for one in pair(model))
+    requests = [batch(1 + number % 3) for number in range(48)]
+    serve = torch.inference_mode(kind != "with gradients")(fused)
+    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
+        for _ in range(4):
+            answers = list(pool.map(serve, requests))
+            torch.testing.assert_close(answers, [stock(x).detach() for x in requests])
+    assert not [warning for warning in caught if "normfuse" in str(warning.message)]
+    assert len(traces) <= 3 or kind in ("hooked", "with a graph break")  # There the parts are traced too.
+    for x in requests[:3]:
+        launches.clear()
+        serve(x)
+        assert launches
+
+
+def draw():
+    return random.random(), *(torch.rand((), dtype=torch.float64, device=one).item() for one in {"cpu", DEVICE})
+
+
+@contextlib.contextmanager
+def another_thread_draws():
+    """It must get the numbers that it would get alone, so the code inside may neither draw nor rewind."""
+    drawn, done = [], threading.Event()
+
+    def seed():
+        random.seed(1)
+        torch.manual_seed(1)
+
+    def go_on():
+        while not done.wait(0.002):
+            drawn.append(draw())
+
+    seed()
+    with ThreadPoolExecutor(1) as pool:
+        drawing = pool.submit(go_on)
+        try:
+            yield
+        finally:
+            done.set()
+    drawing.result()
+    drawn.append(draw())
+    seed()
+    assert len(drawn) > 5 and drawn == [draw() for _ in drawn]
+
+
+@pytest.mark.parametrize("inductor", [False, True])
+def test_compiling_leaves_other_threads_random_numbers_alone(fresh_plans, inductor):
+    model = Net(lambda m, x, y: (y.sin() * y).softmax(1) + y.cos(), dropout=0.0).to(DEVICE)
+    fused, x = normfuse.fuse(model, inductor=inductor), batch().float()
+    with another_thread_draws():
+        fused(x).square().sum().backward()
+    assert ("compiled by Inductor" if inductor else "2 fused") in normfuse.status(fused)
+
+
+def test_so_do_frames_that_are_not_traced():
+    fused, x = pair(Model(branches))[0].eval(), batch()
+    with another_thread_draws():
+        for _ in range(20):
+            fused(x)
