@@ -30,6 +30,9 @@ _WITH_LAYER_NORM = (
 )
 _UNTUNED = "caformer_s18 eva02_small twins_svt_small clip_vision qwen3 distilbert"
 TRANSFORMERS = dict.fromkeys(f"{_WITH_LAYER_NORM} {_UNTUNED}".split(), Case("zoo", 2, warm_up=24, compiles=True))
+_SERVED = "resnet50_1 resnet50_256 efficientnet_b0 yolo11s unet_resnet34 vae_decoder"
+_UNTUNED_SERVED = "regnety_016 mnasnet pspnet_resnet34 deit_small"
+INFERENCE = {f"infer_{name}": Case("zoo", warm_up=24, compiles=True) for name in f"{_SERVED} {_UNTUNED_SERVED}".split()}
 SCRIPTS = {
     **dict.fromkeys(("lightning_module", "lightning_backbone", "accelerate", "trainer", "ddp"), Case("frameworks")),
     "gin": Case("loops", first=3, warm_up=53),
@@ -56,10 +59,11 @@ OTHERS = {
     "bert": Case("others", first=12, warm_up=32, period=4),
 }
 UNREPLAYED = dict.fromkeys(("unreplayed_resnet50", "unreplayed_mobilenet_v3"), Case("others", warm_up=64))
-CASES = ZOO | TRANSFORMERS | SCRIPTS | DETECTORS | JOBS | OTHERS | UNREPLAYED
+CASES = ZOO | TRANSFORMERS | INFERENCE | SCRIPTS | DETECTORS | JOBS | OTHERS | UNREPLAYED
 GROUPS = {
     "zoo": [*ZOO, *(f"{name}:{dtype}" for name in ("resnet50", "mobilenet_v2") for dtype in ("float16", "float32"))],
     "transformers": [*TRANSFORMERS],
+    "inference": [*INFERENCE],
     "scripts": [*SCRIPTS, *DETECTORS],
     "jobs": [*JOBS, *OTHERS, *UNREPLAYED],
 }

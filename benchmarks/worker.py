@@ -35,7 +35,7 @@ class Run:
         self.device, self.dtype = "cpu" if self.tiny else "cuda", getattr(torch, job["dtype"])
         self.steps, self.models, self.results = 0, [], None
         self.verified = None
-        """A model and its arguments, in the place of a script's results."""
+        """A model, its arguments and the context of its calls, in the place of a script's results."""
         self._before_steps, self._after_step, self._nudge = before_steps, after_step, nudge
         self._values, self._initial = [], []
         for seed in (torch.manual_seed, random.seed, np.random.seed):
@@ -111,7 +111,7 @@ class Worker:
         self.job, self.connection, self.case = job, connection, CASES[job["name"]]
         module = importlib.import_module(self.case.module)
         is_model = self.case.module == "zoo"
-        self.script = functools.partial(module.train, name=job["name"]) if is_model else getattr(module, job["name"])
+        self.script = functools.partial(module.loop, name=job["name"]) if is_model else getattr(module, job["name"])
         self.synchronize = (lambda: None) if job["tiny"] else torch.cuda.synchronize
         self.nudged, self.warnings, self.slow_steps = [], [], []
         self.run, self.held, self.reserved = None, 0, 0
@@ -202,8 +202,8 @@ class Worker:
         return [self.run.results, *self.nudged]
 
     def verify(self):
-        model, arguments = self.run.verified
-        with self.run.autocast():
+        model, arguments, context = self.run.verified
+        with context():
             verdict = normfuse.verify(model, *arguments)
         found = {"equal": verdict.ok, "errors": verdict.errors, "verify_gib": (verdict.peak_bytes or 0) / 2**30}
         return found | ({} if verdict.ok else {"verdict": str(verdict)})

@@ -1,5 +1,6 @@
 """Whole models as their libraries define them, each with the batch that it is timed on."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from normfuse.bench.trainer import Trainer
+from normfuse.runtime.compat.inductor import frozen_weights
 
 os.environ["YOLO_OFFLINE"] = "1"
 
@@ -19,6 +21,8 @@ class Subject(NamedTuple):
     arguments: Callable[[torch.Tensor], tuple[Any, ...]] = lambda x: (x,)
     mode: str | None = "reduce-overhead"
     """torch.compile's best that runs."""
+    deploy: Callable[[Any], nn.Module] = lambda model: model
+    """What its library does to it before inference."""
 
 
 def _torchvision(name: str, **options: Any) -> Callable[[], nn.Module]:
@@ -234,7 +238,21 @@ HELD_OUT_TRANSFORMERS = {
     "qwen3": Subject(_language_model("Qwen3ForCausalLM", **_QWEN), (16, 1024), _words),
     "distilbert": Subject(_language_model("DistilBertForMaskedLM"), (64, 256), _words),
 }
-SUBJECTS = TUNED | HELD_OUT | TRANSFORMERS | HELD_OUT_TRANSFORMERS
+INFERENCE = {
+    "infer_resnet50_1": Subject(_torchvision("resnet50"), _images(1)),
+    "infer_resnet50_256": Subject(_torchvision("resnet50"), _images(256)),
+    "infer_efficientnet_b0": Subject(_timm("efficientnet_b0"), _images(128)),
+    "infer_yolo11s": Subject(_yolo, _images(16, 640), deploy=lambda model: model.fuse(verbose=False)),
+    "infer_unet_resnet34": Subject(_segmenter("unet", "resnet34"), _images(16, 512)),
+    "infer_vae_decoder": Subject(lambda: _vae().decoder, (2, 4, 64, 64)),
+}
+HELD_OUT_INFERENCE = {
+    "infer_regnety_016": Subject(_timm("regnety_016"), _images(128)),
+    "infer_mnasnet": Subject(_torchvision("mnasnet1_0"), _images(128)),
+    "infer_pspnet_resnet34": Subject(_segmenter("pspnet", "resnet34"), _images(16, 512)),
+    "infer_deit_small": Subject(_timm("deit_small_patch16_224"), _images(128)),
+}
+SUBJECTS = TUNED | HELD_OUT | TRANSFORMERS | HELD_OUT_TRANSFORMERS | INFERENCE | HELD_OUT_INFERENCE
 
 
 def _channels_last(value: Any) -> Any:
@@ -242,21 +260,40 @@ def _channels_last(value: Any) -> Any:
     return value.contiguous(memory_format=formats.get(value.dim(), torch.contiguous_format))
 
 
-def train(run: Any, name: str) -> None:
-    """Eager and `fuse` get the model as written, and torch.compile gets it in channels-last."""
-    subject = SUBJECTS[name]
+def _trains(run: Any, subject: Subject, model: nn.Module, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    trainer = Trainer(run.fuse(model), list(arguments), run.dtype, run.device)
+    if run.peer == "compile":
+        trainer.model = torch.compile(model, mode=subject.mode)
+    return trainer.step
+
+
+def _infers(run: Any, subject: Subject, model: nn.Module, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    model = run.fuse(model)
+    called = torch.compile(model, mode=subject.mode) if run.peer == "compile" else model
+    return torch.no_grad()(lambda: called(*arguments))
+
+
+def loop(run: Any, name: str) -> None:
+    """Eager and `fuse` get the model as written, and torch.compile gets it in channels-last.
+
+    Inference has no autocast: the weights are in the run's dtype, and torch.compile may freeze them.
+    """
+    subject, is_served = SUBJECTS[name], name in INFERENCE | HELD_OUT_INFERENCE
     model = subject.build().to(run.device).train()
     is_resized = name in TUNED | HELD_OUT
     shape = run.size(subject.shape, (2, subject.shape[1], *[64 if is_resized else n for n in subject.shape[2:]]))
     arguments = subject.arguments(run.randn(*shape))
+    if is_served:
+        # With the initial statistics, activations grow or vanish from layer to layer.
+        torch.optim.swa_utils.update_bn([run.randn(8, *shape[1:])], model)
+        model, arguments = subject.deploy(model.eval()).to(run.dtype), tuple(x.to(run.dtype) for x in arguments)
     if run.peer == "compile":
         model, arguments = model._apply(_channels_last), tree_map(_channels_last, arguments)
-    trainer = Trainer(run.fuse(model), list(arguments), run.dtype, run.device)
-    if run.peer == "compile":
-        trainer.model = torch.compile(model, mode=subject.mode)
-    run.verified = model, arguments
-    while True:
-        if run.peer == "compile":
-            torch.compiler.cudagraph_mark_step_begin()
-        trainer.step()
-        run.tick()
+    step = (_infers if is_served else _trains)(run, subject, model, arguments)
+    run.verified = model, arguments, torch.no_grad if is_served else run.autocast
+    with frozen_weights() if is_served and run.peer == "compile" else contextlib.nullcontext():
+        while True:
+            if run.peer == "compile":
+                torch.compiler.cudagraph_mark_step_begin()
+            step()
+            run.tick()
