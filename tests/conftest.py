@@ -34,6 +34,9 @@ settings.load_profile("quick")
 quick.interpreter()
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+# Without a GPU, torch 2.11 crashes once the first thread that entered this mode has ended.
+with torch._subclasses.FakeTensorMode():
+    pass
 
 
 def pytest_collection_modifyitems(items):

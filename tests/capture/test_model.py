@@ -214,6 +214,40 @@ def test_lazy_modules_draw_eagers_numbers(launches):
     assert launches
 
 
+def test_so_do_those_that_the_first_call_did_not_reach():
+    found = []
+    for prepare in (normfuse.fuse, lambda model: model):
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(), nn.LazyLinear(2)).to(DEVICE, torch.float64))
+        with pytest.raises(ValueError, match="4D"):
+            model(batch()[0])
+        found.append([model(batch()) for _ in range(2)])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "stance", [{"stance": "eager_then_compile"}, {"stance": "aot_eager_then_compile"}, {"force_backend": "eager"}]
+)
+def test_it_runs_in_eager_under_a_stance_that_chooses_the_compiler(models, launches, stance):
+    with torch.compiler.set_stance(**stance):
+        for _ in range(2):
+            assert_same_step(*models, batch())
+    assert not launches and "set_stance" in normfuse.status(models[0])
+    assert_same_step(*models, batch())
+    assert launches
+
+
+def test_a_hook_may_call_its_own_module(models, launches):
+    def twice(module, args):
+        if len(args[0]) == 3:
+            return module(args[0][:2])
+
+    for model in models:
+        model.register_forward_pre_hook(twice)
+    assert_same_step(*models, batch())
+    assert launches and "forward" not in vars(models[0])
+
+
 def test_a_copy_made_by_a_hook_runs_itself(models):
     copies = []
     with models[0].register_forward_pre_hook(lambda module, args: copies.append(copy.deepcopy(module))):

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,9 @@ from replay_support import Net
 from support import DEVICE
 
 import normfuse
-from normfuse.graph.capture import install
+from normfuse.graph.capture import idle, install
 from normfuse.graph.passes import pipeline
+from normfuse.runtime.compat import generators
 
 pytestmark = pytest.mark.usefixtures("threaded")
 
@@ -52,6 +54,19 @@ def test_a_call_runs_in_eager_while_another_thread_traces(monkeypatch, traces, l
     assert launches and len(traces) == install.regions(fused)[""].records[False].traces == 1
 
 
+def test_steps_in_eager_beside_a_trace_raise_no_warning(monkeypatch, recwarn):
+    fused, rewrite = pair(Model(two_blocks))[0].eval(), pipeline.rewrite
+
+    def slow(*arguments):
+        for _ in range(idle.STEPS):
+            in_another_thread(lambda: fused(batch()).sum().backward())
+        return rewrite(*arguments)
+
+    monkeypatch.setattr(pipeline, "rewrite", slow)
+    fused(batch())
+    assert fused.bn.weight.grad is not None and not [one for one in recwarn if "normfuse" in str(one.message)]
+
+
 def branches(m, x):
     y = two_blocks(m, x)
     return y if y.sum().item() > 0 else -y
@@ -61,6 +76,7 @@ def branches(m, x):
 def test_eight_threads_start_at_once_with_mixed_batch_sizes(launches, traces, kind):
     model = Model(branches if kind == "with a graph break" else two_blocks)
     if kind == "hooked":
+        model.register_forward_pre_hook(lambda module, inputs: time.sleep(0.001))
         model.register_forward_hook(lambda module, inputs, out: 2 * out)
     fused, stock = (one.eval() for one in pair(model))
     requests = [batch(1 + number % 3) for number in range(48)]
@@ -70,7 +86,7 @@ def test_eight_threads_start_at_once_with_mixed_batch_sizes(launches, traces, ki
             answers = list(pool.map(serve, requests))
             torch.testing.assert_close(answers, [stock(x).detach() for x in requests])
     assert not [warning for warning in caught if "normfuse" in str(warning.message)]
-    assert len(traces) <= 3 or kind in ("hooked", "with a graph break")  # There the parts are traced too.
+    assert len(traces) <= 3 or kind == "with a graph break"  # There the parts are traced too.
     for x in requests[:3]:
         launches.clear()
         serve(x)
@@ -118,6 +134,22 @@ def test_compiling_leaves_other_threads_random_numbers_alone(fresh_plans, induct
 
 def test_so_do_frames_that_are_not_traced():
     fused, x = pair(Model(branches))[0].eval(), batch()
+    generators._restores_after_callbacks.cache_clear()
+    with torch.compiler.set_stance("force_eager"):  # It must not mislead the look at what Dynamo does.
+        fused(x)
     with another_thread_draws():
         for _ in range(20):
             fused(x)
+
+
+def test_ctrl_c_before_dynamo_restores_the_generator_leaves_its_setter_working():
+    def interrupted(m, x):
+        generators._PYTHONS.ignore_next()
+        raise KeyboardInterrupt
+
+    fused = pair(Model(torch.compiler.disable(interrupted)))[0]
+    with pytest.raises(KeyboardInterrupt):
+        fused(batch())
+    state, first = random.getstate(), random.random()
+    random.setstate(state)
+    assert random.random() == first

@@ -34,8 +34,9 @@ class IdleWarning:
         if steps < STEPS or (model := self._model()) is None:
             return
         self.remove()
-        fused = any(region.runner and region.runner.has_fused for region in self._regions(model).values())
-        if not fused and not names.why_unsupported() and backend.why_not(parameter.device) is None:
+        runners = [region.runner for region in self._regions(model).values() if region.runner]
+        may_be_fused = any(runner.has_fused or runner.was_busy for runner in runners)
+        if not may_be_fused and not names.why_unsupported() and backend.why_not(parameter.device) is None:
             name = type(model).__name__
             message = f"normfuse: nothing in {name} has been fused in {STEPS} steps; normfuse.status(model) says why"
             if not any(region.calls for region in self._regions(model).values()):

@@ -21,6 +21,7 @@ from normfuse.runtime.compat.modules import (
     CAN_INTERCEPT,
     REPLICATE,
     call_unfused,
+    is_between_hooks,
     is_compiled,
     is_initialized,
 )
@@ -181,6 +182,8 @@ class _Entry:
         module: Any = self.module()
         if torch.compiler.is_dynamo_compiling():
             return call_unfused(module, args, kwargs)
+        if is_between_hooks(sys._getframe(1)):
+            return self.region.forward(module, args, kwargs, _refresh)
         # DataParallel and meta-learning libraries clone a module by copying its attributes, this entry among them.
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not module and isinstance(caller, nn.Module) and vars(caller).get(CALL_OVERRIDE) is self:

@@ -16,7 +16,7 @@ from normfuse.runtime import backend
 from normfuse.runtime.compat import names
 from normfuse.runtime.compat.autograd import current_checkpoint, has_saved_tensor_hooks, in_backward
 from normfuse.runtime.compat.modes import is_traced, observed
-from normfuse.runtime.compat.modules import call_unfused, has_global_hooks, has_hooks
+from normfuse.runtime.compat.modules import call_between_hooks, call_unfused, has_global_hooks, has_hooks
 from normfuse.runtime.profiles import Unsupported
 from normfuse.runtime.progress import clock, log
 from normfuse.runtime.switches import is_apart, is_disabled, is_skipped, skip_changes, whole_in_eager
@@ -96,7 +96,10 @@ class Region:
         others, clock.seconds = clock.seconds, 0.0
         try:
             runner = self.runner or self._make_runner(module)
-            result = self._call_captured(runner, module, args, kwargs, refresh)
+            if has_hooks(module):  # Its own stay outside Dynamo.
+                result = call_between_hooks(module, args, kwargs)
+            else:
+                result = self.forward(module, args, kwargs, refresh)
         finally:
             record.compile_seconds, clock.seconds = record.compile_seconds + clock.seconds, others
         ran = record.latest = runner.ran
@@ -104,6 +107,10 @@ class Region:
         if trial is not None:
             trial.end_call(runner.unreplayed_on(), *runner.prospects())
         return result
+
+    def forward(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[..., None]) -> Any:
+        """The part of `call` that is captured."""
+        return (self.runner or self._make_runner(module)).run(module, args, kwargs, lambda: refresh(module, self))
 
     def _follow_skips(self, module: nn.Module) -> None:
         self._skip_changes, skipped = (
@@ -129,7 +136,7 @@ class Region:
         if has_global_hooks():  # Dynamo does not notice when they change.
             return "a global module hook must see every module's call"
         if not self.calls and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            return "its lazy modules are being initialized"  # A trace would take back the numbers that they draw.
+            return "its lazy modules are being initialized"  # A trace would end at the first.
         return (None if self._compiler else self._why_no_kernels(module, args, kwargs)) or self._why_unsupported()
 
     def _why_unsupported(self) -> str | None:
@@ -160,46 +167,8 @@ class Region:
         self.runner = self.runner or runner  # Another thread may have been faster.
         return self.runner
 
-    def _call_captured(self, runner: Any, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Any) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return runner.run(module, args, kwargs, lambda: refresh(module, self))
-
-        if not has_hooks(module):
-            return forward(*args, **kwargs)
-        # The module's own hooks stay outside Dynamo. Their machinery looks `forward` up first of all.
-        replacement = _ReplacedForward(module, forward)
-        try:
-            return call_unfused(module, args, kwargs)
-        finally:
-            replacement.restore()
-
 
 def _why_not_these(args: tuple, kwargs: dict[str, Any]) -> str | None:
     """A checkpoint recomputes with subclasses switched off, and must still take the same way."""
     plain = all(type(v) in backend.PLAIN_TENSORS for v in (*args, *kwargs.values()) if isinstance(v, torch.Tensor))
     return None if plain else "a tensor of a subclass meets a checkpoint"
-
-
-class _ReplacedForward:
-    """Takes the place of `module.forward` until it is called."""
-
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self._module, self._attributes, self._forward = module, vars(module), forward
-        own = self._attributes.get("forward")
-        self.own: Any = own.own if isinstance(own, _ReplacedForward) else own  # Another thread's.
-        self._attributes["forward"] = self
-
-    def restore(self) -> None:
-        if isinstance(self._attributes.get("forward"), _ReplacedForward):
-            if self.own is None:
-                self._attributes.pop("forward", None)
-            else:
-                self._attributes["forward"] = self.own
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.restore()
-        return self._forward(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy that a hook makes meanwhile gets its own `forward`."""
-        return (getattr, (self._module, "forward")) if self.own is None else (operator.getitem, ([self.own], 0))

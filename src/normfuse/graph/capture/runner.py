@@ -32,6 +32,8 @@ class Runner:
     def __init__(self, name: str, options: Options, compiler: Callable[..., Any] | None, tracers: dict) -> None:
         """`tracers` may be shared. It has one for each kind of carrier, and under None that for plain tensors."""
         self.replays, self._thread, self.has_fused = Replays(name, options.replay), _Thread(), False
+        self.was_busy = False
+        """Whether a call has run in eager because another thread traced."""
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
         self._name, self._options, self._compiler, self._tracers = name, options, compiler, tracers
         self._replayed: dict[FusedGraph, Callable[..., Any]] = {}
@@ -45,6 +47,8 @@ class Runner:
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         ran = self._thread.latest = Ran(self._replayed_form)
+        if dynamo.is_replaced():
+            return self._in_eager("torch.compiler.set_stance has chosen another compiler", model, args, kwargs)
         carrier = carriers.find((*args, *kwargs.values()))
         if isinstance(carrier, carriers.Carrier) and carrier.key not in self._tracers and len(self._tracers) >= _MOST:
             carrier = "its tensors have too many kinds of metadata"
@@ -67,14 +71,18 @@ class Runner:
         finally:
             failure, graphs.current.ran, ran.carrier, ran.replayed_form = call.end(), outer, None, None
         if is_busy:
-            ran.why_not_traced = "another thread was tracing it"
-            with whole_in_eager():
-                return model.forward(*args, **kwargs)
+            self.was_busy = True
+            return self._in_eager("another thread was tracing it", model, args, kwargs)
         policy.judge(model, call, failure)
         ran.traces = call.traces
         ran.outcomes, ran.why_not_traced = self.replays.latest, ran.why_not_traced or policy.closed.get(call.training)
         self.has_fused = self.has_fused or REPLAYED in ran.outcomes or any(graph.launches for graph in ran.graphs)
         return result
+
+    def _in_eager(self, reason: str, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.ran.why_not_traced = reason
+        with whole_in_eager():
+            return model.forward(*args, **kwargs)
 
     def _carrying(self, carrier: carriers.Carrier, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         ran, tracer, unproven = graphs.current.ran, self._tracer(carrier), None

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch._dispatch.python import no_python_dispatcher
-from torch._dynamo import config, exc, optimize, trace_rules, utils
+from torch._dynamo import config, eval_frame, exc, optimize, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
@@ -108,6 +108,12 @@ def located(message: str, stack: Any) -> str:
     if not frames:
         return message
     return f"{message}, at {frames[-1].filename.rpartition(f'site-packages{os.sep}')[2]}:{frames[-1].lineno}"
+
+
+def is_replaced() -> bool:
+    """Whether `torch.compiler.set_stance` would put a callback of its own in the place of ours."""
+    stance = eval_frame._stance
+    return stance.backend is not None or stance.stance.endswith("then_compile")
 
 
 @functools.cache
@@ -241,6 +247,4 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
             empty.update([] if is_first else [code])
         return policy.was_traced(place, None, is_first) or result
 
-    context.callback = generators.leaving_pythons(callback)
-    context.callback._torchdynamo_orig_backend = convert
-    return context(function)
+    return generators.intercepted(context, callback, function)

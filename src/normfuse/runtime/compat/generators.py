@@ -14,7 +14,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import convert_frame, optimize, utils
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import convert_frame, utils
 from torch._dynamo.types import ConvertFrameReturn
 
 _lock = threading.RLock()
@@ -29,18 +30,18 @@ class _Setter:
 
     def ignore_next(self) -> None:
         with _lock:
-            if not self._threads:
-                self._function = getattr(self._owner, self._name)
-                setattr(self._owner, self._name, self)
             self._threads.add(threading.get_ident())
+            if (function := getattr(self._owner, self._name)) is not self:
+                self._function = function
+                setattr(self._owner, self._name, self)
 
     def heed(self) -> bool:
         """Returns whether this thread's next call was to be ignored."""
         with _lock:
-            if was_ignored := threading.get_ident() in self._threads:
-                self._threads.remove(threading.get_ident())
-                if not self._threads:
-                    setattr(self._owner, self._name, self._function)
+            was_ignored = threading.get_ident() in self._threads
+            self._threads.discard(threading.get_ident())
+            if not self._threads and getattr(self._owner, self._name) is self:
+                setattr(self._owner, self._name, self._function)
         return was_ignored
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -75,8 +76,8 @@ def dynamo_leaves_them() -> Any:
     return mock.patch.object(convert_frame, "trace_frame", trace_frame)
 
 
-def leaving_pythons(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """A frame callback for Dynamo. Newer versions restore Python's generator after every call of one, from C++."""
+def intercepted(context: Any, callback: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` in Dynamo's context. Newer versions restore Python's generator after every callback, from C++."""
 
     def leaving(*args: Any) -> Any:
         try:
@@ -84,22 +85,32 @@ def leaving_pythons(callback: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _PYTHONS.ignore_next()
 
-    return leaving if _restores_after_callbacks() else callback
+    chosen: Any = leaving if _restores_after_callbacks() else callback
+    chosen._torchdynamo_orig_backend, context.callback = context.callback, chosen
+    captured = context(function)
+
+    def call(*args: Any) -> Any:
+        try:
+            return captured(*args)
+        except BaseException:  # Ctrl-C may have come between the callback and the restoring.
+            _PYTHONS.heed()
+            raise
+
+    return call
 
 
 @functools.cache
 def _restores_after_callbacks() -> bool:
-    frames = []
-
-    def callback(frame: Any, *_: Any) -> Any:
-        frames.append(frame.f_code)
+    def callback(*_: Any) -> Any:
         _PYTHONS.ignore_next()
         return ConvertFrameReturn(apply_to_code=False)
 
-    context: Any = optimize("eager")
-    callback._torchdynamo_orig_backend, context.callback = context.callback, callback  # type: ignore[attr-defined]
-    context(lambda: None)()
-    return not _PYTHONS.heed() and bool(frames)
+    before = set_eval_frame(callback)  # type: ignore[arg-type]
+    try:
+        (lambda: None)()
+    finally:
+        set_eval_frame(before)
+    return not _PYTHONS.heed()
 
 
 @contextlib.contextmanager

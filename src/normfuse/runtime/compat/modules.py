@@ -1,5 +1,6 @@
 """How `nn.Module` is called, and what it holds."""
 
+import types
 from typing import Any
 
 import torch
@@ -15,8 +16,22 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _GLOBAL_HOOKS = [find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
 find(f"nn.Module.{CALL_OVERRIDE}", None)
 find(f"nn.Module.{REPLICATE}", None)
-CAN_INTERCEPT = find("nn.Module._call_impl", None) is not None
+_stock_call = find("nn.Module._call_impl", None)
+CAN_INTERCEPT = _stock_call is not None
 """Whether an override can go on to the module's own call."""
+
+
+def _calling_the_override(function: Any) -> Any:
+    names = tuple(CALL_OVERRIDE if name == "forward" else name for name in function.__code__.co_names)
+    return types.FunctionType(
+        function.__code__.replace(co_names=names), function.__globals__, closure=function.__closure__
+    )
+
+
+_hooks_call: Any = _calling_the_override(_stock_call) if CAN_INTERCEPT else lambda: None
+_HOOKS_CODE = {
+    id(code) for code in (_hooks_call.__code__, *_hooks_call.__code__.co_consts) if type(code) is types.CodeType
+}
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -35,6 +50,20 @@ def is_initialized(module: torch.nn.Module) -> bool:
 def call_unfused(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs the module's hooks around its `forward`, as calling a stock module does."""
     return module._call_impl(*args, **kwargs)
+
+
+def call_between_hooks(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks around a second call of its override, which `is_between_hooks` tells from the first.
+
+    To replace `forward` for the while would change the module under other threads' calls and traces.
+    """
+    if getattr(module._call_impl, "__func__", None) is not _stock_call:
+        return call_unfused(module, args, kwargs)
+    return _hooks_call(module, *args, **kwargs)
+
+
+def is_between_hooks(caller: types.FrameType) -> bool:
+    return id(caller.f_code) in _HOOKS_CODE
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -13,9 +13,9 @@ missing: list[str] = []
 """Those that `find` has not found."""
 
 USED_LATER = {
-    "torch._C": "_log_api_usage_once _dynamo.eval_frame._set_lru_cache",
+    "torch._C": "_log_api_usage_once _dynamo.eval_frame._set_lru_cache _dynamo.eval_frame.set_eval_frame",
     "torch._dispatch.python": "no_python_dispatcher",
-    "torch._dynamo": "config optimize trace_rules.check",
+    "torch._dynamo": "config eval_frame._stance optimize trace_rules.check",
     "torch._dynamo.codegen": "PyCodegen",
     "torch._dynamo.convert_frame": "compile_lock preserve_global_state trace_frame._torchdynamo_orig_backend",
     "torch._dynamo.exc": (

@@ -23,6 +23,7 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TorchInGr
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from normfuse.runtime.compat.fx import CALLER
 from normfuse.runtime.compat.tensors import tree_leaves
@@ -215,6 +216,8 @@ class Watch:
         owner = value.__self__ if kind is types.MethodType else value
         if rules.is_left_out(owner, self._region()):
             _refuse(f"a {type(owner).__name__} that is skipped, or has options of its own")
+        if issubclass(type(owner), LazyModuleMixin) and owner.has_uninitialized_params():
+            _refuse("a lazy module")  # Dynamo would initialize it at once, before earlier operators draw their numbers.
         if not rules.is_imitated(value):
             _refuse(f"an object of type {kind.__qualname__}")
         self._assumed.classes.update([owner, type(owner)] if issubclass(type(owner), type) else [type(owner)])
