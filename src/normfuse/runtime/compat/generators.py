@@ -116,8 +116,6 @@ def _restores_after_callbacks() -> bool:
 @contextlib.contextmanager
 def inductor_leaves_them() -> Iterator[None]:
     """For one thread at a time. Where an option has Inductor time kernels on noise, it still takes that back."""
-    from torch._functorch import aot_autograd
-
     preserve, thread = utils.preserve_rng_state, threading.get_ident()
 
     def preserving() -> Any:
@@ -126,7 +124,7 @@ def inductor_leaves_them() -> Iterator[None]:
     # A patch of `utils` itself would stay in any module that imports from it meanwhile.
     own_utils = types.SimpleNamespace(**vars(utils) | {"preserve_rng_state": preserving})
     with (
-        mock.patch.object(aot_autograd, "preserve_rng_state", preserving),
+        mock.patch("torch._functorch.aot_autograd.preserve_rng_state", preserving),
         mock.patch("torch._inductor.compile_fx.dynamo_utils", own_utils),
     ):
         yield
