@@ -18,10 +18,10 @@ test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q $(PARALLEL) tests/capture tests/passes tests/replay
 
 # The mlu profile on the oldest and the newest of Cambricon's Triton versions.
-test-mlu: $(VENV)/.installed .triton-3.2/.installed .triton-3.4/.installed
-	for version in 3.2 3.4; do for mode in interpret compile; do \
-		PYTHONPATH=.triton-$$version:src $(BIN)/python tools/check_mlu.py $$mode $$version || exit; \
-	done; done
+test-mlu: mlu-3.2 mlu-3.4
+
+mlu-%: $(VENV)/.installed .triton-%/.installed
+	for mode in interpret compile; do PYTHONPATH=.triton-$*:src $(BIN)/python tools/check_mlu.py $$mode $* || exit; done
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -43,6 +43,7 @@ $(OLDEST)/.installed: pyproject.toml
 		hypothesis pytest pytest-xdist -e ".[models]"
 	touch $@
 
+.PRECIOUS: .triton-%/.installed
 .triton-%/.installed: | $(VENV)/.installed
 	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) "triton==$*.*" "numpy<2.4"
 	touch $@
