@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from normfuse.graph.replay import policy
 from normfuse.graph.replay.lists import tracer
 from normfuse.graph.replay.lists.policy import LISTED
 from normfuse.ops.chain.dispatch import ChainOp
+from normfuse.runtime.compat.tensors import tree_map_only
 
 pytestmark = pytest.mark.parametrize("replays", ["lists"], indirect=True)
 
@@ -124,6 +126,31 @@ def test_pieces_are_steps_of_a_list(replays):
     normfuse.fuse(fused, inductor=True)
     alike((fused, stock), trains)
     assert len(replays) == 2 and "compiled by Inductor" in normfuse.status(fused)
+
+
+def draws(m, x, y):
+    dropped, mask = torch.native_dropout(y.t(), 0.5, True)
+    order = torch.randint(5, (5,), device=y.device)
+    return (dropped * mask).t().index_select(1, order) + torch.rand_like(y) + torch.empty_like(y).normal_()
+
+
+@pytest.mark.parametrize("other_strides", [False, True])
+def test_a_list_draws_eagers_numbers_and_rewinds_no_generator(replays, monkeypatch, other_strides):
+    blank, trace = tracer.blank_results, policy.Lists._trace
+
+    def transposed(*arguments):
+        return tree_map_only(
+            torch.Tensor, lambda t: t if t.dim() < 2 else t.new_empty(t.shape[::-1]).t(), blank(*arguments)
+        )
+
+    def without_setters(*arguments):
+        with mock.patch("torch.set_rng_state", None), mock.patch("torch.cuda.set_rng_state", None):
+            trace(*arguments)
+
+    monkeypatch.setattr(tracer, "blank_results", transposed if other_strides else blank)
+    monkeypatch.setattr(policy.Lists, "_trace", without_setters)
+    alike(pair(Net(draws)), trains)
+    assert len(replays) == 2
 
 
 def test_a_servers_threads_share_a_list(replays, threaded):

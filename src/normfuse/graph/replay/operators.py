@@ -72,18 +72,29 @@ def vet(operator: Any, named: dict[str, Any], device: torch.device) -> None:
         raise Declined(f"{name} may need the CPU, which a CUDA graph leaves out")
 
 
-def _draw_outside(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if is_mutating(operator):
-        if len(written_by(operator, named_arguments(operator, args, kwargs))) != 1 or "rrelu" in operator.name():
-            raise Declined(f"{operator.name()} both draws numbers and writes to its arguments")
-        given, named = tree_map_only(Tensor, borrow, (args, kwargs))
-        cuda_graphs.outside_graphs(lambda: operator(*given, **named))
-        return kwargs.get("out", args[0])
+def filled_by(operator: Any, named: dict[str, Any]) -> Tensor:
+    """For a random operator that works in place."""
+    written = written_by(operator, named)
+    if len(written) != 1 or "rrelu" in operator.name():
+        raise Declined(f"{operator.name()} both draws numbers and writes to its arguments")
+    return written[0]
+
+
+def blank_results(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Of a random operator, which does not run. Its real results may have other strides."""
     device = kwargs.get("device") or next(t.device for t in tree_leaves(args) if isinstance(t, Tensor))
     shapes, options = tree_map_only(Tensor, lambda t: _like(t, "meta"), (args, kwargs))
     options |= {"device": torch.device("meta")} if "device" in options else {}
-    results = tree_map_only(Tensor, lambda t: _like(t, device), operator(*shapes, **options))
-    return _call_outside(operator, args, kwargs, results)
+    return tree_map_only(Tensor, lambda t: _like(t, device), operator(*shapes, **options))
+
+
+def _draw_outside(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not is_mutating(operator):
+        return _call_outside(operator, args, kwargs, blank_results(operator, args, kwargs))
+    filled = filled_by(operator, named_arguments(operator, args, kwargs))
+    given, named = tree_map_only(Tensor, borrow, (args, kwargs))
+    cuda_graphs.outside_graphs(lambda: operator(*given, **named))
+    return filled
 
 
 def _attend_outside(operator: Any, named: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ A tensor is known by its storage and its place in that, so views, `detach` and `
 
 import contextlib
 import dataclasses
-import threading
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.graph.replay.operators import Declined, is_attention, vet
+from normfuse.graph.replay.operators import Declined, blank_results, filled_by, is_attention, vet
 from normfuse.runtime import launch
-from normfuse.runtime.compat.modes import TorchDispatchMode, named_arguments, without_dispatch_modes, written_by
-from normfuse.runtime.compat.tensors import has_plain_memory, tree_leaves
+from normfuse.runtime.compat.autograd import in_backward
+from normfuse.runtime.compat.modes import (
+    TorchDispatchMode,
+    is_mutating,
+    named_arguments,
+    without_dispatch_modes,
+    written_by,
+)
+from normfuse.runtime.compat.tensors import has_plain_memory, tree_leaves, tree_map_only
 
 _ALLOCATORS = {
     getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -78,7 +85,7 @@ class Tracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """Backward runs in this thread too. Random numbers that are drawn inside are taken back."""
+        """Backward runs in this thread too. No random number is drawn inside."""
         with torch.autograd.set_multithreading_enabled(False), launch.heard_by(self.call), self:
             yield
 
@@ -125,18 +132,21 @@ class Tracer(TorchDispatchMode):
             vet(operator, named, self._device)
         if not all(self.value(tensor).slot.is_writable for tensor in written_by(operator, named)):
             raise Declined("it writes to an input")
-        draws = torch.Tag.nondeterministic_seeded in operator.tags and named.get("dropout_p", True)
-        with self._taking_draws_back() if draws else contextlib.nullcontext():
-            return self._run(operator, args, kwargs, is_needed=bool(written_by(operator, named)))
+        if torch.Tag.nondeterministic_seeded in operator.tags and named.get("dropout_p", True):
+            return self._draw_later(operator, args, kwargs, named)
+        return self._run(operator, args, kwargs, is_needed=bool(written_by(operator, named)))
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For work that the dispatcher does not see."""
         with without_dispatch_modes(), launch.heard_by(None):
             return self._run(function, args, kwargs, is_needed=True)
 
-    def _run(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], is_needed: bool) -> Any:
+    def _run(
+        self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], is_needed: bool, example: Any = None
+    ) -> Any:
+        """With an `example` of its result, the function is only noted."""
         step = Step(function, self._values(args), {name: self._values(one) for name, one in kwargs.items()}, [])
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs) if example is None else example
         for path, tensor in _tensors(result):
             if not has_plain_memory(tensor):
                 raise Declined("one of its tensors is not plain")
@@ -162,11 +172,32 @@ class Tracer(TorchDispatchMode):
             return (list if isinstance(given, list) else tuple)(map(self._values, given))
         return self.value(given) if isinstance(given, Tensor) else given
 
-    def _taking_draws_back(self) -> contextlib.AbstractContextManager[None]:
-        """Around one operator only, since it takes back what other threads draw too."""
-        if threading.current_thread() is not threading.main_thread():
-            raise Declined("it draws random numbers outside the main thread")
-        return torch.random.fork_rng([self._device] if self._device.type == "cuda" else [])
+    def _draw_later(self, operator: Any, args: tuple, kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        """To take a draw back would take back other threads' too. Zeros stand in for it, since they may be indices."""
+        if "out" in kwargs and is_mutating(operator):
+            raise Declined("it draws random numbers into an `out` argument, which may be resized")
+        if is_mutating(operator):
+            return self._run(operator, args, kwargs, True, filled_by(operator, named).zero_())
+        if not is_attention(operator):
+            example = tree_map_only(Tensor, Tensor.zero_, blank_results(operator, args, kwargs))
+        elif in_backward():  # It uses forward's seed.
+            return self._run(operator, args, kwargs, is_needed=False)
+        else:
+            example = operator(**named | {"dropout_p": 0.0})
+        items = [example] if isinstance(example, Tensor) else example
+        forms = [_form(item) if isinstance(item, Tensor) else None for item in items]
+        return self._run(functools.partial(_in_forms, operator, forms), args, kwargs, True, example)
+
+
+def _in_forms(operator: Any, forms: list[Form | None], /, *args: Any, **kwargs: Any) -> Any:
+    results = operator(*args, **kwargs)
+    return _in_form(results, forms[0]) if isinstance(results, Tensor) else tuple(map(_in_form, results, forms))
+
+
+def _in_form(result: Any, form: Form | None) -> Any:
+    if form is None or (result.dtype, result.shape, result.stride()) == form:
+        return result
+    return result.new_empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(result)
 
 
 def _tensors(result: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Tensor]]:
