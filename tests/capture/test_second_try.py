@@ -1,10 +1,13 @@
-"""A second try at tracing, between a checkpoint's forward pass and its recomputation."""
+"""A model that sets itself up is traced again, but not between a checkpoint's forward pass and its recomputation."""
 
 import pytest
 import torch
 from fuse_support import Model, batch, pair, two_blocks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from normfuse.graph.capture.install import regions
+from normfuse.graph.capture.policy import MOST_SET_UPS
 
 
 def normalizes(m, x):
@@ -73,3 +76,35 @@ def test_equal_blocks_recompute_as_they_computed(checkpointed, setup):
     for block, needs in zip(blocks, setup, strict=True):
         block.ready = not needs
     same(Stack(blocks, checkpointed), lambda m, x: m(x))
+
+
+class Head(nn.Module):
+    """Like a detector's, it builds a grid for each new size."""
+
+    def __init__(self, always=False):
+        super().__init__()
+        self.body, self.stride, self.size, self.always = Model(normalizes), torch.tensor(8.0), None, always
+
+    def forward(self, x):
+        y = self.body(x)
+        if self.always or self.size != y.shape:
+            self.grid, self.size = y.new_full(y.shape[2:], self.stride.tolist()), y.shape
+        return y + self.grid
+
+
+def served(model, inputs):
+    """The fused model's regions, after these calls."""
+    fused, eager = (one.eval() for one in pair(model))
+    with torch.no_grad():
+        for x in inputs:
+            torch.testing.assert_close(fused(x), eager(x))
+    return regions(fused)
+
+
+def test_a_server_that_sets_itself_up_for_each_size_compiles_none_of_its_parts():
+    found = served(Head(), [batch()[:, :, :2], batch(), batch()])
+    assert found[""].latest.startswith("1 fused") and found["body"].runner is None
+
+
+def test_one_that_does_so_in_every_call_gets_its_parts_fused():
+    assert served(Head(always=True), [batch()] * (MOST_SET_UPS + 1))["body"].latest.startswith("1 fused")

@@ -21,6 +21,8 @@ from normfuse.runtime.python import without_collections
 MOST_TRACES = 10
 CALLS_A_TRACE = 256
 """A region is given up once it has been traced on more than `MOST_TRACES` calls, less one for each run of this many."""
+MOST_SET_UPS = 3
+"""Calls that run in eager because the model sets itself up. A detector's head does that for each size of image."""
 
 
 class NotWhole(Exception):
@@ -29,6 +31,10 @@ class NotWhole(Exception):
 
 class Busy(Exception):
     """The call has no graph, and another thread's trace may be about to make it. Nothing has run yet."""
+
+
+class SetsUp(Exception):
+    """The next call may trace in one piece, so graphs for the model's parts would be wasted. Nothing has run yet."""
 
 
 class _Call:
@@ -60,9 +66,13 @@ class _Thread(threading.local):
 class Policy:
     """Whatever it stops tracing, the region goes on using the graphs that it has."""
 
-    def __init__(self, name: str, carried: frozenset[str] | None = None) -> None:
-        """If it is for calls with a carrier, `carried` has the names of that tensor's own attributes."""
+    def __init__(self, name: str, carried: frozenset[str] | None = None, is_patient: bool = False) -> None:
+        """If it is for calls with a carrier, `carried` has the names of that tensor's own attributes.
+
+        One that `is_patient` leaves a call in which the model sets itself up to eager.
+        """
         self._name, self.carried = name, carried
+        self._set_ups_left = MOST_SET_UPS * is_patient
         self._has_tried_again = False
         self._tries_again: bool | None = None
         """The mode whose first call did not trace in one piece. That may have been the model's initialization."""
@@ -96,6 +106,10 @@ class Policy:
             return None
         call = self._thread.latest = _Call(model, refresh)
         return call
+
+    @property
+    def will_try_again(self) -> bool:
+        return self._tries_again is not None
 
     def judge(self, model: nn.Module, call: _Call, failure: Exception | None) -> None:
         """After a call that returned. Its input was good, so any failure was the trace's own."""
@@ -187,6 +201,12 @@ class Policy:
             if failure is None:
                 self.close(call.training, "it has nothing to fuse")
             raise NotWhole
+        # With gradients, eager may need more memory than there is.
+        needs_no_graph = is_first and not (torch.is_grad_enabled() or has_saved_tensor_hooks())
+        if failure is not None and needs_no_graph and self._set_ups_left > 0 and dynamo.sets_up(failure):
+            self._set_ups_left -= 1
+            self._has_tried_again |= not self._set_ups_left
+            raise SetsUp(dynamo.cause(failure))
         if failure is not None:
             call.broken |= {place} | dynamo.places(failure)
             return dynamo.PASS if dynamo.is_graph_break(failure, LeaveAlone) else dynamo.PLAIN

@@ -9,7 +9,7 @@ from torch import nn
 
 from normfuse.graph.capture import carriers, graphs
 from normfuse.graph.capture.graphs import FusedGraph, Ran
-from normfuse.graph.capture.policy import Busy, NotWhole, Policy
+from normfuse.graph.capture.policy import Busy, NotWhole, Policy, SetsUp
 from normfuse.graph.capture.tracer import Tracer
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
@@ -21,6 +21,7 @@ from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.switches import whole_in_eager
 
 _MOST = 8
+_SETS_UP = "it sets something up in this call, so the next one is traced"
 
 
 class _Thread(threading.local):
@@ -63,16 +64,17 @@ class Runner:
         self.replays.count_call()
         if has_saved_tensor_hooks():
             dynamo.keep_cache_order()
-        outer, graphs.current.ran, is_busy = graphs.current.ran, ran, False
+        outer, graphs.current.ran, why_eager = graphs.current.ran, ran, None
         try:
             result = self._carrying(carrier, model, args, kwargs) if carrier else tracer(model, args, kwargs)
-        except Busy:
-            is_busy = True  # An exception of the model's own must not follow from this one.
+        except Busy:  # An exception of the model's own must not follow from these.
+            self.was_busy, why_eager = True, "another thread was tracing it"
+        except SetsUp as setting_up:
+            ran.traces, why_eager = call.traces, f"{_SETS_UP} ({setting_up})"
         finally:
             failure, graphs.current.ran, ran.carrier, ran.replayed_form = call.end(), outer, None, None
-        if is_busy:
-            self.was_busy = True
-            return self._in_eager("another thread was tracing it", model, args, kwargs)
+        if why_eager:
+            return self._in_eager(why_eager, model, args, kwargs)
         policy.judge(model, call, failure)
         ran.traces = call.traces
         ran.outcomes, ran.why_not_traced = self.replays.latest, ran.why_not_traced or policy.closed.get(call.training)
@@ -106,7 +108,8 @@ class Runner:
 
     def _tracer(self, carrier: carriers.Carrier | None) -> Tracer:
         if (key := carrier and carrier.key) not in self._tracers:
-            policy = Policy(self._name, carrier.own_names() if carrier else None)
+            is_patient = self._options.steps_aside and not self._compiler  # `verify` and `explain` judge a first call.
+            policy = Policy(self._name, carrier.own_names() if carrier else None, is_patient)
             self._tracers.setdefault(key, Tracer(policy, self._options, self._compiler))
         return self._tracers[key]
 
@@ -123,4 +126,7 @@ class Runner:
 
     def prospects(self) -> tuple[bool, bool]:
         """Whether calls like the latest may yet be replayed or get a launch list, and whether it was replayed."""
-        return any(WARMING_UP in outcome for outcome in self.ran.outcomes), REPLAYED in self.ran.outcomes
+        ran = self.ran
+        if not ran.outcomes:
+            return self.policy.will_try_again or _SETS_UP in (ran.why_not_traced or ""), False
+        return any(WARMING_UP in outcome for outcome in ran.outcomes), REPLAYED in ran.outcomes

@@ -94,6 +94,11 @@ def is_graph_break(error: Exception, *others: type[Exception]) -> bool:
     return isinstance(error, (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, *others))
 
 
+def sets_up(error: Exception) -> bool:
+    """Whether the graph broke in a branch that stores something, and that later calls may therefore skip."""
+    return getattr(error, "sets_up", False)
+
+
 def summary(error: Exception) -> str:
     return f"it does not trace in one piece ({cause(error)})"
 

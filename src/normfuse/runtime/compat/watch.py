@@ -29,7 +29,7 @@ from normfuse.runtime.compat.fx import CALLER
 from normfuse.runtime.compat.tensors import tree_leaves
 from normfuse.runtime.imitation import rules
 from normfuse.runtime.imitation.assumptions import Assumptions, Check
-from normfuse.runtime.imitation.handlers import Handling, handling
+from normfuse.runtime.imitation.handlers import Handling, handling, is_in_set_up
 from normfuse.runtime.imitation.objects import Objects, spelled_types
 from normfuse.runtime.python import first_line
 
@@ -124,6 +124,8 @@ class Watch:
     def _break(self, initialize: Callable[..., None], error: Any, *args: Any, **kwargs: Any) -> None:
         initialize(error, *args, **kwargs)
         self.latest_break = first_line(error), error.real_stack
+        frames = filter(_is_users, _frames(self._output and self._output.current_tx))
+        error.sets_up = any(is_in_set_up(one.current_instruction, one.instructions, one.indexof) for one in frames)
 
     def _guard_hooks(self, add: Callable[..., None], builder: Any, guard: Any) -> None:
         """The guards on the hooks themselves cover their options, which would take a tenth of all guards' time."""

@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode what becomes of an exception. The instructions are Dynamo's."""
+"""Reads from bytecode what becomes of an exception, and what a branch is for. The instructions are Dynamo's."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -33,3 +33,10 @@ def handling(first: Any, instructions: Sequence[Any], places: Mapping[Any, int])
         waiting += [] if one.target is None else [places[one.target]]
         waiting += [] if one.opname in (*_ALWAYS_JUMP, "RERAISE", "RAISE_VARARGS") else [place + 1]
     return Handling.CLEANS_UP
+
+
+def is_in_set_up(current: Any, instructions: Sequence[Any], places: Mapping[Any, int]) -> bool:
+    """Whether a branch around this instruction goes on to store an attribute, as `if self.grid is None:` does."""
+    place = places.get(current, 0)
+    ends = [places[one.target] for one in instructions[:place] if "JUMP" in one.opname and "_IF_" in one.opname]
+    return any(one.opname == "STORE_ATTR" for one in instructions[place : max(ends, default=0)])
