@@ -67,12 +67,32 @@ def test_every_batch_norm_is_fused(monkeypatch, name):
         assert sum("fork" in entry.route for entry in report.fused) == 16
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_a_pretrained_resnet_gives_the_same_logits(launches, training):
+def pretrained(name):
     try:
-        stock = timm.create_model("resnet18.a1_in1k", pretrained=True)
+        return timm.create_model(name, pretrained=True)
     except Exception as error:  # Each layer between here and the model hub has its own errors.
         pytest.skip(f"the weights cannot be downloaded: {type(error).__name__}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_pretrained_resnet50_is_served_with_eagers_logits(monkeypatch, launches, dtype, autocast):
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    stock = pretrained("resnet50.a1_in1k").to(DEVICE, torch.float32 if autocast else dtype).eval()
+    x = F.interpolate(randn(128, 3, 12, 12), 224, mode="bicubic").to(stock.fc.weight.dtype)
+    with torch.no_grad():
+        exact = torch.cat(list(map(copy.deepcopy(stock).double(), x.double().split(16))))
+        with torch.autocast(DEVICE, dtype, autocast):
+            ours, theirs = normfuse.fuse(copy.deepcopy(stock))(x), stock(x)
+    print(*(f"{(one - exact).norm() / exact.norm():.2e}" for one in (ours, theirs)), "are our error and eager's")
+    assert_accurate("logits", ours, theirs, exact)
+    assert "product_kernel" in {one.kernel.__name__ for one in launches}
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_pretrained_resnet_gives_the_same_logits(launches, training):
+    stock = pretrained("resnet18.a1_in1k")
     size = 224 if DEVICE == "cuda" else 32
     x = channels_last(F.interpolate(randn(4, 3, 12, 12), size, mode="bicubic"))
     stock = stock.to(DEVICE, memory_format=torch.channels_last).train(training)

@@ -42,7 +42,7 @@ NEEDS = {"fork_dtype": "fork", "embedding": "input_bias", "returns_sum": "stream
 def specs(draw, kinds=("batch", *NORMS)):
     kind = draw(st.sampled_from(kinds))
     is_trailing = NORMS[kind].is_trailing
-    training = kind == "group" or is_trailing or (kind != "frozen_batch" and draw(st.booleans()))
+    training = kind == "group" or is_trailing or (kind not in ("frozen_batch", "identity") and draw(st.booleans()))
     cumulative = kind == "batch" and training and draw(st.booleans())
     names = draw(
         st.sets(st.sampled_from(sorted(ALONG_ROWS if is_trailing else FIELDS.keys() - ONLY_ALONG_ROWS)), max_size=5)
@@ -81,7 +81,8 @@ def operands(spec):
     frozen = ("weight", "bias") if spec.norm.row.is_frozen else ()
     made = {name: value.requires_grad_(name not in frozen) for name, value in made.items()}
     made |= {"drop_scale": values(3)} if spec.drop_path else {}
-    made |= {"running_mean": values(8), "running_var": values(8).abs() + 1} if spec.norm.kind != "group" else {}
+    if spec.norm.kind not in ("group", "identity"):
+        made |= {"running_mean": values(8), "running_var": values(8).abs() + 1}
     made |= {"counter": torch.ones((), dtype=torch.int64, device=DEVICE)} if spec.norm.cumulative else {}
     return Operands(**made, momentum=0.3, eps=1e-3, slope=0.1)
 
@@ -94,7 +95,8 @@ def results(function, spec):
     outputs = [out for out in (outputs if isinstance(outputs, tuple) else [outputs]) if out.dim() == len(SHAPE)]
     given = [getattr(t, name) for t in branches for name in (*Gradients._fields, *BUFFERS)]
     leaves = [value for value in given if value is not None and value.requires_grad]
-    grads = torch.autograd.grad(outputs, leaves, [randn(*out.shape, dtype=out.dtype) for out in outputs])
+    incoming = [randn(*out.shape, dtype=out.dtype) for out in outputs]
+    grads = torch.autograd.grad(outputs, leaves, incoming) if torch.is_grad_enabled() else ()
     return outputs, grads, [value for value in given if value is not None]
 
 
@@ -105,7 +107,7 @@ def plainly(spec, t, *side):
 def compare(spec, launches):
     launches.clear()
     torch.testing.assert_close(results(dispatch.run, spec), results(plainly, spec), rtol=1e-3, atol=1e-3)
-    assert launches or spec.modulated or spec.norm.kind == "no"
+    assert launches or spec.modulated or not spec.norm.normalizes
 
 
 @settings(max_examples=200)
@@ -116,6 +118,12 @@ def test_the_dispatcher_equals_the_reference_and_says_why_it_declines(launches, 
     decision = op.decide(operands(spec))
     assert not isinstance(decision, Declined) or decision.reason or op.stage.is_free
     assert isinstance(decision, Declined) or dispatch.why_not(spec) is None
+
+
+@given(specs(["batch", "frozen_batch", "instance", "identity"]))
+def test_so_does_a_chain_without_gradients(launches, spec):
+    with torch.no_grad():
+        compare(spec._replace(norm=spec.norm._replace(training=False, cumulative=False)), launches)
 
 
 IN_UNITS = specs(["batch", *(kind for kind, row in NORMS.items() if not row.is_trailing)])

@@ -98,15 +98,6 @@ def test_a_wide_network_without_norms_has_its_relus_in_cudnns_epilogue(fused_pro
     assert sum(one.kernel.__name__ == "rows_backward_kernel" for one in launches) == 3
 
 
-def test_any_activation_is_in_the_epilogue_in_inference(traces):
-    stock, x = Wired(lambda m, x: m.third(F.silu(m.second(x)))).to(DEVICE), randn(2, 8, 5, 6)
-    with torch.no_grad():
-        exact = copy.deepcopy(stock).double()(x.double())
-        with torch.autocast(DEVICE, torch.float16):
-            assert (normfuse.fuse(stock)(x) - exact).norm() < 0.002 * exact.norm()
-    assert calls(traces[0])[1] == ("narrow", (1.0, "silu", 0.0, False))
-
-
 @pytest.mark.parametrize("form", [torch.clone, channels_last])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_large_stem_gets_a_fourth_channel(monkeypatch, launches, form, compiled):

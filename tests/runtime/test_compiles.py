@@ -89,6 +89,13 @@ def depthwise(size, stride):
     return normfuse.conv_batch_norm(x, weight, None, None, None, *affine, True, stride=stride, padding=1, groups=96)
 
 
+def served(k, n, size=1, groups=1):
+    x, weight = empty(8, k, 56, 56, channels_last=True), empty(n, k // groups, size, size)
+    with torch.no_grad():
+        state = empty(4, n)
+        return normfuse.conv_batch_norm(x, weight, None, *state, padding=size // 2, groups=groups, activation="silu")
+
+
 def blend(*shape, gate=None):
     return normfuse.gate_blend_normalize(empty(*shape), empty(*shape), empty(*(gate or shape)))
 
@@ -151,6 +158,7 @@ PRODUCTS = [
 ]
 DEPTHWISE = [lambda: depthwise(3, 1), lambda: depthwise(3, 2)]
 NARROW = [lambda: narrow_layer(32, 128, 128), lambda: narrow_layer(32, 16, 64, 64)]
+SERVED = [lambda: served(512, 256), lambda: served(64, 256), lambda: served(96, 96, 3, 96)]
 OTHERS = [
     lambda: prepared(5),
     lambda: torch.stack(take_apart(empty(512, 2304), empty(2304, dtype=torch.float32), 1, 3, False)),
@@ -171,7 +179,7 @@ def compile_all(target):
     profile = offline.TARGETS[target][1]
     calls = [lambda: forked(32, {"sm_80": 200, "sm_120": 320, "gfx942": 300}.get(target, 240), 56, 56)]
     if target == "sm_90":
-        calls += VECTORIZED + PRODUCTS + OTHERS
+        calls += VECTORIZED + PRODUCTS + SERVED + OTHERS
         keep_their_layout()
     elif target in ("sm_89", "gfx942"):
         calls += [VECTORIZED[0], VECTORIZED[6], *VECTORIZED[10:19], *(OTHERS if target == "gfx942" else ())]
@@ -179,7 +187,7 @@ def compile_all(target):
     elif target == "sm_120":
         calls += [VECTORIZED[8]]
     if target == "sm_89":  # The largest tiles that other cards get.
-        calls += [lambda: linear(2**17, 96, 576), PRODUCTS[3]]
+        calls += [lambda: linear(2**17, 96, 576), PRODUCTS[3], SERVED[1]]
     calls += DEPTHWISE + NARROW[: 1 + (target == "sm_90")] if profile.convolutions else []
     for number, call in enumerate(calls):
         with offline.compiling(target) as kernels:
@@ -199,7 +207,7 @@ def compile_all(target):
             # ptxas waits after every instruction if it cannot tell that a product has ended.
             code = offline.cuobjdump(kernels[0], "--dump-sass")
             assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA"), f"call {number}"
-        if target == "sm_90" and call in VECTORIZED:
+        if target == "sm_90" and call in VECTORIZED + SERVED[:2]:
             assert not any(offline.resources(kernel)[1] for kernel in kernels), f"call {number} spills"
             assert offline.loads_16_bytes(kernels[0]) and any(map(offline.loads_16_bytes, kernels[-2:])), (
                 f"call {number}"

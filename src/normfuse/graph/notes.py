@@ -154,7 +154,7 @@ class Notes:
             route = last.description + ", as a shortcut" * (spec.role == "deferred") + ", fork" * spec.fork
             reasons += remarks
             self.counts["in a chain"] += spec.conv is not None and spec.conv.kind != "linear"
-        if spec.norm.kind == "no":
+        if not spec.norm.normalizes:
             return
         name = next(filter(None, map(self._owners.get, map(id, t.tensors))), None)
         name = name or self._name(path, f"{spec.norm.kind}_norm")

@@ -184,3 +184,8 @@ def _triton_problem(device: torch.device, interpreted: bool, oldest: tuple[int, 
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def expected_profile(device: torch.device) -> Profile:
+    """For a graph's example values. A graph on the CPU is `explain`'s, which stands for a Hopper GPU."""
+    return profiles.PROFILES["nvidia"] if why_not(device) else kernel_profile(device)

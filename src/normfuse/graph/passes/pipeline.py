@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.options import Options
 from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, masks, small_ops, spellings
-from normfuse.graph.passes.chain import chains, conv, inputs, neighbours, results
+from normfuse.graph.passes.chain import bare, chains, conv, inputs, neighbours, results
 from normfuse.graph.passes.layout import activations, concat, grouped, narrow, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
 from normfuse.graph.passes.rows import attention, biases, branches, heads, norms, patches, products, transposes
@@ -55,6 +55,7 @@ PASSES = (
     _pass(results.narrow_results),
     _pass(upsampling.fold_upsampling, before_a_compiler=False, option="layout"),
     _pass(narrow.convert_inputs, before_a_compiler=False, option="layout"),
+    _pass(bare.find_bare_convolutions, before_a_compiler=False),
     _pass(conv.absorb_convs),
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),

@@ -37,6 +37,10 @@ class Norm(NamedTuple):
         return NORMS[self.kind]
 
     @property
+    def normalizes(self) -> bool:
+        return self.kind not in ("no", "identity")
+
+    @property
     def by_sample(self) -> bool:
         """Whether each sample has statistics of its own."""
         return self.training and self.row.by_sample
@@ -170,6 +174,11 @@ def _frozen(norm: Norm, t: Operands) -> Tensor:
     return x * over_positions(scale, x).to(x.dtype) + over_positions(bias - t.running_mean * scale, x).to(x.dtype)
 
 
+def _identity(norm: Norm, t: Operands) -> Tensor:
+    y = t.x.clone() if t.weight is None else t.x * over_positions(t.weight, t.x).to(t.x.dtype)
+    return y if t.bias is None else y + over_positions(t.bias, t.x).to(t.x.dtype)
+
+
 def _group(norm: Norm, t: Operands) -> Tensor:
     # On a GPU, PyTorch takes no float32 parameters with half-precision input.
     mixed = norm.float32_out or any(v is not None and v.dtype != t.x.dtype for v in (t.weight, t.bias))
@@ -239,6 +248,7 @@ NORMS = {
         _check_batch, _frozen, lambda module: {"running_mean", "running_var"} <= set(buffer_slots(module).keys()),
         spellings={}, is_frozen=True,
     ),
+    "identity": Row(lambda norm, t: _check_rank(t.x), _identity, lambda module: False, spellings={}),
     "layer": Row(
         rows.check, rows.normalizer(_layer), lambda module: isinstance(module, nn.LayerNorm),
         dict.fromkeys((F.layer_norm, torch.layer_norm), _read_layer), is_trailing=True,
@@ -249,4 +259,4 @@ NORMS = {
     ),
     "no": Row(rows.check, rows.normalizer(_no), lambda module: False, spellings={}, is_trailing=True),
 }  # fmt: skip
-"""A module is of the first kind that claims it."""
+"""A module is of the first kind that claims it. Two stand for no norm: "identity" adds a convolution's bias."""

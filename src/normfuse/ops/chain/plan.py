@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import activations
+from normfuse.ops.chain import checks
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.shared.memory import conform, row_pitch, same_places
@@ -41,7 +42,7 @@ class Request(NamedTuple):
     """Whether it is planned for torch.compile, so that sizes may be symbolic."""
 
 
-OTHER_CONVOLUTION = "the convolution is not depthwise or narrow before a training norm, nor 1x1, unpadded and ungrouped"
+OTHER_CONVOLUTION = "no route fuses this kind of convolution with this norm, so cuDNN runs it"
 """What a route says of another route's convolution. Any other reason tells more."""
 
 
@@ -162,6 +163,12 @@ class Plan:
             and same_places(self.shape, residual.stride(), self.strides)
         )
         return None if alike else "the residual differs in shape, dtype or strides"
+
+    def if_norm_suits(self, t: Operands) -> Any:
+        """For a route with a convolution: itself, or `Declined` if what follows that is PyTorch's to run or refuse."""
+        after = self.spec._replace(conv=None), t._replace(x=self.placeholder())
+        reason = checks.fault(*after) or self.why_not_added(t.residual)
+        return Declined(reason) if reason else self
 
     def _adds(self, dtype: torch.dtype) -> bool:
         """Backward reads the residual's gradient again, so that may be no coarser than the input's."""

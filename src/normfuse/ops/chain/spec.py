@@ -38,6 +38,9 @@ GLOBAL_POOL = Pool("global")
 """One window over all of a sample's positions, in any rank."""
 
 
+_NO_FEATURES = {"norm", "kind", "groups", "role", "replaces_eager", "has_fixed_sizes"}
+
+
 class ChainSpec(NamedTuple):
     """It holds only literals, so it is hashable and can pass through a compiler."""
 
@@ -78,12 +81,14 @@ class ChainSpec(NamedTuple):
     branch_drop: bool = False
     """Whether `x` is multiplied by `drop_scale` before that sum."""
     held_bias: bool = False
+    has_fixed_sizes: bool = False
+    """Whether all its calls have the same sizes, so that a route may spend more on each size."""
 
     @property
     def features(self) -> frozenset[str]:
         """A name for each field that is set. So no route takes a new field until it lists it."""
         norm, fields = self.norm, self._asdict() | self.norm._asdict()
-        found = {name for name, value in fields.items() if value} - {"norm", "kind", "groups", "role", "replaces_eager"}
+        found = {name for name, value in fields.items() if value} - _NO_FEATURES
         found |= {norm.kind, "training" if norm.training else "eval", self.role or norm.kind}
         special = {"by_sample": norm.by_sample, "prelu": self.activation == "prelu", "global": self.pool == GLOBAL_POOL}
         special["trailing"] = norm.row.is_trailing
@@ -108,7 +113,7 @@ class ChainSpec(NamedTuple):
         ]
         names: list[Any] = [
             *before,
-            self.norm.kind != "no" and f"{self.norm.kind}_norm",
+            self.norm.normalizes and f"{self.norm.kind}_norm",
             *after,
             self.pool and "max_pool",
         ]

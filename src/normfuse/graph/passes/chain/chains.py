@@ -34,21 +34,27 @@ _PRELU = targets("prelu")
 def extend_chains(graph: Graph) -> None:
     hazards = Hazards(graph)
     for fusion in fusions(graph):
-        while fusion.spec.pool is None and (user := _next_call(fusion, hazards)):
-            absorb = _absorber(fusion, user)
-            if reason := _why_restrided(fusion, user, absorb) or absorb(fusion, user, hazards):
-                expected = user.target in PRODUCTS or user.target is convert
-                if not expected and (absorb is _pool or fusion.spec.activation is None):
-                    fusion.remarks.append(
-                        Aside(reason) if reason.startswith("it ends at") or absorb is _pool else reason
-                    )
-                break
-            hazards.same_memory(fusion.node, user)
-            if example_value(user).dtype != example_value(fusion.node).dtype:
-                fusion.update(fusion.spec._replace(dtype=dtype_name(example_value(user).dtype)))
-            set_example_value(fusion.node, example_value(user))
-            user.replace_all_uses_with(fusion.node)
-            graph.erase_node(user)
+        extend(fusion, hazards)
+
+
+def extend(fusion: Fusion, hazards: Hazards) -> None:
+    while fusion.spec.pool is None and (user := _next_call(fusion, hazards)):
+        absorb = _absorber(fusion, user)
+        if (
+            reason := _why_restrided(fusion, user, absorb)
+            or _why_not_bare(fusion, user, absorb)
+            or absorb(fusion, user, hazards)
+        ):
+            expected = user.target in PRODUCTS or user.target is convert
+            if not expected and (absorb is _pool or fusion.spec.activation is None):
+                fusion.remarks.append(Aside(reason) if reason.startswith("it ends at") or absorb is _pool else reason)
+            break
+        hazards.same_memory(fusion.node, user)
+        if example_value(user).dtype != example_value(fusion.node).dtype:
+            fusion.update(fusion.spec._replace(dtype=dtype_name(example_value(user).dtype)))
+        set_example_value(fusion.node, example_value(user))
+        user.replace_all_uses_with(fusion.node)
+        user.graph.erase_node(user)
 
 
 def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
@@ -57,6 +63,15 @@ def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
     is_both = examples.has_channels_inside(node) and not examples.has_two_layouts(examples.shape(node))
     is_seen = is_both and ANY_STRIDES not in node.meta and absorb is not _pool and effects.is_fresh(user)
     return "it ends at an operator whose result is contiguous, unlike the norm's" if is_seen else None
+
+
+def _why_not_bare(fusion: Fusion, user: Node, absorb: Any) -> str | None:
+    """A chain with no norm takes a plain residual and an activation, and has no backward pass."""
+    if fusion.spec.norm.normalizes:
+        return None
+    is_alike = effects.is_tensor(user) and example_value(user).dtype == example_value(fusion.node).dtype
+    suits = is_alike and absorb in (_add, _activation) and not example_value(user).requires_grad
+    return None if suits else f"it ends at {effects.name(user)}"
 
 
 def _absorber(fusion: Fusion, user: Node) -> Any:

@@ -1,5 +1,7 @@
 """Takes into a chain what comes before its norm: the convolution or only its bias, and a residual unit's shortcut."""
 
+from typing import Any
+
 from torch.fx import Graph
 
 from normfuse.graph.ir import effects
@@ -9,7 +11,7 @@ from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import PRODUCTS
 from normfuse.graph.passes.layout.rules import MOVED
 from normfuse.ops.chain.dispatch import why_conv_is_left_out
-from normfuse.ops.chain.spec import Conv
+from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.runtime.compat.fx import example_value, is_plain, set_example_value
 
 
@@ -29,10 +31,15 @@ def absorb_convs(graph: Graph) -> None:
                     weight = graph.call_method("t", (weight,))
                 set_example_value(weight, example_value(call.weight).t())
                 hazards.same_memory(weight, call.weight)
-            fusion.update(fusion.spec._replace(conv=call.conv), x=call.x, conv_weight=weight, conv_bias=call.bias)
+            fusion.update(_with(fusion.spec, call), x=call.x, conv_weight=weight, conv_bias=call.bias)
             if MOVED in source.meta:
                 fusion.node.meta[MOVED] = True
             graph.erase_node(source)
+
+
+def _with(spec: ChainSpec, call: Convolution) -> ChainSpec:
+    is_fixed = all(type(size) is int for node in (call.x, call.weight) for size in example_value(node).shape)
+    return spec._replace(conv=call.conv, has_fixed_sizes=is_fixed and not spec.norm.training)
 
 
 def _why_not_absorbed(fusion: Fusion, call: Convolution | None, hazards: Hazards) -> str | None:
@@ -47,8 +54,7 @@ def _why_not_absorbed(fusion: Fusion, call: Convolution | None, hazards: Hazards
     ):
         return "the convolution's input is not a batch of channels, or its bias broadcasts"
     # One that no route would take stays where it is, and costs the CPU nothing more.
-    spec = fusion.spec._replace(conv=call.conv)
-    if reason := why_conv_is_left_out(spec, x, weight, y, example_value(fusion.node).requires_grad):
+    if reason := why_conv_is_left_out(_with(fusion.spec, call), x, weight, y, example_value(fusion.node).requires_grad):
         return reason
     if not fusion.reads_once(source):
         return "the convolution's result is used elsewhere too"
@@ -67,10 +73,20 @@ def absorb_shortcuts(graph: Graph) -> None:
         spec, t = other.spec, other.operands
         shared = t.running_mean is not None and t.running_mean is fusion.operands.running_mean
         suits = spec.replaces_eager == fusion.spec.replaces_eager and not (shared or fusion.why_not(shortcut=spec))
+        suits = suits and not (_loses_its_epilogue(fusion, "adds_deferred") or _loses_its_epilogue(other, "deferred"))
         if suits and hazards.can_wait(other.node, fusion.node, t.inputs, t.buffers):
             fusion.update(fusion.spec._replace(shortcut=spec), residual=None)
             fusion.node.args, fusion.shortcut = (fusion.operands, t), other
             graph.erase_node(other.node)
+
+
+def _loses_its_epilogue(fusion: Fusion, role: Any) -> bool:
+    """In inference, two convolutions with epilogues are faster than a residual unit without them."""
+    t, y = fusion.operands, example_value(fusion.node)
+    if fusion.spec.conv is None or fusion.spec.norm.training or y.requires_grad:
+        return False
+    spec = fusion.spec._replace(role=role)
+    return bool(why_conv_is_left_out(spec, example_value(t.x), example_value(t.conv_weight), y, False))
 
 
 def absorb_biases(graph: Graph) -> None:
@@ -79,7 +95,8 @@ def absorb_biases(graph: Graph) -> None:
     for fusion in fusions(graph):
         spec, source = fusion.spec, fusion.operands.x
         call = read(source) if fusion.reads_once(source) and not fusion.why_not(input_bias=True) else None
-        if call is None or call.weight_is_matrix:
+        is_kept = spec.norm.kind == "batch" and not (spec.norm.training or spec.pre_activation)
+        if call is None or call.weight_is_matrix or (is_kept and example_value(fusion.node).requires_grad):
             continue
         x, weight, bias = call.x, call.weight, call.bias
         if not all(effects.is_tensor(v) and is_plain(example_value(v)) for v in (x, weight, bias)):

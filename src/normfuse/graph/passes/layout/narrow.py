@@ -12,8 +12,9 @@ from normfuse.graph.options import Options
 from normfuse.graph.passes.chain.factors import ADDS, MULS
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops import activations
-from normfuse.ops.conv.narrow.convolution import Ending, cudnn_may_end, expected_profile, forward_pass
+from normfuse.ops.conv.narrow.convolution import Ending, cudnn_may_end, forward_pass
 from normfuse.ops.conv.narrow.ending import shows_its_mask
+from normfuse.runtime import backend
 from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
 
 
@@ -36,7 +37,10 @@ def replace_narrow(graph: Graph, options: Options) -> None:
         taken, residual, ending = _ending(call, hazards) if not options.compiled else ([], None, Ending())
         is_ours = forward_pass(call.conv) in passes
         # cuDNN would compile a kernel with an epilogue for each new shape.
-        is_fixed, where = all(type(size) is int for size in value.shape), (value.device, expected_profile(value.device))
+        is_fixed, where = (
+            all(type(size) is int for size in value.shape),
+            (value.device, backend.expected_profile(value.device)),
+        )
         ends = taken and (is_ours or (is_fixed and cudnn_may_end(rules.is_transposed(call), shape, ending, *where)))
         if ends or is_ours or (passes and value.requires_grad and not options.compiled):
             call.rewrite(method="narrow")

@@ -9,7 +9,7 @@ from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.conv.grouped import grouped
 from normfuse.ops.conv.narrow import tuning
-from normfuse.ops.conv.narrow.convolution import expected_profile, forward_pass, own_tiles, read_shape
+from normfuse.ops.conv.narrow.convolution import forward_pass, own_tiles, read_shape
 from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend, profiles
@@ -101,7 +101,7 @@ def narrow_shape(conv: Convolution, any_layout: bool = False) -> Shape | None:
 def narrow_passes(conv: Convolution, any_layout: bool = False) -> set[tuning.Pass]:
     """Those that our kernels would run."""
     shape, device = narrow_shape(conv, any_layout), example_value(conv.node).device
-    return set(own_tiles(shape, expected_profile(device))) if shape else set()
+    return set(own_tiles(shape, backend.expected_profile(device))) if shape else set()
 
 
 def wants_fourth_channel(conv: Convolution) -> bool:

@@ -18,7 +18,7 @@ from normfuse.ops.shared.memory import conform, extent, is_dense, row_pitch, sam
 from normfuse.runtime import backend, launch
 from normfuse.runtime.compat.modes import size_hint, without_autocast
 from normfuse.runtime.compat.tensors import suggests_channels_last
-from normfuse.runtime.profiles import PROFILES, Profile
+from normfuse.runtime.profiles import Profile
 
 CUDNN_IS_FASTER = "cuDNN is faster at this shape"
 _FLOATS = backend.FLOATS[:3]
@@ -67,11 +67,6 @@ def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, any_la
     return shape
 
 
-def expected_profile(device: torch.device) -> Profile:
-    """For a graph's example values. A graph on the CPU is `explain`'s, which stands for a Hopper GPU."""
-    return PROFILES["nvidia"] if backend.why_not(device) else backend.kernel_profile(device)
-
-
 def own_tiles(shape: Shape, profile: Profile) -> dict[Pass, Any]:
     """The tiles of each pass that is ours."""
     if not (profile.convolutions and (backend.backend() == "triton" or tuning.is_large(shape))):
@@ -118,7 +113,8 @@ class Ending(NamedTuple):
 
 def cudnn_may_end(is_transposed: bool, shape: Shape, ending: Ending, device: torch.device, profile: Profile) -> bool:
     is_relu = ending.activation == "relu" and ending.scale == 1 and not is_transposed
-    return is_relu and tuning.is_large(shape) and cudnn.has_epilogue(shape, device, profile)
+    is_plain = shape.groups == shape.filter[0] == shape.input[0] == 1 and tuning.is_large(shape)
+    return is_relu and is_plain and cudnn.has_epilogue((shape.inputs, shape.outputs), device, profile)
 
 
 class Convolution:
@@ -178,8 +174,9 @@ class Convolution:
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, partials: Tensor | None = None,
         residual: Tensor | None = None, ending: Ending = Ending(),  # noqa: B008
+        y: Tensor | None = None, **norm: Any,
     ) -> Tensor:  # fmt: skip
-        """Only our own kernel takes moments. Ask `can_end` before giving an ending."""
+        """Only our own kernel takes moments, a slice `y` or a norm. Ask `can_end` before giving an ending."""
         if self._forward is None and not launch.is_only_compiling():
             with without_autocast():
                 if ending.activation:
@@ -187,20 +184,12 @@ class Convolution:
                 else:
                     y = torch.convolution(x, self._filter(weight), bias, *self._geometry)
             return conform(y, self.strides)
-        y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=x.device)
+        y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=x.device) if y is None else y
         if self._forward:
-            source = self._readable(x, self._input_strides)
-            self._forward(
-                *source,
-                self._filter(weight),
-                y,
-                bias,
-                partials,
-                residual,
-                ending.scale,
-                ending.activation,
-                ending.slope,
-            )
+            scale, activation, slope, _ = ending
+            gap = 0 if y.stride() == self.strides else row_pitch(y, self.strides) - self.shape[1]
+            given = *self._readable(x, self._input_strides), self._filter(weight), y, bias, partials, residual
+            self._forward(*given, scale, activation, slope, gap, **norm)
         return y
 
     def backward(

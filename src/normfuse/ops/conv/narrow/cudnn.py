@@ -1,23 +1,21 @@
 """cuDNN's convolution with a bias, a residual and ReLU in its epilogue. It takes as long as the convolution alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.shared.memory import VECTOR
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import without_dispatch_modes
 from normfuse.runtime.profiles import Profile
 
 
-def has_epilogue(shape: Shape, device: torch.device, profile: Profile) -> bool:
-    """If it is not transposed. Only these were measured, and PyTorch asks for no deterministic kernel."""
-    is_plain = (
-        shape.groups == shape.filter[0] == shape.input[0] == 1 and shape.inputs % VECTOR == shape.outputs % VECTOR == 0
-    )
-    return is_plain and not backend.is_deterministic() and device.type == "cuda" and profile.fused_products
+def has_epilogue(channels: Sequence[int], device: torch.device, profile: Profile) -> bool:
+    """For a 2-D convolution of one group. Only these were measured, and PyTorch asks for no deterministic kernel."""
+    is_aligned = all(count % VECTOR == 0 for count in channels) and torch.backends.cudnn.enabled
+    return is_aligned and not backend.is_deterministic() and device.type == "cuda" and profile.fused_products
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Any) -> Tensor:

@@ -11,7 +11,7 @@ What lies outside an image or a window is zero in both operands, so an infinity 
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, store_moments
+from normfuse.ops.routes.batch_norm.kernels_statistics import folded, merge_lanes, store_moments
 from normfuse.ops.shared.kernels import INTERPRETED, await_predecessor, load, store, strided, zeros
 from normfuse.ops.shared.kernels_activations import activate
 from normfuse.ops.shared.kernels_products import across, down, fetch, operand
@@ -57,15 +57,16 @@ def _in_registers(value: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=[*_COUNTS, *_sizes("x"), "y_height", "y_width"])
 def narrow_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, partials: tl.tensor,
-    slope: tl.tensor, scale: tl.tensor, lanes: tl.tensor, planes: tl.tensor, columns: tl.tensor, steps: tl.tensor,
-    share: tl.tensor, tiles: tl.tensor, x_depth: tl.tensor, x_height: tl.tensor, x_width: tl.tensor,
-    x_pitch: tl.tensor, y_height: tl.tensor, y_width: tl.tensor, groups: tl.tensor, X_UNIT: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, mean: tl.tensor,
+    variance: tl.tensor, residual: tl.tensor, y: tl.tensor, partials: tl.tensor, eps: tl.tensor, slope: tl.tensor,
+    scale: tl.tensor, lanes: tl.tensor, planes: tl.tensor, columns: tl.tensor, steps: tl.tensor, share: tl.tensor,
+    tiles: tl.tensor, x_depth: tl.tensor, x_height: tl.tensor, x_width: tl.tensor, x_pitch: tl.tensor,
+    y_height: tl.tensor, y_width: tl.tensor, groups: tl.tensor, X_UNIT: tl.constexpr, GAP: tl.constexpr,
     WALK: tl.constexpr, WINDOW: tl.constexpr, OUTPUTS: tl.constexpr, GROUP_STEP: tl.constexpr,
     INPUT_STEP: tl.constexpr, OUTPUT_STEP: tl.constexpr, LEAD: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, STAGES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`y = activation((convolution + bias) * scale + residual)`. `partials` gets its moments, as batch norm has them.
+    """`y = activation(norm(convolution + bias) * scale + residual)`. `partials` gets its moments, for batch norm.
 
     A program has BLOCK channels of one group, for `share` steps of a tile of lanes.
     """
@@ -87,10 +88,12 @@ def narrow_kernel(
         taps += WALK.filters[which // PIECES] + index % WINDOW.channels * INPUT_STEP
         present = (pixel < WINDOW.extent[0] * WINDOW.extent[2]) & exists
         filters += (fetch(weight + group * GROUP_STEP, taps + own * OUTPUT_STEP, present),)
-    if bias is not None:
+    if eps is not None:
+        factor, added = folded(bias, gamma, beta, mean, variance, eps, channel, exists)
+    elif bias is not None:
         added = operand(load(bias, channel, exists, False), y.dtype.element_ty).to(tl.float32)
     zero, count = zeros(LANES, BLOCK, False), zeros(LANES, 1, False)
-    mean, m2, carried = zero, zero, ()
+    centre, m2, carried = zero, zero, ()
     for _ in tl.static_range(WALK.sums - DONE):
         carried += (zero,)
     for step in tl.range(first - LEAD, tl.minimum(first + share, steps), num_stages=STAGES):
@@ -103,23 +106,27 @@ def narrow_kernel(
             row = step * WALK.rows + number // WALK.columns - WALK.before[0]
             at = column * WALK.columns + number % WALK.columns - WALK.before[1]
             done = live & (at >= 0) & (at < y_width) & ((step >= first) & (row >= 0) & (row < y_height))
-            offsets = (((image * planes + plane) * y_height + row) * y_width + at) * groups * OUTPUTS + channel
-            value = sums[number] if bias is None else sums[number] + added
+            place_in_y = ((image * planes + plane) * y_height + row) * y_width + at
+            offsets = place_in_y * groups * OUTPUTS + channel
+            if eps is not None:
+                value = tl.fma(sums[number], factor, added)
+            else:
+                value = sums[number] if bias is None else sums[number] + added
             if residual is not None:
                 value = value * scale + load(residual, offsets, done & exists, False)
             value = operand(activate(value, slope, ACTIVATION), y.dtype.element_ty)
-            store(y, offsets, value, done & exists)
+            store(y, offsets + place_in_y * GAP if GAP else offsets, value, done & exists)
             # Welford's update in every lane. With one column, the lanes that exist share their count.
             if partials is not None:
                 if WALK.columns > 1:
                     count += done.to(tl.float32)
-                    delta = tl.where(done, value.to(tl.float32) - mean, 0)
-                    mean += delta * (1 / tl.maximum(count, 1))
-                    m2 += delta * tl.where(done, value.to(tl.float32) - mean, 0)
+                    delta = tl.where(done, value.to(tl.float32) - centre, 0)
+                    centre += delta * (1 / tl.maximum(count, 1))
+                    m2 += delta * tl.where(done, value.to(tl.float32) - centre, 0)
                 elif step >= first:
-                    change = value.to(tl.float32) - mean
-                    mean += change * (1 / (step - first + 1))
-                    m2 += change * (value.to(tl.float32) - mean)
+                    change = value.to(tl.float32) - centre
+                    centre += change * (1 / (step - first + 1))
+                    m2 += change * (value.to(tl.float32) - centre)
         # If a product were still running while the sums change places, ptxas would wait after each of its instructions.
         carried = ()
         for number in tl.static_range(WALK.sums - DONE):
@@ -128,9 +135,9 @@ def narrow_kernel(
         channels = groups * OUTPUTS
         if WALK.columns == 1:
             count += tl.where(live, tl.minimum(share, steps - first), 0)
-            mean, m2 = tl.where(live, mean, 0), tl.where(live, m2, 0)
+            centre, m2 = tl.where(live, centre, 0), tl.where(live, m2, 0)
         store_moments(
-            partials, split, tl.where(exists, channel, channels), channels, merge_lanes(count, mean, m2, False)
+            partials, split, tl.where(exists, channel, channels), channels, merge_lanes(count, centre, m2, False)
         )
 
 

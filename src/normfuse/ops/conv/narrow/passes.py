@@ -50,19 +50,22 @@ class Product:
     def __call__(
         self, x: Tensor, pitch: int, weight: Tensor, y: Tensor, bias: Tensor | None = None,
         partials: Tensor | None = None, residual: Tensor | None = None, scale: float = 1.0,
-        activation: str | None = None, slope: float = 0.0,
+        activation: str | None = None, slope: float = 0.0, gap: int = 0, **norm: Any,
     ) -> Tensor:  # fmt: skip
-        key = pitch, activation, bias is not None and bias.dtype, partials is None, residual is None
+        """`gap` is the elements between the pixels of `y`. A `norm` must have the same tensors in all calls."""
+        key = pitch, gap, activation, bias is not None and bias.dtype, partials is None, residual is None
         if (launch := self._launches.get(key)) is None:
             from normfuse.ops.conv.narrow.kernels import narrow_kernel
 
             launch = self._launches[key] = Launch(
                 narrow_kernel, self._profile, self._device, programs=self.splits * self._blocks,
                 warps=self._tiles.warps, tile=self._tile, double=False, starts_early=False,
-                **self._fixed, **_source("x", self._read, pitch), ACTIVATION=activation,
+                **self._fixed, **_source("x", self._read, pitch), GAP=gap, ACTIVATION=activation,
                 DEPENDENT=self._profile.dependent_launch,
             )  # fmt: skip
-        launch(x=x, weight=weight, bias=bias, residual=residual, y=y, partials=partials, slope=slope, scale=scale)
+        launch(
+            x=x, weight=weight, bias=bias, **norm, residual=residual, y=y, partials=partials, slope=slope, scale=scale
+        )
         return y
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain import checks
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.routes import check
 from normfuse.ops.routes.batch_norm.normalizer import Normalizer
+from normfuse.ops.shared.memory import dense_strides
 
 
 class ConvolutionSaved(NamedTuple):
@@ -25,13 +25,23 @@ class ConvolutionPlan(Plan):
     def __init__(self, request: Request, convolution: Any) -> None:
         """`convolution` is a `check.Convolution` with a `shape`, `strides` and `splits`."""
         super().__init__(request)
-        self._convolution, self.input_strides = convolution, request.operands.x.stride()
+        self._convolution, self.input_strides = convolution, self.strides_to_read(request)
         self.shape, self.strides = convolution.shape, convolution.strides
 
-    def if_norm_suits(self, t: Operands) -> Plan | Declined:
-        after = self.spec._replace(conv=None), t._replace(x=self.placeholder())
-        reason = checks.fault(*after) or self.why_not_added(t.residual)
-        return Declined(reason) if reason else self
+    @staticmethod
+    def convolution(request: Request) -> Any:
+        """The launches for the request's convolution, or why this route has none."""
+        raise NotImplementedError
+
+    @staticmethod
+    def strides_to_read(request: Request) -> tuple[int, ...]:
+        x = request.operands.x
+        return x.stride() if request.autocast in (None, x.dtype) else dense_strides(x.shape, x.stride())
+
+    @classmethod
+    def choose(cls, request: Request) -> Plan | Declined:
+        found = cls.convolution(request)
+        return Declined(found) if isinstance(found, str) else cls(request, found).if_norm_suits(request.operands)
 
     def build(self) -> None:
         self._norm = Normalizer(self, given_moments=self._convolution.splits)

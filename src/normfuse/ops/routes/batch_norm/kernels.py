@@ -130,8 +130,13 @@ def forward_kernel(
         old_mean = load_bias(running_mean, channel, live, DOUBLE)
         old_var = load_bias(running_var, channel, live, DOUBLE)
     if not TRAINING:
-        mean = load(running_mean, channel, live, DOUBLE)
-        invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
+        mean = load_bias(running_mean, channel, live, DOUBLE)
+        if BEFORE.name is None and offset is not None:
+            mean -= added
+        if running_var is None:  # There is no norm.
+            invstd = tl.full(mean.shape, 1, mean.dtype)
+        else:
+            invstd = inverse_sqrt(load(running_var, channel, live, DOUBLE) + scalar(eps, DOUBLE))
     elif FINALIZED:
         mean = load(partials + channels, channel, live, DOUBLE)
     elif earlier is not None:

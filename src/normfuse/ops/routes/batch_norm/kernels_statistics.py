@@ -162,6 +162,20 @@ def load_bias(bias: tl.tensor, channel: tl.tensor, live: tl.tensor, DOUBLE: tl.c
 
 
 @triton.jit
+def folded(
+    conv_bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, mean: tl.tensor, variance: tl.tensor, eps: tl.tensor,
+    channel: tl.tensor, live: tl.tensor,
+) -> "tl.tuple":  # fmt: skip
+    """A convolution's bias and an eval-mode norm, as a scale and a shift in float32. Any of them may be None."""
+    scale, shift = tl.full(channel.shape, 1, tl.float32), load_bias(conv_bias, channel, live, False)
+    if variance is not None:
+        scale = tl.rsqrt(load(variance, channel, live, False) + eps)
+        shift -= load(mean, channel, live, False)
+    scale = scaled(scale, gamma, channel, live, False)
+    return scale, shift * scale + load_bias(beta, channel, live, False)
+
+
+@triton.jit
 def move_average(
     average: tl.tensor,
     value: tl.tensor,

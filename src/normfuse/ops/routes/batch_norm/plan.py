@@ -36,6 +36,8 @@ class BatchNormPlan(Plan):
         Takes("batch", f"training eval synchronized pre_activation {_ENDING}"),
         Takes("batch pre_activation input_bias", f"training eval {_ENDING}"),
         Takes("eval", f"frozen_batch float32_out instance {_ENDING}"),
+        Takes("batch eval input_bias", _ENDING),
+        Takes("identity eval", "residual activation destination"),
         Takes("batch sliced", "training eval synchronized residual activation"),
         Takes("batch passes_input", "training eval synchronized activation"),
         Takes("batch deferred", "training eval"),
@@ -70,6 +72,9 @@ class BatchNormPlan(Plan):
         reason = plan.why_not_added(request.operands.residual)
         if request.spec.drop_path and plan.strides[0] * len(x) != x.numel() and len(x) > 1:
             reason = "the samples do not lie one after another"
+        spec = request.spec
+        if request.differentiable and (spec.norm.kind == "identity" or (spec.input_bias and not spec.pre_activation)):
+            reason = "the kernels have this chain only without gradients"
         return Declined(reason) if reason else plan
 
     def build(self) -> None:

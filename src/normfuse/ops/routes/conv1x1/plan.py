@@ -6,20 +6,24 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from normfuse.ops.chain import checks
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.conv1x1 import tuning
-from normfuse.ops.shared.memory import index_map, is_dense
+from normfuse.ops.shared.memory import index_map, is_dense, row_pitch
 from normfuse.runtime import backend
 from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.launch import Launch
 
 LIBRARY_IS_FASTER = "cuBLAS or cuDNN is faster at this shape"
+_HOPPER_ONLY = "for eval-mode gradients, residual units and compilers, products are fused on Hopper GPUs only"
 
 
-def _why_not_1x1(conv: Any, weight: Tensor) -> str | None:
+def _needs_hopper(spec: ChainSpec) -> bool:
+    return not spec.norm.training or spec.role is not None
+
+
+def why_not_1x1(conv: Any, weight: Tensor) -> str | None:
     if conv.kind == "linear":
         return None if weight.dim() == 2 else "the weight is not a matrix"
     unpadded = conv.padding in ("valid", 0) or (isinstance(conv.padding, tuple) and not any(conv.padding))
@@ -34,23 +38,22 @@ def _per_dimension(value: Any, count: int, least: int = 1) -> tuple[int, ...] | 
     return values * (count // len(values)) if valid else None
 
 
-def _obstacle(request: Request, conv: Conv) -> str | None:
+def _obstacle(request: Request, conv: Conv, x_pitch: int) -> str | None:
     t, dtype, spatial = request.operands, request.autocast or request.operands.x.dtype, request.operands.x.dim() - 2
     allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
     factors = [tensor for tensor in (t.x, t.conv_weight, t.conv_bias) if tensor is not None]
-    if reason := _why_not_1x1(conv, t.conv_weight):
+    if reason := why_not_1x1(conv, t.conv_weight):
         return reason
     if not request.profile.convolutions or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
         return "convolutions are fused on NVIDIA GPUs only, and not in float64"
-    is_plain = request.spec.norm.training and request.spec.role is None and not request.traced
-    if not (request.profile.fused_products or is_plain):
-        return "for inference, residual units and compilers, products are fused on Hopper GPUs only"
     if conv.kind == "linear" and request.differentiable and not t.conv_weight.requires_grad:
         return "a frozen linear layer does not keep its input, so the caller may overwrite it"
     if t.conv_bias is not None and t.conv_bias.shape != t.conv_weight.shape[:1]:
         return "the linear layer's bias broadcasts"
     # With one channel, the strides do not tell the format.
-    if not (t.x.movedim(1, -1).is_contiguous() and is_dense(t.conv_weight)) or (spatial and t.x.shape[1] == 1):
+    if not ((x_pitch or t.x.movedim(1, -1).is_contiguous()) and is_dense(t.conv_weight)) or (
+        spatial and t.x.shape[1] == 1
+    ):
         return "the convolution's input is not dense and channels-last"
     geometry = ((conv.stride, 1), (0 if conv.padding == "valid" else conv.padding, 0), (conv.dilation, 1))
     if spatial and not all(_per_dimension(value, spatial, least) for value, least in geometry):
@@ -62,6 +65,7 @@ class Conv1x1Plan(Plan):
     name: ClassVar[str]
     """As `tuning.choose_route` gives it."""
     is_checked_whole = True
+    reads_slices: ClassVar[bool] = False
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -71,36 +75,51 @@ class Conv1x1Plan(Plan):
         steps = _per_dimension(conv.stride, spatial) or ()
         read = x.detach()[(slice(None), slice(None), *(slice(None, None, step) for step in steps))]
         places = index_map(read, [*range(x.dim() - 1, 1, -1), 0])
-        self.index_map = tuple(value if index % 2 else value // self.k for index, value in enumerate(places))
+        self.x_pitch = self._slice_pitch(request) or self.k
+        self.index_map = tuple(value if index % 2 else value // self.x_pitch for index, value in enumerate(places))
         """Finds the input's row for each row of the output."""
         self.shape = (x.shape[0], self.n, *read.shape[2:])
         self.rows, self.input_rows = math.prod(self.shape) // self.n, x.numel() // self.k
+        self.sizes = tuning.Shape(self.rows, self.k, self.n, self.dtype.itemsize)
         self.input_strides, self.weight_strides, self.weight_dtype = x.stride(), weight.stride(), weight.dtype
         self.channels_last = not spatial or conv.channels_last or any(map(suggests_channels_last, (x, weight)))
         self.strides = strides_of(self.shape, self.channels_last)
 
     @classmethod
-    def choose(cls, request: Request) -> Plan | Declined:
+    def _slice_pitch(cls, request: Request) -> int:
+        x = request.operands.x
+        may_be = cls.reads_slices and x.dim() > 2 and request.autocast in (None, x.dtype)  # A slice's cast is dense.
+        return row_pitch(x, strides_of(x.shape, True)) if may_be else 0
+
+    @classmethod
+    def if_possible(cls, request: Request) -> "Conv1x1Plan | Declined":
         spec, t = request.spec, request.operands
-        if reason := _obstacle(request, spec.conv):  # type: ignore[arg-type]
+        if reason := _obstacle(request, spec.conv, cls._slice_pitch(request)):  # type: ignore[arg-type]
             return Declined(reason)
         plan = cls(request)
         if not plan.channels_last and math.prod(plan.shape[2:]) > 1:
             return Declined("the convolution's output would not be channels-last")
-        if plan.profile.needs_int64(max(t.x.numel(), math.prod(plan.shape))):
+        if plan.profile.needs_int64(max(plan.input_rows * plan.x_pitch, math.prod(plan.shape))):
             return Declined("the convolution's kernels use 32-bit offsets")
-        after = spec._replace(conv=None), t._replace(x=plan.placeholder())
-        if reason := checks.fault(*after) or plan.why_not_added(t.residual):
-            return Declined(reason)
+        return plan.if_norm_suits(t)
+
+    @classmethod
+    def choose(cls, request: Request) -> Plan | Declined:
+        spec, plan = request.spec, cls.if_possible(request)
+        if isinstance(plan, Declined):
+            return plan
+        if not plan.profile.fused_products and (request.traced or _needs_hopper(spec)):
+            return Declined(_HOPPER_ONLY)
         rule = tuning.choose_symbolic_route if request.traced else tuning.choose_route
-        shape = tuning.Shape(plan.rows, plan.k, plan.n, plan.dtype.itemsize)
-        chosen = rule(shape, plan.training, plan.differentiable, spec.residual or spec.role is not None)
-        chosen = chosen if plan.profile.fused_products else tuning.without_hopper(chosen, shape)
+        chosen = rule(plan.sizes, plan.training, plan.differentiable, spec.residual or spec.role is not None)
+        chosen = chosen if plan.profile.fused_products else tuning.without_hopper(chosen, plan.sizes)
         return plan if chosen == cls.name and plan.serves(request) else Declined(LIBRARY_IS_FASTER)
 
     @classmethod
     def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
-        reason, sizes = _why_not_1x1(spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
+        reason, sizes = why_not_1x1(spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
+        if _needs_hopper(spec) and not backend.expected_profile(x.device).fused_products:
+            return reason or _HOPPER_ONLY
         if reason or not all(type(size) is int for size in sizes):
             return reason
         shape = tuning.Shape(sizes[0] // max(sizes[2], 1), *sizes[1:], y.dtype.itemsize)

@@ -63,6 +63,10 @@ def only_route(name: str) -> Iterator[None]:
         clear_plans()
 
 
+def forced_route() -> str | None:
+    return _only[-1] if _only else None
+
+
 def choose_route(shape: Shape, training: bool, differentiable: bool, residual: bool) -> str:
     """One of "small_batch", "gram", "epilogue" and "library". Each takes the shapes at which it was faster."""
     if _only:

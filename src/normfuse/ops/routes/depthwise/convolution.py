@@ -152,13 +152,17 @@ class Convolution:
         launch.options["maxnreg"] = min(2048 // (tuning.WARPS * tiles.per_core) // 8 * 8, 255)
         return launch
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, partials: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, partials: Tensor | None = None,
+        activation: str | None = None, **norm: Any,
+    ) -> Tensor:  # fmt: skip
+        """All calls must have the same epilogue."""
         if self._forward is None:
             from normfuse.ops.routes.depthwise.kernels import depthwise_forward_kernel
 
-            self._forward = self._launch(depthwise_forward_kernel, Pass.FORWARD)
+            self._forward = self._launch(depthwise_forward_kernel, Pass.FORWARD, ACTIVATION=activation)
         y = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        self._forward(x=x, weight=weight, bias=bias, y=y, partials=partials)
+        self._forward(x=x, weight=weight, bias=bias, y=y, partials=partials, **norm)
         return y
 
     def backward(

@@ -19,8 +19,9 @@ products are `tl.fma`, and loops that slide a tuple along take the place of unro
 import triton
 import triton.language as tl
 
-from normfuse.ops.routes.batch_norm.kernels_statistics import merge_lanes, store_moments
+from normfuse.ops.routes.batch_norm.kernels_statistics import folded, merge_lanes, store_moments
 from normfuse.ops.shared.kernels import INTERPRETED, await_predecessor, narrow, zeros
+from normfuse.ops.shared.kernels_activations import activate
 
 SIZES = ["images", "height", "width", "out_height", "out_width", "vectors", "share"]
 FAR = tl.constexpr(1 << 30)
@@ -129,6 +130,8 @@ def store_rows(
     ROWS: tl.constexpr,
     COUNT: tl.constexpr,
     VECTOR: tl.constexpr,
+    slope: tl.tensor = None,
+    ACTIVATION: tl.constexpr = None,
 ) -> tl.tuple:
     """Stores the first ROWS rows of `sums`, and returns them as they were rounded."""
     values = ()
@@ -136,7 +139,7 @@ def store_rows(
         pointer, masks = locate(part, first + r, channels, COUNT)
         for c in tl.static_range(COUNT):
             value = sums[r * COUNT + c] if bias is None else sums[r * COUNT + c] + bias
-            values += (rounded(value, pointer.dtype.element_ty, VECTOR),)
+            values += (rounded(activate(value, slope, ACTIVATION), pointer.dtype.element_ty, VECTOR),)
             tl.store(pointer + c * channels, values[r * COUNT + c], masks[c])
     return values
 
@@ -165,8 +168,14 @@ def depthwise_forward_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
+    eps: tl.tensor,
+    slope: tl.tensor,
     images: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -184,10 +193,11 @@ def depthwise_forward_kernel(
     COLUMNS: tl.constexpr,
     STRIPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     STAGES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Stores `y`, and with `partials` its moments, as batch norm's first launch would.
+    """Stores `y`, and with `partials` its moments, as batch norm's first launch would. Or else it applies a norm.
 
     A step adds STRIDE_Y rows of `x` to the OPEN rows of `y` that they reach, and so completes the first of those.
     """
@@ -200,8 +210,13 @@ def depthwise_forward_kernel(
     split, channel = place(channels, BLOCK)
     await_predecessor(DEPENDENT)
     taps = load_filters(weight, channel, channels, FILTER_Y * FILTER_X, DTYPE)
-    if bias is not None:
-        bias = load_filters(bias, channel, channels, 1, DTYPE)[0]
+    if eps is not None:
+        scale, shift = folded(bias, gamma, beta, mean, variance, eps, channel, channel < channels)
+        unscaled, taps = taps, ()
+        for tap in tl.static_range(FILTER_Y * FILTER_X):
+            taps += (unscaled[tap] * scale,)
+    else:
+        shift = None if bias is None else load_filters(bias, channel, channels, 1, DTYPE)[0]
     moments = (zero, zero, zero)
     begin = split * share
     end = tl.minimum(begin + share, tl.cdiv(images * across, STRIPS) * out_height)
@@ -233,16 +248,16 @@ def depthwise_forward_kernel(
                             value = tl.fma(rows[i % STRIDE_Y * SPAN + c * STRIDE_X + j], taps[i * FILTER_X + j], value)
                     grown += (value,)
             sums = grown
-            stored = store_rows(target, step - (OPEN - 1), channels, sums, bias, 1, COLUMNS, VECTOR)
+            stored = store_rows(target, step - (OPEN - 1), channels, sums, shift, 1, COLUMNS, VECTOR, slope, ACTIVATION)
             if MOMENTS:
                 moments = add_row(moments, target, step - (OPEN - 1), widened(stored, VECTOR))
             if STAGES == 1:
                 rows = widened(loaded, VECTOR)
         for row in range(last - (OPEN - 1), bottom):
             sums = slide(sums, repeated(zero, COLUMNS))
-            stored = store_rows(target, row, channels, sums, bias, 1, COLUMNS, VECTOR)
+            stored = store_rows(target, row, channels, sums, shift, 1, COLUMNS, VECTOR, slope, ACTIVATION)
             if MOMENTS:
                 moments = add_row(moments, target, row, widened(stored, VECTOR))
     if MOMENTS:
-        count, mean, m2 = moments
-        store_moments(partials, split, channel, channels, merge_lanes(count, mean, m2, False, DTYPE.is_fp32()))
+        count, centre, m2 = moments
+        store_moments(partials, split, channel, channels, merge_lanes(count, centre, m2, False, DTYPE.is_fp32()))

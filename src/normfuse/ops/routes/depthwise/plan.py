@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.operands import Gradients, Operands
-from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Request, Saved
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.layout import wrappers
 from normfuse.ops.routes import check
@@ -32,16 +32,15 @@ class DepthwisePlan(ConvolutionPlan):
             exact and not self.spec.residual and tuning.goes_through_norm(convolution.sizes, self.activation)
         )
 
-    @classmethod
-    def choose(cls, request: Request) -> Plan | Declined:
+    @staticmethod
+    def convolution(request: Request) -> Convolution | str:
         spec, t = request.spec, request.operands
         assert spec.conv is not None
         if spec.conv.groups == 1:
-            return Declined(OTHER_CONVOLUTION)
+            return OTHER_CONVOLUTION
         if request.traced:
-            return Declined(backend.TRACED)
-        found = plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)
-        return Declined(found) if isinstance(found, str) else cls(request, found).if_norm_suits(t)
+            return backend.TRACED
+        return plan_convolution(spec.conv, t.x, t.conv_weight, t.conv_bias, request.autocast, request.profile)
 
     @classmethod
     def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:

@@ -1,0 +1,1 @@
+"""Convolutions that need no gradient, with their bias, eval-mode norm, residual and activation in the epilogue."""

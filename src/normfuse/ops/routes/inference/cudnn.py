@@ -1,0 +1,91 @@
+"""cuDNN's convolution with ReLU in its epilogue, after a launch that folds the norm into a copy of the filter."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.chain.operands import Operands, Result
+from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, Saved
+from normfuse.ops.chain.spec import ChainSpec
+from normfuse.ops.conv.narrow import cudnn
+from normfuse.ops.layout.form import strides_of
+from normfuse.ops.routes.inference import tuning
+from normfuse.ops.routes.inference.plan import InferencePlan, norm_of
+from normfuse.ops.shared.memory import conform
+from normfuse.runtime import backend, launch
+from normfuse.runtime.compat.modes import without_autocast
+from normfuse.runtime.launch import Launch
+from normfuse.runtime.profiles import Profile
+
+_NO_EPILOGUE = "cuDNN runs the convolution, and has no epilogue for it that pays"
+
+
+def _geometry(spec: ChainSpec, x: Tensor, weight: Tensor, dtype: torch.dtype, profile: Profile) -> Any:
+    """The output's shape, and the stride, padding and dilation, if this route suits them."""
+    conv: Any = spec.conv
+    # cuDNN compiles a kernel with an epilogue for each new shape.
+    is_plain = spec.has_fixed_sizes and spec.activation == "relu" and conv.groups == 1 and dtype.itemsize == 2
+    if not (is_plain and x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1]):
+        return None
+    geometry = stride, _, dilation = conv.geometry(2)
+    if not all(type(v) is int and v >= 0 for pair in geometry for v in pair) or min(*stride, *dilation) < 1:
+        return None
+    axes = zip(x.shape[2:], weight.shape[2:], *geometry, strict=True)
+    sides = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes]
+    shape = (len(x), len(weight), *sides)
+    is_dense = x.stride() == strides_of(x.shape, True) and min(*shape[2:], *x.shape[2:]) > 1
+    pays = tuning.repays_folding(math.prod(shape), 0 if spec.norm.kind == "identity" else weight.numel())
+    return (shape, geometry) if is_dense and pays and cudnn.has_epilogue(weight.shape[:2], x.device, profile) else None
+
+
+class CudnnPlan(InferencePlan):
+    description, is_checked_whole = "folded into the filter, for cuDNN's epilogue", False
+
+    def __init__(self, request: Request, shape: tuple[int, ...], geometry: Any) -> None:
+        super().__init__(request)
+        self.shape, self.strides, self.input_strides = shape, strides_of(shape, True), request.operands.x.stride()
+        self._geometry, self._filter = geometry, request.operands.conv_weight.shape
+        self._filter_strides = strides_of(self._filter, True)
+
+    @classmethod
+    def offer(cls, request: Request) -> Plan | Declined:
+        t, dtype = request.operands, request.autocast or request.operands.x.dtype
+        found = _geometry(request.spec, t.x, t.conv_weight, dtype, request.profile)
+        allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
+        given = [one for one in (t.x, t.conv_weight, t.conv_bias) if one is not None]
+        if not found or any(one.dtype not in allowed for one in given):
+            return Declined(OTHER_CONVOLUTION)
+        plan = cls(request, *found).if_norm_suits(t)
+        if isinstance(plan, Declined):
+            return plan
+        with without_autocast():
+            weight = conform(t.conv_weight.detach().to(dtype), strides_of(t.conv_weight.shape, True))
+            return plan if cudnn.is_sound(t.x.to(dtype), weight, t.residual, found[1]) else Declined(_NO_EPILOGUE)
+
+    @classmethod
+    def why_no_offer(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor) -> str | None:
+        suits = _geometry(spec, x, weight, y.dtype, backend.expected_profile(x.device))
+        return None if suits else OTHER_CONVOLUTION
+
+    def build(self) -> None:
+        from normfuse.ops.routes.inference.kernels import fold_kernel
+
+        self._fold = Launch(
+            fold_kernel, self.profile, self.device, programs=self._filter[0], warps=4, tile=2048, double=False,
+            length=math.prod(self._filter[1:]), BLOCK=2048, DEPENDENT=self.profile.dependent_launch,
+        )  # fmt: skip
+
+    def forward(self, t: Operands) -> tuple[Result, Saved]:
+        weight = conform(t.conv_weight.detach(), self._filter_strides)
+        if t.running_var is t.weight is t.conv_bias is None:
+            weight, bias = weight.to(self.dtype), None if t.bias is None else t.bias.detach().to(self.dtype)
+        else:
+            given, weight = weight, weight.new_empty_strided(self._filter, self._filter_strides, dtype=self.dtype)
+            bias = weight.new_empty(len(weight))
+            self._fold(weight=given, bias=t.conv_bias, **norm_of(t), new_weight=weight, new_bias=bias)
+        if launch.is_only_compiling():
+            return Result(self.new_output()), None
+        with without_autocast():
+            return Result(conform(cudnn.convolve(t.x, weight, bias, t.residual, self._geometry), self.strides)), None
