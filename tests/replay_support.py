@@ -6,6 +6,7 @@ overwrites all that the other captures of its pool allocated.
 
 import contextlib
 import functools
+import itertools
 import threading
 import types
 from unittest import mock
@@ -20,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from normfuse.graph.replay import budget, call, clock
-from normfuse.runtime import cuda_graphs
+from normfuse.runtime import cuda_graphs, cuda_lanes
 from normfuse.runtime.launch import Launch
 
 both_ways = pytest.mark.parametrize("replays", ["recordings", "lists"], indirect=True)
@@ -65,6 +66,9 @@ class Tape(list):
 
     def end(self):
         pass
+
+    def destroy(self):
+        self.clear()
 
     def replay(self):
         self.spoil()
@@ -129,16 +133,62 @@ class Taping(TorchDispatchMode):
         return results
 
 
+class Streams(threading.local):
+    """Without a GPU a stream is a number, and orders nothing."""
+
+    current, is_capturing = 0, False
+
+
+streams, _stream_numbers = Streams(), itertools.count(1)
+
+
+def new_stream():
+    return torch.cuda.Stream() if DEVICE == "cuda" else next(_stream_numbers)
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    """None is the current one."""
+    with torch.cuda.stream(stream) if DEVICE == "cuda" else contextlib.nullcontext():
+        before, streams.current = streams.current, stream or streams.current
+        try:
+            yield
+        finally:
+            streams.current = before
+
+
+class LaneStandIn(cuda_lanes.SharedLane):
+    on_capture_stream, _stream = contextlib.nullcontext, None
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"), types.SimpleNamespace(wait=id, record=id))
+
+    def is_capturing(self):
+        return streams.is_capturing
+
+    def _callers_stream(self):
+        return streams.current
+
+
 class StandIn:
     """In the place of `cuda_graphs.Recorder`."""
 
-    device, on_capture_stream = torch.device("cpu"), contextlib.nullcontext
-    is_current, is_capturing, allocated, room = (lambda self, value=value: value for value in (True, True, 0, 1 << 30))
+    device = torch.device("cpu")
+    allocated, room, has_memory_to_spare, limit = (lambda self, v=value: v for value in (0, 1 << 30, True, 1 << 40))
 
-    has_memory_to_spare, limit = (lambda self, value=value: value for value in (True, 1 << 40))
+    def __init__(self):
+        self.main_lane = LaneStandIn()
+        self.main_lane.has_backward = True
+        self.shared = cuda_lanes.SharedLanes([LaneStandIn() for _ in range(cuda_lanes.SHARED_LANES)])
 
-    def new_pool(self):
-        return cuda_graphs.Pool([])
+    def is_current(self):
+        return not streams.current
+
+    def shared_lane(self):
+        return self.shared.choose(streams.current)
+
+    def new_pool(self, lane):
+        return cuda_graphs.Pool([], lane)
 
     def stopwatch(self):
         return types.SimpleNamespace(stop=lambda: None, cpu_seconds=1.0, gpu_seconds=lambda: 1.0)
@@ -152,8 +202,9 @@ class StandIn:
 
         with (
             mock.patch.object(Launch, "__call__", launch),
+            mock.patch.object(streams, "is_capturing", True),
             taping,
-            cuda_graphs.Capture(taping.begin).running(self) as capture,
+            cuda_graphs.Capture(taping.begin, pool.lane).running() as capture,
         ):
             pool.nbytes = pool.nbytes or 1
             yield capture
@@ -179,7 +230,7 @@ def turn_on(monkeypatch, lists=False):
     main = threading.current_thread()
     monkeypatch.setattr(threading, "main_thread", lambda: main)
     if DEVICE == "cpu":
-        monkeypatch.setattr(cuda_graphs, "recorder", lambda device: StandIn())
+        monkeypatch.setattr(cuda_graphs, "recorder", functools.cache(lambda device: StandIn()))
     seen, replay = [], call.follow
 
     def counted(recording, arguments):

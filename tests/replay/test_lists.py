@@ -16,7 +16,7 @@ from support import DEVICE, randn
 from torch import nn
 
 import normfuse
-from normfuse.graph.replay import policy
+from normfuse.graph.replay import policy, replayers
 from normfuse.graph.replay.lists import tracer
 from normfuse.graph.replay.lists.policy import LISTED
 from normfuse.ops.chain.dispatch import ChainOp
@@ -39,11 +39,11 @@ def test_the_variable_switches_lists_off(warm, replays, monkeypatch):
 
 def test_a_list_serves_what_would_hold_too_much_memory_as_a_recording(replays, monkeypatch):
     monkeypatch.setenv("NORMFUSE_REPLAY", "1")
-    monkeypatch.setattr(policy._Replayer, "_why_not_worth_it", lambda *_: policy._MEMORY)
+    monkeypatch.setattr(replayers._Replayer, "_why_not_worth_it", lambda *_: replayers._MEMORY)
     models = pair(Net())
     for _ in range(3):
         assert_same_step(*models, batch())
-    assert replays and reasons(models[0]) == f"{policy._MEMORY}; {LISTED}"
+    assert replays and reasons(models[0]) == f"{replayers._MEMORY}; {LISTED}"
 
 
 def test_a_list_keeps_no_tensor_of_the_call_that_made_it(replays, monkeypatch):

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from normfuse.graph.replay import clock, kinds, policy
+from normfuse.graph.replay import clock, kinds, replayers
 from normfuse.ops.chain import stages
 from normfuse.runtime import cuda_graphs
 from normfuse.runtime.launch import Launch
@@ -362,7 +362,7 @@ def test_it_does_not_replay_where_that_is_off_or_would_not_pay_until_that_change
         elif limit == "room":
             limited.setattr(type(cuda_graphs.recorder(batch().device)), "room", lambda self: -(1 << 40))
         else:
-            limited.setattr(*((clock, limit, 1e9) if limit == "CPU_SHARE" else (policy, limit, 0)))
+            limited.setattr(*((clock, limit, 1e9) if limit == "CPU_SHARE" else (replayers, limit, 0)))
         for _ in range(2):
             assert_same_step(*models, batch())
     assert not replays and reason in reasons(models[0])

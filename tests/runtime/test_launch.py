@@ -196,12 +196,15 @@ def check_another_device_than_the_current_one_is_launched_on_directly():
 def check_a_graph_is_replayed_on_its_own_device():
     graph, seen = object.__new__(cuda_driver._DriverGraph), []
     graph._device, graph._executable, graph._pool = torch.device("cuda", 1), None, None
-    with mock.patch.object(cuda_driver, "call", lambda *_: seen.append(library.get_device())):
+    with (
+        mock.patch.object(cuda_driver, "call", lambda *given: seen.append((library.get_device(), given[-1].value))),
+        mock.patch.object(cuda_driver, "_current_stream", lambda index: 6 + index),
+    ):
         graph.replay()
     recorder = object.__new__(cuda_graphs.Recorder)
     recorder.device = graph._device
     with mock.patch.object(cuda_graphs, "_current_stream", lambda index: 0 if index == 1 else 7):
-        assert recorder.is_current() and seen == [1] and library.get_device() == 0
+        assert recorder.is_current() and seen == [(1, 7)] and library.get_device() == 0
 
 
 def check_a_failed_precompilation_is_reported_and_tried_again():

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 import torch
 
-from normfuse.runtime.compat.cuda import begin_pool, end_pool, release_pool
+from normfuse.runtime.compat.cuda import begin_pool, cuda_accessors, end_pool, release_pool
 
 _RELAXED_CAPTURE, _AUTO_FREE_ON_LAUNCH, _OUT_OF_MEMORY, _NON_BLOCKING = 2, 1, 2, 1
+
+_, _current_stream = cuda_accessors()
 
 
 class Graph(Protocol):
@@ -17,7 +19,10 @@ class Graph(Protocol):
 
     def end(self) -> None: ...
 
-    def replay(self) -> None: ...
+    def replay(self) -> None:
+        """On the current stream."""
+
+    def destroy(self) -> None: ...
 
 
 def begin_graph(device: torch.device, pool: Any) -> Graph:
@@ -50,6 +55,9 @@ class _TorchGraph:
     def replay(self) -> None:
         self._graph.replay()
 
+    def destroy(self) -> None:
+        del self._graph, self._filler
+
 
 class _DriverGraph:
     """Before torch 2.13, `CUDAGraph` puts the default generator into a mode in which other threads' draws raise.
@@ -81,13 +89,18 @@ class _DriverGraph:
 
     def replay(self) -> None:
         with torch.cuda.device(self._device):
-            call("cuGraphLaunch", self._executable, None)
+            call("cuGraphLaunch", self._executable, ctypes.c_void_p(_current_stream(self._device.index)))
+
+    def destroy(self) -> None:
+        executable, pool, self._executable, self._pool = self._executable, self._pool, ctypes.c_void_p(), None
+        if executable:
+            library().cuGraphExecDestroy(executable)
+        if pool is not None:
+            release_pool(self._device, pool)
 
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self._executable and not exiting():
-            library().cuGraphExecDestroy(self._executable)
-        if self._pool is not None and not exiting():
-            release_pool(self._device, self._pool)
+        if not exiting():
+            self.destroy()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Captures work as a series of CUDA graphs and ordinary calls, to be replayed on the device's default stream."""
+"""Captures work as a series of CUDA graphs and ordinary calls, to be replayed later."""
 
 import contextlib
 import functools
@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from normfuse.runtime.compat.cuda import begin_pool, cuda_accessors, end_pool, holding_device_synchronization
-from normfuse.runtime.cuda_driver import Graph, begin_graph, private_stream
+from normfuse.runtime.compat.cuda import cuda_accessors, holding_device_synchronization
+from normfuse.runtime.cuda_driver import Graph, begin_graph
+from normfuse.runtime.cuda_lanes import SHARED_LANES, Lane, SharedLane, SharedLanes
 from normfuse.runtime.python import without_collections
 
 MEMORY_SHARE = 0.25
@@ -21,26 +22,30 @@ MEMORY_SHARE = 0.25
 
 Step = Callable[[], Any]
 
-_, _current_stream = cuda_accessors()
-_parked: list[list[Graph]] = []
-_active: "tuple[Recorder, Capture] | None" = None
+_current_device, _current_stream = cuda_accessors()
+_alone = threading.Lock()
+_parked: list[tuple[Lane, list[Graph]]] = []
+"""Graphs that wait to be destroyed."""
+_active: "Capture | None" = None
 
 
 class Pool:
-    """Memory for captures that are never in use together. It lives as long as any of them does."""
+    """Memory for captures of one lane that are never in use together. It lives as long as any of them does."""
 
-    def __init__(self, handle: Any) -> None:
-        self.handle, self.nbytes, self.most_kept_bytes = handle, 0, 0
+    def __init__(self, handle: Any, lane: Lane) -> None:
+        self.handle, self.lane, self.nbytes, self.most_kept_bytes = handle, lane, 0, 0
         self.lock = threading.Lock()
-        """Held by the call whose values lie in it."""
+        """In the main thread's lane, it is held by the call whose values lie in the pool."""
+        self.first: Capture | None = None
+        """The allocator refuses a handle whose last graph is gone, and other threads drop graphs at any time."""
 
 
 class Capture:
     """Graphs that must be replayed in their order."""
 
-    def __init__(self, begin: Callable[[], Graph]) -> None:
+    def __init__(self, begin: Callable[[], Graph], lane: Lane) -> None:
+        self.lane = lane
         self.before_insert: Step | None = None
-        self.before_release: Step | None = None
         self._begin = begin
         self._graphs: list[Graph] = []
         self._steps: list[Step] = []
@@ -74,9 +79,9 @@ class Capture:
             self._steps.append(graph.replay)
 
     @contextlib.contextmanager
-    def running(self, recorder: "Recorder") -> Iterator["Capture"]:
+    def running(self) -> Iterator["Capture"]:
         global _active
-        self._open, _active = self._begin(), (recorder, self)
+        self._open, _active = self._begin(), self
         try:
             yield self
         except BaseException:
@@ -88,25 +93,60 @@ class Capture:
         self._end()
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if exiting() or self.before_release is None:
-            return
-        if _active or torch.cuda.is_current_stream_capturing():  # Destroying a graph now would break that capture.
-            _parked.append(self._graphs)
-        else:
-            self.before_release()
+        if not exiting():
+            _parked.append((self.lane, self._graphs))
+            with alone():  # It destroys them as it ends, or else the thread that is alone does.
+                pass
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[bool]:
+    """One thread at a time may capture, trace a call, destroy graphs or empty the cache. Any other gets False.
+
+    None waits for its turn, since the thread that has it may need a lock that the other holds.
+    """
+    if not _alone.acquire(blocking=False):
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        try:
+            _destroy_parked()
+        finally:
+            _alone.release()
+
+
+def _destroy_parked() -> None:
+    """Destroying a graph would break a capture. It also frees cuBLAS's workspaces for the graph's capture stream."""
+    if not _parked or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return
+    for lane, graphs in [_parked.pop() for _ in range(len(_parked))]:
+        if lane.users:
+            _parked.append((lane, graphs))
+            continue
+        lane.wait_for_replays()
+        for graph in graphs:
+            graph.destroy()
 
 
 def current_capture() -> Capture | None:
     """The capture that the work issued here would become part of."""
     active = _active
-    return active[1] if active is not None and active[0].is_capturing() else None
+    return active if active is not None and active.lane.is_capturing() else None
 
 
 def release_cache() -> None:
     """Gives the device back what the allocator has cached, after work whose sizes will not come again."""
-    if torch.cuda.is_initialized() and not (_active or torch.cuda.is_current_stream_capturing()):
-        _parked.clear()
-        torch.cuda.empty_cache()
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        with alone() as is_alone:
+            if is_alone:
+                _empty_cache()
+
+
+def _empty_cache() -> None:
+    _destroy_parked()
+    torch.cuda.empty_cache()
 
 
 def outside_graphs(step: Step) -> None:
@@ -139,29 +179,41 @@ class Recorder:
     """One device's graphs, and what deciding on them needs to know of it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._stream = private_stream(device)
-        self._workspaces = torch.cuda.graph_pool_handle()
+        self.device, self.main_lane = device, Lane(device)
+        self._shared = SharedLanes([SharedLane(device, torch.cuda.Event()) for _ in range(SHARED_LANES)])
         self._live: weakref.WeakSet[Pool] = weakref.WeakSet()
-        self.stopwatch = functools.partial(Stopwatch, torch.cuda.default_stream(device))
+        self._live_lock = threading.RLock()
 
-    def new_pool(self) -> Pool:
-        self._live.add(pool := Pool(torch.cuda.graph_pool_handle()))
+    def new_pool(self, lane: Lane) -> Pool:
+        with self._live_lock:
+            self._live.add(pool := Pool(torch.cuda.graph_pool_handle(), lane))
         return pool
 
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(torch.cuda.current_stream(self.device))
+
     def is_current(self) -> bool:
-        """Replays on one stream cannot race for their memory. And the default stream is never being captured."""
+        """Whether the current stream is the default one, which is never being captured."""
         return _current_stream(self.device.index) == 0
 
-    def is_capturing(self) -> bool:
-        return _current_stream(self.device.index) == self._stream.cuda_stream
+    def shared_lane(self) -> SharedLane | None:
+        """The current stream's. None if that is being captured."""
+        stream = _current_stream(self.device.index)
+        return None if stream and self._is_captured() else self._shared.choose(stream)
+
+    def _is_captured(self) -> bool:
+        if _current_device() == self.device.index:
+            return torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
 
     def allocated(self) -> int:
         return torch.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]["current"]
 
     def held(self) -> int:
         """The bytes that live graphs keep to themselves. `memory_allocated` counts few of them."""
-        return sum(pool.nbytes for pool in self._live)
+        with self._live_lock:
+            return sum(pool.nbytes for pool in self._live)
 
     def limit(self) -> int:
         """The bytes that this process could reserve, beside other processes and under any cap."""
@@ -179,44 +231,28 @@ class Recorder:
         return 3 * torch.cuda.max_memory_allocated(self.device) + self.held() < self.limit()
 
     @contextlib.contextmanager
-    def on_capture_stream(self) -> Iterator[None]:
-        """Work inside follows, and is followed by, that of the current stream."""
-        outer = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(outer)
-        try:
-            with torch.cuda.stream(self._stream):
-                # Graphs point into cuBLAS's workspace, which PyTorch frees at various times. So it is allocated in a
-                # pool that lives for good, where nothing else that matters can take its place.
-                begin_pool(self.device, self._workspaces)
-                try:
-                    _multiply(self.device)
-                finally:
-                    end_pool(self.device, self._workspaces)
-                yield
-        finally:
-            outer.wait_stream(self._stream)
-
-    @contextlib.contextmanager
     def capture(self, pool: Pool) -> Iterator[Capture]:
-        """Nothing inside runs. It must have run before, so that its libraries have made their choices."""
-        capture = Capture(functools.partial(begin_graph, self.device, pool.handle))
-        with without_collections(), holding_device_synchronization(), self.on_capture_stream():
-            release_cache()  # The pool takes the place of the memory that ordinary steps left cached.
-            before = torch.cuda.memory_reserved(self.device)
-            try:
-                with capture.running(self):
-                    yield capture
-            finally:
-                pool.nbytes += torch.cuda.memory_reserved(self.device) - before
-        # The allocator waits only for the pool's own stream before it unmaps the pool's memory.
-        capture.before_release = lambda: self._stream.wait_stream(torch.cuda.default_stream(self.device))
+        """For a thread that is `alone`. Nothing inside runs.
+
+        It must have run before in this thread, so that its libraries have made their choices.
+        """
+        lane = pool.lane
+        with without_collections(), holding_device_synchronization(lane.has_backward):
+            _empty_cache()  # The pool takes the place of the memory that ordinary steps left cached.
+            with lane.on_capture_stream():
+                capture = Capture(functools.partial(begin_graph, self.device, pool.handle), lane)
+                try:
+                    with capture.running():
+                        yield capture
+                finally:
+                    pool.nbytes = _reserved_by(pool)
+        pool.first = pool.first or capture
 
 
-def _multiply(device: torch.device) -> None:
-    """Makes cuBLAS and cuBLASLt allocate their workspaces, in this thread and in autograd's."""
-    with torch.enable_grad(), torch.autocast("cuda", enabled=False):
-        matrix = torch.ones(16, 16, dtype=torch.float16, device=device, requires_grad=True)
-        torch.autograd.grad(torch.addmm(matrix[0], matrix, matrix).sum(), matrix)
+def _reserved_by(pool: Pool) -> int:
+    """The growth of `memory_reserved` would include what other threads allocate."""
+    segments = torch.cuda.memory_snapshot(pool.handle, include_traces=False)
+    return sum(one["total_size"] for one in segments if tuple(one["segment_pool_id"]) == tuple(pool.handle))
 
 
 @functools.cache

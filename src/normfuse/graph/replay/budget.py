@@ -8,6 +8,7 @@ import torch
 from normfuse.graph.replay.kinds import WARMING_UP, Kind, Kinds
 from normfuse.graph.replay.recording import Recording
 from normfuse.runtime.cuda_graphs import Pool, release_cache
+from normfuse.runtime.cuda_lanes import Lane
 from normfuse.runtime.progress import log
 
 ORDINARY_CALLS = 3
@@ -27,11 +28,14 @@ GROWTH = 1.1
 
 
 class Budget:
-    """Recordings that are never in use together share a pool, so that many shapes cost the memory of the largest."""
+    """Recordings that are never in use together share a pool, so that many shapes cost the memory of the largest.
+
+    It takes no lock. Threads that race here can lose a count or a recording, and a call keeps its own recording alive.
+    """
 
     def __init__(self, name: str) -> None:
         self.graphs: list[Kinds] = []
-        self.has_paid = False
+        self.calls, self.has_paid = 0, False
         self._name, self._debt = name, 0.0
         self._kept_for_a_byte = 0.0
         """Of the inputs, by the latest call with gradients."""
@@ -48,7 +52,8 @@ class Budget:
 
     def note_call(self, was_replayed: bool) -> None:
         self.has_paid |= was_replayed
-        self._debt = max(self._debt - (1 if was_replayed else 1 / 8), 0)
+        if self._debt:
+            self._debt = max(self._debt - (1 if was_replayed else 1 / 8), 0)
 
     def note_recording(self) -> None:
         self._debt += RECORDING_COST
@@ -56,14 +61,19 @@ class Budget:
     def note_memory(self, input_bytes: int, kept_bytes: int) -> None:
         self._kept_for_a_byte = kept_bytes / max(input_bytes, 1)
 
-    def drop_idle(self, now: int) -> None:
+    def count_call(self) -> None:
+        now = self.calls = self.calls + 1
+        if now % 16 == 0:
+            self._drop_idle(now)
+
+    def _drop_idle(self, now: int) -> None:
         used = _pools(one for one in self.recordings() if now - one.last_used <= IDLE_CALLS)
         self._drop(lambda one: one.pool not in used or now - one.last_used > STALE_CALLS, "they were not used")
 
-    def free_pool(self, own: Kinds, kept_bytes: int) -> Pool | None:
-        """For a new recording: one that no call is using, if possible the graph's own."""
+    def free_pool(self, own: Kinds, lane: Lane, kept_bytes: int) -> Pool | None:
+        """For a new recording: one of its lane that no call is using, if possible the graph's own."""
         pools = _pools([*(one for kind in own for one in kind.templates), *self.recordings()])
-        pool = next((pool for pool in pools if not pool.lock.locked()), None)
+        pool = next((pool for pool in pools if pool.lane is lane and not pool.lock.locked()), None)
         if pool is not None and pool.nbytes > SMALL_BYTES // 4 and kept_bytes > GROWTH * pool.most_kept_bytes:
             self.drop_pool(pool, "a larger call gets a new pool")
             return None

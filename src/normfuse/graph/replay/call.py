@@ -44,13 +44,13 @@ def follow(template: Template, arguments: tuple) -> tuple[Any, ...] | None:
     """The outputs, or None if the template cannot serve this call."""
     if (memory := template.begin(arguments)) is None:
         return None
-    call = _Call(template, memory, arguments)
-    outputs = [arguments[out.argument] if type(out) is Passed else out for out in memory.forward(arguments)]
-    if template.written:
-        torch.autograd.graph.increment_version(template.picks.written(arguments))
     if not template.segments:
-        call.finish()
-        return tuple(outputs)
+        try:
+            return tuple(_forward(template, memory, arguments))
+        finally:
+            memory.release()
+    call = _Call(template, memory, arguments)
+    outputs = _forward(template, memory, arguments)
     call.save()
     link = None
     for number, leaves in reversed(list(enumerate(template.picks.leaves))):
@@ -60,6 +60,13 @@ def follow(template: Template, arguments: tuple) -> tuple[Any, ...] | None:
     for index in template.intermediate:
         call.watched.append((weakref.ref(outputs[index]), hooks_of(outputs[index])))
     return tuple(outputs)
+
+
+def _forward(template: Template, memory: Memory, arguments: tuple) -> list[Any]:
+    outputs = [arguments[out.argument] if type(out) is Passed else out for out in memory.forward(arguments)]
+    if template.written:
+        torch.autograd.graph.increment_version(template.picks.written(arguments))
+    return outputs
 
 
 def is_plain_backward(grads: Grads, settings: tuple[Any, ...]) -> bool:

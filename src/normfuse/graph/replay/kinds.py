@@ -1,13 +1,15 @@
 """Sorts a graph's calls into kinds, by all that a template bakes in. Dynamo's guards skip some of that."""
 
 import bisect
-import collections
 import dataclasses
 import functools
+import itertools
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from normfuse.graph.replay import call
@@ -63,7 +65,12 @@ class Kind:
         """It is not recorded until it has had `due` calls."""
         self.reason = WARMING_UP
         self.templates: list[Any] = []
-        self.samples: collections.deque[Sample] = collections.deque(maxlen=SAMPLES)
+        self.samples: list[Sample] = []
+        self.last_found = 0
+
+    def note(self, sample: Sample) -> None:
+        """Like `templates`, the list is replaced and never changed, since other threads may be reading it."""
+        self.samples = [*self.samples, sample][-SAMPLES:]
 
     def may_write_to(self, tensor: Tensor) -> bool:
         """Whether a call may change the storage of this input."""
@@ -87,43 +94,67 @@ class _State:
         self.kinds: dict[tuple, Kind] = {}
         self.writable = writable
         self._signatures = list(map(signature, tensors))
-        self._guard = tensor_guard(tensors) if tensors else None
+        self._guards: dict[tuple, Callable[..., bool] | None] = {}
         self.is_watched = False
+        self.has_inference_tensors = any(map(Tensor.is_inference, tensors))
 
-    def suits(self, tensors: Sequence[Tensor]) -> bool:
+    def suits(self, tensors: Sequence[Tensor], mode: tuple) -> bool:
         """Whether these have the same dtypes, shapes, strides and `requires_grad`."""
-        return bool(self._guard and self._guard(*tensors)) or list(map(signature, tensors)) == self._signatures
+        guard = self._guards.get(mode)  # A guard fails in any mode but the one that it was made in.
+        if guard and guard(*tensors):
+            return True
+        if list(map(signature, tensors)) != self._signatures:
+            return False
+        if tensors and mode not in self._guards:
+            self._guards[mode] = tensor_guard(tensors)
+        return True
 
 
 class Kinds:
+    """Any thread may use it. Finding a known kind takes no lock."""
+
     def __init__(self, traits: Traits) -> None:
-        self._traits, self._pick_state = traits, picker(traits.state)
+        self._traits, self._device_type = traits, traits.device and traits.device.type
+        self._pick_state, self._pick_inputs, self._pick_numbers = map(
+            picker, (traits.state, traits.inputs, traits.numbers)
+        )
         self._states: dict[tuple[int, ...], _State] = {}
+        self._lock, self._clock = threading.RLock(), itertools.count()
 
     def __iter__(self) -> Iterator[Kind]:
-        return iter([kind for state in list(self._states.values()) for kind in state.kinds.values()])
+        return iter([kind for state in self._states.copy().values() for kind in state.kinds.copy().values()])
 
     def find(self, arguments: tuple) -> Kind:
-        traits = self._traits
         tensors = self._pick_state(arguments)
         addresses = tuple(map(Tensor.data_ptr, tensors))
+        mode, is_inference = modes(self._device_type), torch.is_inference_mode_enabled()
         state = self._states.get(addresses)
-        if state is None or not state.suits(tensors):
-            if len(self._states) >= _MOST_STATES:
-                del self._states[min(self._states, key=lambda key: self._states[key].is_watched)]
-            writable = traits.state if traits.has_unlisted else traits.buffers
-            state = self._states[addresses] = _State(tensors, sorted(arguments[index].data_ptr() for index in writable))
+        if state is None or not state.suits(tensors, (mode, is_inference)):
+            state = self._add_state(addresses, arguments)
         key = (
-            *[_number(arguments[index]) for index in traits.numbers],
-            *[signature(arguments[index]) for index in traits.inputs],
-            modes(traits.device.type), backend.settings(), library_settings(), is_distributed(),
+            *map(_number, self._pick_numbers(arguments)), *map(signature, self._pick_inputs(arguments)),
+            mode, backend.settings(), library_settings(), is_distributed(),
+            is_inference and state.has_inference_tensors,  # Outside that mode, a write to one raises.
         )  # fmt: skip
-        kinds = state.kinds
-        known = kinds.pop(key, None)
-        kind = kinds[key] = known or Kind(state.writable)
-        if len(kinds) > _MOST_KINDS:
-            del kinds[next(key for key, other in kinds.items() if not other.templates)]
+        kind = state.kinds.get(key) or self._add_kind(state, key)
+        kind.last_found = next(self._clock)
         return kind
+
+    def _add_state(self, addresses: tuple[int, ...], arguments: tuple) -> _State:
+        writable = self._traits.state if self._traits.has_unlisted else self._traits.buffers
+        state = _State(self._pick_state(arguments), sorted(arguments[index].data_ptr() for index in writable))
+        with self._lock:
+            if len(states := self._states.copy()) >= _MOST_STATES:
+                self._states.pop(min(states, key=lambda key: states[key].is_watched), None)
+            self._states[addresses] = state
+        return state
+
+    def _add_kind(self, state: _State, key: tuple) -> Kind:
+        with self._lock:
+            kinds = state.kinds
+            if len(kinds) >= _MOST_KINDS and (spare := [key for key, kind in kinds.items() if not kind.templates]):
+                del kinds[min(spare, key=lambda key: kinds[key].last_found)]
+            return kinds.setdefault(key, Kind(state.writable))
 
     def forget_with(self, arguments: tuple) -> None:
         """These arguments' kinds go when the model is deleted, or moved off the device."""

@@ -35,7 +35,7 @@ class Recording(Template):
         reached: frozenset[int],
     ) -> None:  # fmt: skip
         super().__init__(traits, arguments, reached)
-        self.recorder, self.pool, self.last_used, self.is_cut = recorder, pool, 0, self.distributed
+        self.pool, self.last_used, self.is_cut = pool, 0, self.distributed
         self._parts: list[_Part] = []
         differentiable = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
@@ -79,19 +79,24 @@ class Recording(Template):
         self.saved.disown()
 
     def on_own_stream(self) -> contextlib.AbstractContextManager[None]:
-        return self.recorder.on_capture_stream()
+        return self.pool.lane.on_capture_stream()
 
     def begin(self, arguments: tuple) -> "Recording | None":
         """It is its call's `Memory`, unless an earlier call still needs the pool."""
         return self if self.pool.lock.acquire(blocking=False) else None
 
     def forward(self, arguments: tuple) -> list[Any]:
+        if not torch.is_grad_enabled():
+            return self._replay(arguments)
         with torch.set_grad_enabled(False):  # `no_grad` takes twice as long.
-            for index, copy in zip(self.traits.inputs, self.copies, strict=True):
-                copy.copy_(arguments[index])
-            for step in self._steps:
-                step()
-            return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
+            return self._replay(arguments)
+
+    def _replay(self, arguments: tuple) -> list[Any]:
+        for index, copy in zip(self.traits.inputs, self.copies, strict=True):
+            copy.copy_(arguments[index])
+        for step in self._steps:
+            step()
+        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
 
     def begin_backward(self, given: dict[int, Tensor]) -> None:
         for index, grad in self._grads.items():
@@ -107,3 +112,17 @@ class Recording(Template):
 
     def release(self) -> None:
         self.pool.lock.release()
+
+
+class SharedRecording(Recording):
+    """One of a shared lane. It has no backward pass, so a call needs the pool only while it issues its work."""
+
+    def begin(self, arguments: tuple) -> Recording:
+        return self
+
+    def forward(self, arguments: tuple) -> list[Any]:
+        lane: Any = self.pool.lane
+        return lane.in_turn(self._replay, arguments)
+
+    def release(self) -> None:
+        pass

@@ -70,8 +70,8 @@ class Template:
 
     def __init__(self, traits: Traits, arguments: tuple, reached: frozenset[int]) -> None:
         """`reached` has the outputs that its backward pass reaches."""
-        if any(arguments[index].is_inference() for index in traits.state):
-            raise Declined("a parameter or a buffer was made in inference mode")
+        if reached and any(arguments[index].is_inference() for index in traits.state):
+            raise Declined("a parameter or a buffer was made in inference mode, and backward cannot check it")
         if not all(is_dense(arguments[index]) for index in traits.inputs):
             raise Declined("an input is not dense in memory")
         self.traits, self.reached = traits, reached

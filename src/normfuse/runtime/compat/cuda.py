@@ -49,12 +49,15 @@ def release_pool(device: torch.device, pool: Any) -> None:
 
 
 @contextlib.contextmanager
-def holding_device_synchronization() -> Iterator[None]:
-    """CUDA refuses to synchronize a device during a capture. Inside, other threads that try wait until the end."""
+def holding_device_synchronization(needs_autograd: bool) -> Iterator[None]:
+    """CUDA refuses to synchronize a device during a capture. Inside, other threads that try wait until the end.
+
+    Autograd's thread does not, if the capture needs it.
+    """
     done, owner = threading.Event(), threading.get_ident()
 
     def later(synchronize: Callable[..., None], *arguments: Any) -> None:
-        if threading.get_ident() != owner and not in_backward():  # The capture needs autograd's thread.
+        if threading.get_ident() != owner and not (needs_autograd and in_backward()):
             done.wait()
         synchronize(*arguments)
 

@@ -12,7 +12,7 @@ from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.kinds import SAMPLES, Kind, Kinds, Sample, made_by
 from normfuse.graph.replay.lists.launch_list import LaunchList
 from normfuse.graph.replay.operators import Declined
-from normfuse.runtime import backend
+from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat.autograd import has_tensor_hooks
 from normfuse.runtime.compat.cuda import cuda_accessors
 from normfuse.runtime.progress import log
@@ -25,8 +25,6 @@ LISTS_A_CALL = 2
 LISTED = "it runs from a launch list"
 
 _, _current_stream = cuda_accessors()
-_tracing = threading.Lock()
-"""Dispatch modes keep some state for the whole process."""
 
 
 class Lists:
@@ -34,7 +32,7 @@ class Lists:
 
     def __init__(self, run: Callable[..., Any], traits: Traits, name: str) -> None:
         self._run, self._traits, self._name = run, traits, name
-        self._kinds, self._lock, self._made = Kinds(traits), threading.Lock(), 0
+        self._kinds, self._made = Kinds(traits), 0
         is_whole = not (traits.obstacle or traits.compiled or traits.recomputes or traits.communicates)
         self._is_possible = is_whole and traits.device.type in ("cuda", "cpu")
 
@@ -42,18 +40,16 @@ class Lists:
         """The outputs, and what `status` says."""
         if not (self._is_possible and backend.lists() and self._may_run_here()):
             return self._run(*arguments), why_not_replayed
-        with self._lock:
-            kind = self._kinds.find(arguments)
-            kind.calls += 1
+        kind = self._kinds.find(arguments)
+        kind.calls += 1
         if any(template.credit < -1 for template in kind.templates):
             kind.templates = []
             kind.postpone("its backward passes differ from the listed one", costly=True)
         due = kind.due or budget.ORDINARY_CALLS + self._made // LISTS_A_CALL
-        if not kind.templates and kind.calls > due and _tracing.acquire(blocking=False):
-            try:
-                self._make(kind, arguments)
-            finally:
-                _tracing.release()
+        if not kind.templates and kind.calls > due:
+            with cuda_graphs.alone() as is_alone:  # Dispatch modes keep some state for the whole process.
+                if is_alone and not kind.templates:
+                    self._make(kind, arguments)
         for template in kind.templates:
             is_hooked = any(has_tensor_hooks(arguments[index]) for index in template.optional)
             if not is_hooked and (outputs := call.follow(template, arguments)) is not None:
@@ -62,7 +58,7 @@ class Lists:
         outputs = self._run(*arguments)
         if kind.calls > due - SAMPLES:
             nodes = {index: out.grad_fn for index, out in made_by(outputs, arguments).items() if out.grad_fn}
-            kind.samples.append(sample := Sample(bool(nodes)))
+            kind.note(sample := Sample(bool(nodes)))
             sample.watch(nodes)
         return outputs, f"{why_not_replayed}; no launch list: {kind.reason}"
 
@@ -77,7 +73,7 @@ class Lists:
     def _make(self, kind: Kind, arguments: tuple) -> None:
         if (reached := kind.reached()) is None:
             kind.reason = "no backward pass has followed it yet" if kind.samples else kind.reason
-        elif not all(sample.plain for sample in list(kind.samples)):
+        elif not all(sample.plain for sample in kind.samples):
             kind.postpone(call.UNUSUAL, costly=False)
         elif sum(len(other.templates) for other in self._kinds) >= MOST_LISTS:
             kind.postpone(f"the graph has {MOST_LISTS} already", costly=True)
