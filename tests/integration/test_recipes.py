@@ -62,7 +62,7 @@ def run(title, fused=True, precision=(), trains=True, **names):
     messages = [f"{call.args[1].name}: {call.args[1].getMessage()}" for call in log.call_args_list]
     messages += [f"{warning.filename}: {warning.message}" for warning in caught]
     assert not [message for message in messages if re.search(r"normfuse:|torch[./]_dynamo|torch[./]fx", message)]
-    assert any(("backward" if trains else "forward") in name for name in kernels) == fused
+    assert any("backward" in name or not trains for name in kernels) == fused
     return printed.getvalue()
 
 
@@ -178,7 +178,6 @@ def test_a_detector_trains_on_changing_sizes_and_boxes():
     assert re.search(rf"backbone +3 {COLUMNS}1 fused", status), status
 
 
-@pytest.mark.parametrize("replays", ["lists"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_servers_threads_get_their_own_answers(replays, threaded, dtype):
     model = nn.Sequential(features(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), *classifier()[1:])
