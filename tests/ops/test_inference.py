@@ -92,6 +92,7 @@ def sides(least, most, dims=(2, 3)):
 @pytest.fixture
 def any_product(monkeypatch):
     monkeypatch.setattr(tuning, "beats_library", lambda *_: True)
+    monkeypatch.setattr(tuning, "suits_cudnn", lambda *_: False)
 
 
 @given(
@@ -106,7 +107,14 @@ def test_any_product_of_pixels(any_product, launches, images, pixels, k, n, dtyp
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "n"),
-    [((33, 64, 56, 56), 256), ((33, 24, 56, 56), 144), ((65, 672, 14, 14), 112), ((65, 512, 28, 28), 256)],
+    [
+        ((33, 64, 56, 56), 256),
+        ((33, 24, 56, 56), 144),
+        ((65, 672, 14, 14), 112),
+        ((65, 512, 28, 28), 256),
+        ((65, 128, 28, 28), 512),
+        ((65, 192, 28, 28), 256),
+    ],
 )
 def test_large_products(any_product, launches, shape, n):
     compare(launches, "product_kernel", shape, n, 1, torch.bfloat16, adds=True, activation="silu", writes_slice=True)
@@ -147,7 +155,7 @@ def cudnn_epilogue(request, monkeypatch):
         return (y if residual is None else y + residual).relu().to(x.dtype)
 
     request.getfixturevalue("fused_products")
-    monkeypatch.setattr(tuning, "repays_folding", lambda *_: True)
+    monkeypatch.setattr(tuning, "suits_cudnn", lambda *_: True)
     if DEVICE == "cpu":
         for name, value in {"has_epilogue": lambda *_: True, "is_sound": lambda *_: True, "convolve": convolve}.items():
             monkeypatch.setattr(cudnn, name, value)
@@ -163,7 +171,7 @@ def cudnn_epilogue(request, monkeypatch):
     ],
 )
 def test_cudnn_gets_a_folded_copy_of_the_filter(cudnn_epilogue, launches, dtype, kernel, ending):
-    compare(launches, kernel, (2, 264, 6, 6), 72, 3, dtype, **ending)
+    compare(launches, kernel, (2, 264, 6, 6), 72, 3 if dtype == torch.float16 else 1, dtype, **ending)
 
 
 @pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 16)])
@@ -180,7 +188,7 @@ def test_a_changed_statistic_or_weight_counts_at_once(any_product, launches, siz
 
 @pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 16)])
 def test_another_card_checks_the_chain_at_its_first_use(any_product, fresh_plans, monkeypatch, launches, size, groups):
-    profile = dataclasses.replace(backend.kernel_profile(torch.device(DEVICE)), checks_convolutions=True)
+    profile = dataclasses.replace(backend.kernel_profile(randn(1).device), checks_convolutions=True)
     monkeypatch.setattr(backend, "kernel_profile", lambda device: profile)
     verdicts, verdict = [], check._verdict
     monkeypatch.setattr(check, "_verdict", lambda trial: verdicts.append(verdict(trial)) or verdicts[-1])

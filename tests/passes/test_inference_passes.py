@@ -10,7 +10,8 @@ from torch import nn
 
 import normfuse
 from normfuse.graph.ir.fusion import fusions
-from normfuse.graph.passes.layout import concat
+from normfuse.graph.passes.chain import bare
+from normfuse.graph.passes.layout import concat, upsampling
 
 
 class Wired(nn.Module):
@@ -84,6 +85,16 @@ def test_what_follows_a_convolution_is_in_its_epilogue(traces, launches, wiring,
     assert chains(traces[0]) == expected
     passes = [one for one in launches if one.kernel.__name__ == "forward_kernel"]
     assert len(passes) == sum("conv" not in one.spec.stage_names for one in fusions(traces[0].graph))
+
+
+@pytest.mark.parametrize(("width", "expected"), [(56, [""]), (8, [])])
+def test_a_bias_after_folded_upsampling_is_added_by_our_kernels(monkeypatch, traces, width, expected):
+    monkeypatch.setattr(upsampling, "FEWEST_FOLDED", 0)
+    monkeypatch.setattr(bare, "FEW_OUTPUTS", 0)
+    layers = nn.Conv2d(8, width, 1), nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1)
+    stock = nn.Sequential(*layers).to(DEVICE).eval()
+    assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, randn(2, 8, 3, 4))
+    assert chains(traces[0]) == expected
 
 
 def test_epilogues_write_into_a_concatenation(monkeypatch, launches):

@@ -16,15 +16,15 @@ from normfuse.ops.routes.narrow.plan import NarrowPlan
 from normfuse.ops.routes.rows.plan import RowsPlan
 
 ROUTES: tuple[type[Plan], ...] = (
+    DepthwiseInferencePlan,
+    NarrowInferencePlan,
+    CudnnPlan,
     ProductPlan,
     SmallBatchPlan,
     GramPlan,
     EpiloguePlan,
     DepthwisePlan,
     NarrowPlan,
-    DepthwiseInferencePlan,
-    NarrowInferencePlan,
-    CudnnPlan,
     MaxPoolPlan,
     GlobalMaxPoolPlan,
     GroupNormPlan,

@@ -2,28 +2,31 @@
 
 from torch.fx import Graph, Node
 
-from normfuse.graph.ir.conv import Convolution
+from normfuse.graph.ir.conv import Convolution, read
 from normfuse.graph.ir.fusion import Fusion, fusion_at, unlowered
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.operators import Is, those
 from normfuse.graph.passes.chain import chains
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
+from normfuse.ops.conv.narrow.convolution import forward_pass
+from normfuse.ops.conv.narrow.tuning import NARROW
 from normfuse.ops.routes.inference.product import ProductPlan
+from normfuse.ops.routes.inference.tuning import FEW_OUTPUTS
 from normfuse.runtime.compat.fx import example_value
 
 _BARE = ChainSpec(Norm("identity", False), replaces_eager=True, keeps_order=True)
 
 
 def find_bare_convolutions(graph: Graph) -> None:
-    calls = [call for call in map(rules.read_convolution, graph.nodes) if call and _suits(call)]
-    chained = [(call, _chain_after(call.node)) for call in calls]
+    chained = [(call, _chain_after(call.node)) for call in list(filter(None, map(_read_bare, graph.nodes)))]
     hazards = Hazards(graph)
     for call, fusion in chained:
         chains.extend(fusion, hazards)
         may_wait = call.bias is not None and hazards.can_wait(call.node, fusion.node, [call.bias])
-        if fusion.spec.residual or fusion.spec.activation or (may_wait and _is_our_product(call)):
+        if fusion.spec.residual or fusion.spec.activation or (may_wait and _gains_by_its_bias(call, fusion)):
             if may_wait:  # If cuDNN runs the convolution, it would add the bias in a pass of its own.
                 fusion.update(fusion.spec, bias=call.bias)
                 call.set_bias(None)
@@ -33,11 +36,15 @@ def find_bare_convolutions(graph: Graph) -> None:
             graph.erase_node(fusion.node)
 
 
-def _suits(call: Convolution) -> bool:
-    """A norm takes the bias of the convolution before it. And no chain without a norm has a backward pass."""
-    node = call.node
+def _read_bare(node: Node) -> Convolution | None:
+    """A norm takes the bias of the convolution before it. And a chain without a norm has no backward pass."""
+    call = rules.read_convolution(node) or (read(node) if rules.ADDS_BIAS_APART in node.meta else None)
+    if call is None or example_value(node).requires_grad or not examples.numel(node):
+        return None
     is_normalized = any((fusion := fusion_at(user)) and fusion.operands.x is node for user in node.users)
-    return examples.numel(node) > 0 and not (is_normalized or example_value(node).requires_grad)
+    # No route takes these, but the narrow kernels have an ending of their own.
+    is_narrow = rules.is_transposed(call) and forward_pass(call.conv) in rules.narrow_passes(call)
+    return None if is_normalized or is_narrow or rules.wants_fourth_channel(call) else call
 
 
 def _chain_after(node: Node) -> Fusion:
@@ -51,6 +58,11 @@ def _chain_after(node: Node) -> Fusion:
     return chain.meta["fusion"]
 
 
-def _is_our_product(call: Convolution) -> bool:
-    values = map(example_value, (call.x, call.weight, call.node))
-    return ProductPlan.why_never(_BARE._replace(conv=call.conv), *values, False) is None  # type: ignore[call-arg]
+def _gains_by_its_bias(call: Convolution, fusion: Fusion) -> bool:
+    """Our pass takes half the time of PyTorch's. But a piece, or the narrow kernel after upsampling, may need none."""
+    x, weight, y = map(example_value, (call.x, call.weight, call.node))
+    if call.method == "library" and not ProductPlan.why_never(_BARE._replace(conv=call.conv), x, weight, y, False):
+        return True
+    is_free = any(user.target in those(Is.COMPILED) for user in fusion.node.users)
+    is_free = is_free or (call.method != "library" and min(rules.channels(call)) <= NARROW)
+    return not is_free and examples.numel(call.node) >= FEW_OUTPUTS

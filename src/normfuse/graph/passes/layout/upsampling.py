@@ -19,7 +19,7 @@ from normfuse.runtime.compat.fx import example_value
 SMALLEST = 1 << 20
 """Elements of the result. A smaller one does not repay its compilation."""
 FEWEST_FOLDED = 50_000
-"""Pixels of the result. With fewer, summing the taps costs what it saves."""
+"""Pixels of the result. With fewer, summing the taps costs what it saves. With no gradient, half as many do."""
 
 
 def fold_upsampling(graph: Graph) -> None:
@@ -30,7 +30,8 @@ def fold_upsampling(graph: Graph) -> None:
             continue
         is_plain = call.conv.kind == "conv" and call.conv.groups == 1 and examples.shape(call.weight)[2:] == (3, 3)
         is_plain = is_plain and call.conv.geometry(2) in [((1, 1), pad, (1, 1)) for pad in ((1, 1), ("same", "same"))]
-        is_large = examples.numel(node) >= FEWEST_FOLDED * examples.shape(node)[1]
+        fewest = FEWEST_FOLDED if example_value(call.node).requires_grad else FEWEST_FOLDED // 2
+        is_large = examples.numel(node) >= fewest * examples.shape(node)[1]
         is_inside = examples.has_channels_inside(x) and rules.chooses_layouts(example_value(x).device)
         # Eager saves the upsampled copy, so the script may overwrite `x`.
         may_save = not example_value(call.node).requires_grad or _stays(x, call.node, hazards)

@@ -36,7 +36,7 @@ def _geometry(spec: ChainSpec, x: Tensor, weight: Tensor, dtype: torch.dtype, pr
     sides = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes]
     shape = (len(x), len(weight), *sides)
     is_dense = x.stride() == strides_of(x.shape, True) and min(*shape[2:], *x.shape[2:]) > 1
-    pays = tuning.repays_folding(math.prod(shape), 0 if spec.norm.kind == "identity" else weight.numel())
+    pays = tuning.suits_cudnn(math.prod(shape), weight.shape, spec.norm.normalizes)
     return (shape, geometry) if is_dense and pays and cudnn.has_epilogue(weight.shape[:2], x.device, profile) else None
 
 

@@ -25,7 +25,7 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
         found = cls.if_possible(request)
         if isinstance(found, Declined):
             return found
-        wins = forced_route() in (None, cls.name) and tuning.beats_library(found.sizes, found.activation, found.profile)
+        wins = forced_route() in (None, cls.name) and tuning.beats_library(found.sizes, found.profile)
         return found if wins else Declined(LIBRARY_IS_FASTER)
 
     @classmethod
@@ -36,7 +36,7 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
             return "the convolution's input is not dense and channels-last"
         elements, k, n = map(size_hint, (y.numel(), x.shape[1], y.shape[1]))
         shape, profile = Shape(elements // max(n, 1), k, n, y.dtype.itemsize), backend.expected_profile(x.device)
-        wins = profile.convolutions and tuning.beats_library(shape, spec.activation, profile)
+        wins = profile.convolutions and tuning.beats_library(shape, profile)
         return None if wins else LIBRARY_IS_FASTER
 
     def build(self, tiles: Tiles | None = None) -> None:
