@@ -23,6 +23,7 @@ MOST_PLANS = 6
 PATIENCE = 3
 """Where a graph serves many shapes, a piece is compiled for those that come this often."""
 _MOST_COUNTED = 64
+_NOT_DUE = "it has not been called often enough with these shapes"
 
 _plans: PlanCache[Plan | str] = PlanCache()
 """Equal pieces share their plans, also between graphs."""
@@ -63,19 +64,20 @@ class Piece:
     def _make(self, key: tuple, arguments: tuple) -> Plan | str:
         if not _are_plain(arguments):
             return "it takes something other than plain tensors and integers"
+        shared = (self._text, self._exposed, key)
+        # A thread that compiles holds the lock, and may be waiting for this capture to end.
+        if cuda_graphs.current_capture() or launch.listener.get():
+            return _plans.get(shared) or _NOT_DUE
         with _lock:
             if len(self._own) >= MOST_PLANS:
                 return f"it has been compiled for {MOST_PLANS} other shapes and modes"
-            shared = (self._text, self._exposed, key)
             plan = _plans.get(shared)
             if plan is None and not self._is_due(key):
-                return "it has not been called often enough with these shapes"
+                return _NOT_DUE
             plan = self._own[key] = plan or _plans.remember(shared, self._compile(arguments))
         return plan
 
     def _is_due(self, key: tuple) -> bool:
-        if cuda_graphs.current_capture() or launch.listener.get():
-            return False
         if len(self._calls) > _MOST_COUNTED:
             self._calls.clear()
         self._calls[key] += 1
