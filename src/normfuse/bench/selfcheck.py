@@ -28,6 +28,7 @@ from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.ops.routes import check
 from normfuse.ops.routes.conv1x1 import tuning
+from normfuse.ops.routes.inference.cudnn import Folding
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime import backend, launch, profiles
@@ -105,6 +106,35 @@ def _stock_depthwise(x: Tensor, weight: Tensor, *affine: Any) -> Tensor:
     return F.batch_norm(F.conv2d(x, weight, padding=1, groups=len(weight)), None, None, scale, bias, True)
 
 
+def _served(x: Tensor, weight: Tensor, *state: Tensor, **geometry: int) -> Tensor:
+    return normfuse.conv_batch_norm(x, weight, None, *state, activation="silu", **geometry)  # type: ignore[arg-type]
+
+
+def _stock_served(x: Tensor, weight: Tensor, *state: Tensor, **geometry: Any) -> Tensor:
+    return F.silu(F.batch_norm(F.conv2d(x, weight, **geometry), *state))  # type: ignore[arg-type]
+
+
+def _folded(weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    if backend.why_not(weight.device) or not (profile := backend.kernel_profile(weight.device)).convolutions:
+        return _stock_folded(weight, mean, variance)
+    t = Operands(None, weight, running_mean=mean, running_var=variance)
+    return Folding(weight.shape, weight.dtype, profile, weight.device)(t)[0]
+
+
+def _stock_folded(weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return weight * variance.rsqrt()[:, None, None, None]
+
+
+def _trials_of_inference(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
+    x = Case("", (2, 24, 9, 9), torch.float16, channels_last=True).random(device)
+    state = [torch.rand(24, device=device).half() + 0.5 for _ in range(4)]
+    for name, size, groups in (("1x1", 1, 1), ("depthwise", 3, 24), ("narrow", 3, 1)):
+        weight = torch.randn(24, 24 // groups, size, size, device=device).half()
+        both = (functools.partial(one, padding=size // 2, groups=groups) for one in (_served, _stock_served))
+        yield f"{name} convolution+bn in inference", *both, [x, weight, *state]  # type: ignore[misc]
+    yield "a norm folded into a filter", _folded, _stock_folded, [weight, *state[:2]]
+
+
 def _pooled_globally(x: Tensor) -> Tensor:
     return dispatch.run(ChainSpec(Norm("batch", True), pool=GLOBAL_POOL), Operands(x, eps=1e-5))
 
@@ -175,6 +205,7 @@ def _trials(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
         yield name, _depthwise, _stock_depthwise, [tensor.requires_grad_() for tensor in inputs]
         inputs = [tensor.detach() for tensor in inputs] + [torch.randn(24, device=device) for _ in range(2)]
         yield f"affine {name}", _depthwise, _stock_depthwise, [tensor.requires_grad_() for tensor in inputs]
+    yield from _trials_of_inference(device)
     yield from _trials_for_fuse(device)
     data = torch.randn(4, 300, device=device)
     yield "batch_norm_finalize", _finalized, _stock_finalized, [data.sum(0), data.square().sum(0)]

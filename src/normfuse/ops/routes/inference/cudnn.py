@@ -1,6 +1,7 @@
 """cuDNN's convolution with ReLU in its epilogue, after a launch that folds the norm into a copy of the filter."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,6 @@ class CudnnPlan(InferencePlan):
         super().__init__(request)
         self.shape, self.strides, self.input_strides = shape, strides_of(shape, True), request.operands.x.stride()
         self._geometry, self._filter = geometry, request.operands.conv_weight.shape
-        self._filter_strides = strides_of(self._filter, True)
 
     @classmethod
     def offer(cls, request: Request) -> Plan | Declined:
@@ -70,22 +70,33 @@ class CudnnPlan(InferencePlan):
         return None if suits else OTHER_CONVOLUTION
 
     def build(self) -> None:
-        from normfuse.ops.routes.inference.kernels import fold_kernel
-
-        self._fold = Launch(
-            fold_kernel, self.profile, self.device, programs=self._filter[0], warps=4, tile=2048, double=False,
-            length=math.prod(self._filter[1:]), BLOCK=2048, DEPENDENT=self.profile.dependent_launch,
-        )  # fmt: skip
+        self._fold = Folding(self._filter, self.dtype, self.profile, self.device)
 
     def forward(self, t: Operands) -> tuple[Result, Saved]:
-        weight = conform(t.conv_weight.detach(), self._filter_strides)
-        if t.running_var is t.weight is t.conv_bias is None:
-            weight, bias = weight.to(self.dtype), None if t.bias is None else t.bias.detach().to(self.dtype)
-        else:
-            given, weight = weight, weight.new_empty_strided(self._filter, self._filter_strides, dtype=self.dtype)
-            bias = weight.new_empty(len(weight))
-            self._fold(weight=given, bias=t.conv_bias, **norm_of(t), new_weight=weight, new_bias=bias)
+        weight, bias = self._fold(t)
         if launch.is_only_compiling():
             return Result(self.new_output()), None
         with without_autocast():
             return Result(conform(cudnn.convolve(t.x, weight, bias, t.residual, self._geometry), self.strides)), None
+
+
+class Folding:
+    """Gives a channels-last filter and a bias in `dtype`, which stand for a chain's convolution and norm together."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, profile: Profile, device: torch.device) -> None:
+        from normfuse.ops.routes.inference.kernels import fold_kernel
+
+        self._dtype, self._strides = dtype, strides_of(shape, True)
+        self._launch = Launch(
+            fold_kernel, profile, device, programs=shape[0], warps=4, tile=2048, double=False,
+            length=math.prod(shape[1:]), BLOCK=2048, DEPENDENT=profile.dependent_launch,
+        )  # fmt: skip
+
+    def __call__(self, t: Operands) -> tuple[Tensor, Tensor | None]:
+        given = conform(t.conv_weight.detach(), self._strides)
+        if t.running_var is t.weight is t.conv_bias is None:
+            return given.to(self._dtype), None if t.bias is None else t.bias.detach().to(self._dtype)
+        weight = given.new_empty_strided(given.shape, self._strides, dtype=self._dtype)
+        bias = weight.new_empty(len(weight))
+        self._launch(weight=given, bias=t.conv_bias, **norm_of(t), new_weight=weight, new_bias=bias)
+        return weight, bias
