@@ -14,7 +14,7 @@ from idioms import OTHERS, TRACED
 from support import DEVICE
 
 import normfuse
-from normfuse.graph.capture import install
+from normfuse.graph.capture import install, shortcut
 
 FILE = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, gc, heapq, io, itertools, logging
@@ -33,6 +33,12 @@ m.block = {block}.to(DEVICE)
 # A `forward` that calls a norm itself is captured between its graph breaks. Any other runs as plain Python.
 BLOCKS = {"own norm": "nn.BatchNorm1d(4)", "child's norm": "nn.Sequential(nn.BatchNorm1d(4))"}
 _numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def takes_shortcuts(monkeypatch):
+    """An edit must then get past neither the snapshot nor Dynamo's own guards."""
+    monkeypatch.setattr(shortcut, "PATIENCE", 0)
 
 
 def modes():

@@ -111,10 +111,13 @@ class Policy:
     def will_try_again(self) -> bool:
         return self._tries_again is not None
 
+    def count_call(self, was_traced: bool) -> None:
+        self._traces = self._traces + 1 if was_traced else max(self._traces - 1 / CALLS_A_TRACE, 0)
+
     def judge(self, model: nn.Module, call: _Call, failure: Exception | None) -> None:
         """After a call that returned. Its input was good, so any failure was the trace's own."""
         self._broken |= call.broken
-        self._traces = self._traces + 1 if call.traces else max(self._traces - 1 / CALLS_A_TRACE, 0)
+        self.count_call(bool(call.traces))
         if call.traces and self._traces > MOST_TRACES:
             self._give_up("it keeps being traced anew; TORCH_LOGS=recompiles shows why")
         elif failure is not None and not dynamo.is_graph_break(failure, LeaveAlone):

@@ -135,7 +135,8 @@ class Region:
             return self._why_unsupported()
         if has_global_hooks():  # Dynamo does not notice when they change.
             return "a global module hook must see every module's call"
-        if not self.calls and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        is_first = self.runner is None and not self.calls
+        if is_first and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             return "its lazy modules are being initialized"  # A trace would end at the first.
         return (None if self._compiler else self._why_no_kernels(module, args, kwargs)) or self._why_unsupported()
 

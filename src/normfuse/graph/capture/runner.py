@@ -10,6 +10,7 @@ from torch import nn
 from normfuse.graph.capture import carriers, graphs
 from normfuse.graph.capture.graphs import FusedGraph, Ran
 from normfuse.graph.capture.policy import Busy, NotWhole, Policy, SetsUp
+from normfuse.graph.capture.shortcut import Shortcut
 from normfuse.graph.capture.tracer import Tracer
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
@@ -21,6 +22,7 @@ from normfuse.runtime.compat.autograd import has_saved_tensor_hooks
 from normfuse.runtime.switches import whole_in_eager
 
 _MOST = 8
+_ALL_REPLAYED = [REPLAYED]
 _SETS_UP = "it sets something up in this call, so the next one is traced"
 
 
@@ -38,7 +40,8 @@ class Runner:
         backend.skipped_passes(pipeline.OPTIONAL)  # Inside Dynamo, a wrong name would only end the trace.
         self._name, self._options, self._compiler, self._tracers = name, options, compiler, tracers
         self._replayed: dict[FusedGraph, Callable[..., Any]] = {}
-        self.policy = self._tracer(None).policy
+        self._shortcut, self._plain = Shortcut(), self._tracer(None)
+        self.policy = self._plain.policy
         """Of the latest call."""
 
     @property
@@ -47,7 +50,24 @@ class Runner:
         return self._thread.latest
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
+        was_replayed = REPLAYED in self._thread.latest.outcomes
         ran = self._thread.latest = Ran(self._replayed_form)
+        # Under a checkpoint, the policy must hear of the call.
+        run = None if has_saved_tensor_hooks() else self._shortcut.take(self._plain, model, args, kwargs, was_replayed)
+        if run is None:
+            return self._through_dynamo(ran, model, args, kwargs, refresh)
+        self.policy = self._plain.policy
+        self.policy.count_call(was_traced=False)
+        self.replays.count_call()
+        outer, graphs.current.ran = graphs.current.ran, ran
+        try:
+            return dynamo.run_untraced(run, model, args, kwargs)
+        finally:
+            graphs.current.ran, ran.replayed_form, ran.outcomes = outer, None, self.replays.latest
+
+    def _through_dynamo(
+        self, ran: Ran, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]
+    ) -> Any:
         if dynamo.is_replaced():
             return self._in_eager("torch.compiler.set_stance has chosen another compiler", model, args, kwargs)
         carrier = carriers.find((*args, *kwargs.values()))
@@ -66,7 +86,8 @@ class Runner:
             dynamo.keep_cache_order()
         outer, graphs.current.ran, why_eager = graphs.current.ran, ran, None
         try:
-            result = self._carrying(carrier, model, args, kwargs) if carrier else tracer(model, args, kwargs)
+            given = model, args, kwargs
+            result = self._carrying(carrier, *given) if carrier else tracer.captured.call(*given)
         except Busy:  # An exception of the model's own must not follow from these.
             self.was_busy, why_eager = True, "another thread was tracing it"
         except SetsUp as setting_up:
@@ -91,7 +112,7 @@ class Runner:
         ran.carrier = carrier
         try:
             named = {name: carrier.unwrapped(value) for name, value in kwargs.items()}
-            return tracer(model, tuple(map(carrier.unwrapped, args)), named)
+            return tracer.captured.call(model, tuple(map(carrier.unwrapped, args)), named)
         except carriers.Unproven as error:
             [unproven] = error.args
         except NotWhole:
@@ -118,8 +139,8 @@ class Runner:
 
     def unreplayed_on(self) -> cuda_graphs.Recorder | None:
         """The recorder of the latest call's device, if that call ran old graphs that eager might beat."""
-        ran = self.ran.graphs
-        if self.ran.traces or not ran or ran[0].traits.device is None or REPLAYED in self.ran.outcomes:
+        ran = (latest := self.ran).graphs
+        if REPLAYED in latest.outcomes or latest.traces or not ran or ran[0].traits.device is None:
             return None
         # Ranks that chose differently would run their collectives in different orders.
         return None if any(graph.traits.communicates for graph in ran) else cuda_graphs.recorder(ran[0].traits.device)
@@ -127,6 +148,8 @@ class Runner:
     def prospects(self) -> tuple[bool, bool]:
         """Whether calls like the latest may yet be replayed or get a launch list, and whether it was replayed."""
         ran = self.ran
+        if ran.outcomes == _ALL_REPLAYED:
+            return False, True
         if not ran.outcomes:
             return self.policy.will_try_again or _SETS_UP in (ran.why_not_traced or ""), False
         return any(WARMING_UP in outcome for outcome in ran.outcomes), REPLAYED in ran.outcomes

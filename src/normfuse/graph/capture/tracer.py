@@ -27,12 +27,14 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 class Tracer:
     def __init__(self, policy: Policy, options: Options, compiler: Callable[..., Any] | None) -> None:
         self.policy, self._options, self._compiler = policy, options, compiler
-        self._captured: Callable[..., Any] | None = None
+        self._captured: dynamo.Captured | None = None
 
-    def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return (self._captured or self._capture())(model, args, kwargs)
+    @property
+    def captured(self) -> dynamo.Captured:
+        """`forward`, as a function of the model, its arguments and its keywords."""
+        return self._captured or self._capture()
 
-    def _capture(self) -> Callable[..., Any]:
+    def _capture(self) -> dynamo.Captured:
         # Dynamo keeps graphs on a code object, and what it learns of dynamic shapes under the code's name.
         name, compiler = f"fused_forward_{next(_serial_numbers)}", self._compiler
         options, policy = self._options, weakref.proxy(self.policy)  # Dynamo's caches outlive the model.

@@ -9,6 +9,7 @@ import os
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -16,8 +17,9 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
 from torch._dispatch.python import no_python_dispatcher
-from torch._dynamo import config, eval_frame, exc, optimize, trace_rules, utils
+from torch._dynamo import config, disable, eval_frame, exc, optimize, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
@@ -39,6 +41,7 @@ _DYNAMO_SETTINGS = {
     "accumulated_recompile_limit": 4096,
     "optimize_ddp": False,  # Splitting helps only graphs whose backward is compiled as one piece.
     "allow_unspec_int_on_nn_module": True,  # A step counter must not recompile every step.
+    "record_runtime_overhead": False,  # A range for the profiler, which costs each call 10 µs.
     "suppress_errors": False,
     "rewrite_assert_with_torch_assert": False,  # That would end the CUDA context, where eager raises AssertionError.
     "invalidate_compile_context_weakrefs": True,  # A parameter with a weak reference cannot be swapped.
@@ -208,12 +211,55 @@ def _quietly() -> Iterator[None]:
             handler.removeFilter(is_wanted)
 
 
-def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitute: Substitute) -> Callable[..., Any]:
+class Captured:
+    """A function under TorchDynamo, and the graph that Dynamo would try first for it."""
+
+    def __init__(self, function: Any) -> None:
+        self.call: Callable[..., Any] = function
+        self.whole: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
+        """What Dynamo made of it with no graph break."""
+        self._code, self._globals = function.__code__, function.__globals__
+
+    def first_guards(self) -> Any:
+        """Dynamo replaces them when an object dies whose id they check. None under a stance of the user's."""
+        entries = _debug_get_cache_entry_list(self._code)
+        is_default = eval_frame._stance.stance == "default" and eval_frame._stance.backend is None
+        return entries[0].guard_manager if entries and is_default else None
+
+    def first_whole(self) -> tuple[Any, Callable[..., Any]] | None:
+        """The guards, and the function for `run_untraced` if they hold."""
+        for guards, code in [(one.guard_manager, one.code) for one in _debug_get_cache_entry_list(self._code)[:1]]:
+            if code in self.whole:
+                return guards, types.FunctionType(
+                    code, {name: _bare(one) for name, one in self._globals.copy().items()}
+                )
+        return None
+
+
+_DISABLING = disable(lambda: None).__code__
+
+
+def _bare(value: Any) -> Any:
+    """Dynamo wraps a graph so that it does not trace that too. `run_untraced` sees to the same."""
+    is_wrapper = type(value) is types.FunctionType and value.__code__ is _DISABLING
+    return value.__wrapped__ if is_wrapper else value
+
+
+def run_untraced(function: Callable[..., Any], *args: Any) -> Any:
+    before = set_eval_frame(None)
+    try:
+        return function(*args)
+    finally:
+        set_eval_frame(before)
+
+
+def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitute: Substitute) -> Captured:
     """`function` under TorchDynamo, with our settings in force only while it traces."""
     context: Any = optimize(backend, dynamic=None)
-    convert = getattr(context, "callback", None)
+    convert, captured = getattr(context, "callback", None), Captured(function)
+    whole = captured.whole
     if convert is None:  # TORCHDYNAMO_DISABLE
-        return function
+        return captured
     empty: set[types.CodeType] = set()
     is_skipped = functools.lru_cache(1024)(trace_rules.check)
 
@@ -227,6 +273,8 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
                 result = convert(frame, *args)
             if how.in_pieces and watch.latest_break:
                 policy.note_break(located(*watch.latest_break))
+            elif result.guarded_code is not None:
+                whole.add(result.guarded_code.code)
             return result
         except exc.TorchDynamoException:
             if not watch.was_asked:
@@ -252,4 +300,5 @@ def capture(function: Any, backend: Callable[..., Any], policy: Policy, substitu
             empty.update([] if is_first else [code])
         return policy.was_traced(place, None, is_first) or result
 
-    return generators.intercepted(context, callback, function)
+    captured.call = generators.intercepted(context, callback, function)
+    return captured

@@ -14,8 +14,14 @@ missing: list[str] = []
 
 USED_LATER = {
     "torch._C": "_log_api_usage_once _dynamo.eval_frame._set_lru_cache _dynamo.eval_frame.set_eval_frame",
+    "torch._C._dynamo.eval_frame": "_debug_get_cache_entry_list",
+    "torch._C._dynamo.guards": (
+        "DictGuardManager.get_key_value_managers GuardAccessor.repr GuardManager.get_accessors "
+        "GuardManager.get_child_managers GuardManager.get_leaf_guards GuardManager.get_source "
+        "RootGuardManager.clone_manager dict_version"
+    ),
     "torch._dispatch.python": "no_python_dispatcher",
-    "torch._dynamo": "config eval_frame._stance optimize trace_rules.check",
+    "torch._dynamo": "config disable eval_frame._stance optimize trace_rules.check",
     "torch._dynamo.codegen": "PyCodegen",
     "torch._dynamo.convert_frame": "compile_lock preserve_global_state trace_frame._torchdynamo_orig_backend",
     "torch._dynamo.exc": (

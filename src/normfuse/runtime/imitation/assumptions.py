@@ -1,10 +1,11 @@
 """What a trace relied on, and Dynamo's own guards may not check: classes, functions' code, and cached results."""
 
 import operator
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+from normfuse.runtime.compat.guards import class_dict, versions
 
 _IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
@@ -29,10 +30,12 @@ class Check:
 
     def __init__(self, assumed: Assumptions) -> None:
         bases = {base for kind in assumed.classes for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE}
-        self._read, self._classes = assumed.names, list(map(vars, bases))
-        self._sizes, self._present = list(map(len, self._classes)), self._attributes()
+        self._read, self._classes = assumed.names, list(map(class_dict, bases))
+        self._dicts = [*self._classes, *{id(space): space for space in assumed.builtins.values()}.values()]
+        self._versions, self._sizes = versions(self._dicts), list(map(len, self._classes))
+        self._present = self._attributes()
         entries = [(space, name) for space, names in zip(self._classes, self._present, strict=True) for name in names]
-        entries += [(types.MappingProxyType(space), name) for (_, name), space in assumed.builtins.items()]
+        entries += [(space, name) for (_, name), space in assumed.builtins.items()]
         self._spaces, self._names = [space for space, _ in entries], [name for _, name in entries]
         self._absent = [_ABSENT] * len(entries)
         self._values = list(self._current())
@@ -47,15 +50,21 @@ class Check:
         return [{name for name, value in space.items() if matters(name, value)} for space in self._classes]
 
     def _current(self) -> Any:
-        return map(types.MappingProxyType.get, self._spaces, self._names, self._absent)
+        return map(dict.get, self._spaces, self._names, self._absent)
 
-    def __call__(self) -> bool:
+    def _has_same_entries(self) -> bool:
         if (sizes := list(map(len, self._classes))) != self._sizes:
             if self._attributes() != self._present:
                 return False
             self._sizes = sizes
-        return (
-            all(map(operator.is_, self._current(), self._values))
-            and all((function := reference()) is None or function.__code__ is code for reference, code in self._code)
-            and all(function(*args, **kwargs) is result for function, args, kwargs, result in self._calls)
-        )
+        return all(map(operator.is_, self._current(), self._values))
+
+    def __call__(self) -> bool:
+        if (now := versions(self._dicts)) != self._versions:
+            if not self._has_same_entries():
+                return False
+            self._versions = now
+        for reference, code in self._code:
+            if (function := reference()) is not None and function.__code__ is not code:
+                return False
+        return not self._calls or all(call(*args, **kwargs) is result for call, args, kwargs, result in self._calls)
