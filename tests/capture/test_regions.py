@@ -147,7 +147,8 @@ def test_a_detector_with_changing_sizes_settles_silently(monkeypatch, traces, ca
             boxes = torch.tensor([[4.0, 4, 30, 40]] * count, device=DEVICE)
             with torch.no_grad():
                 model([randn(3, *size)] * 2, [{"boxes": boxes, "labels": boxes.new_ones(count).long()}] * 2)
-    assert len(traces) == 4 and list(called(model)) == ["", "backbone", "rpn", "rpn.head"], called(model)
+    # The head gets its images in a list, so it is traced again for their width, and again for their height.
+    assert len(traces) == 6 and list(called(model)) == ["", "backbone", "rpn", "rpn.head"], called(model)
     assert not warned and not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
