@@ -90,7 +90,7 @@ def test_what_follows_a_convolution_is_in_its_epilogue(traces, launches, wiring,
 @pytest.mark.parametrize(("width", "expected"), [(56, [""]), (8, [])])
 def test_a_bias_after_folded_upsampling_is_added_by_our_kernels(monkeypatch, traces, width, expected):
     monkeypatch.setattr(upsampling, "FEWEST_FOLDED", 0)
-    monkeypatch.setattr(bare, "FEW_OUTPUTS", 0)
+    monkeypatch.setattr(bare, "SMALLEST", 0)
     layers = nn.Conv2d(8, width, 1), nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1)
     stock = nn.Sequential(*layers).to(DEVICE).eval()
     assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, randn(2, 8, 3, 4))

@@ -8,15 +8,16 @@ from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import Is, those
 from normfuse.graph.passes.chain import chains
 from normfuse.graph.passes.layout import examples, rules
+from normfuse.ops.chain.dispatch import why_conv_is_left_out
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.conv.narrow.convolution import forward_pass
 from normfuse.ops.conv.narrow.tuning import NARROW
-from normfuse.ops.routes.inference.product import ProductPlan
-from normfuse.ops.routes.inference.tuning import FEW_OUTPUTS
 from normfuse.runtime.compat.fx import example_value
 
+SMALLEST = 1 << 20
+"""Elements of a result for which a pass that only adds the bias repays its compilation."""
 _BARE = ChainSpec(Norm("identity", False), replaces_eager=True, keeps_order=True)
 
 
@@ -61,8 +62,9 @@ def _chain_after(node: Node) -> Fusion:
 def _gains_by_its_bias(call: Convolution, fusion: Fusion) -> bool:
     """Our pass takes half the time of PyTorch's. But a piece, or the narrow kernel after upsampling, may need none."""
     x, weight, y = map(example_value, (call.x, call.weight, call.node))
-    if call.method == "library" and not ProductPlan.why_never(_BARE._replace(conv=call.conv), x, weight, y, False):
+    is_product = max(examples.shape(call.weight)[2:]) == 1
+    if is_product and not why_conv_is_left_out(_BARE._replace(conv=call.conv), x, weight, y, False):
         return True
     is_free = any(user.target in those(Is.COMPILED) for user in fusion.node.users)
     is_free = is_free or (call.method != "library" and min(rules.channels(call)) <= NARROW)
-    return not is_free and examples.numel(call.node) >= FEW_OUTPUTS
+    return not is_free and examples.numel(call.node) >= SMALLEST
