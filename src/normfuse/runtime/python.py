@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -15,6 +18,17 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def closure(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """These, their neighbours, and so on."""
+    found: set[T] = set()
+    waiting = list(starts)
+    while waiting:
+        if (item := waiting.pop()) not in found:
+            found.add(item)
+            waiting += neighbours(item)
+    return found
 
 
 def first_line(error: BaseException) -> str:

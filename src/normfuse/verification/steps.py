@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from normfuse.graph import sandbox
 from normfuse.graph.holdings import Holdings
+from normfuse.runtime.compat.autograd import next_nodes
+from normfuse.runtime.python import closure
 from normfuse.verification.comparison import Key
 
 
@@ -162,13 +164,8 @@ def _gradient(out: Tensor, seed: int, scale: float) -> Tensor:
 
 
 def _leaves_of(roots: Any) -> list[Tensor]:
-    seen = set[Any]()
-    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [other for other, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    nodes = closure((torch.autograd.graph.get_gradient_edge(root).node for root in roots), next_nodes)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _comparable(tensor: Tensor) -> Tensor:

@@ -16,10 +16,11 @@ from normfuse.graph.replay.eligibility import Traits
 from normfuse.graph.replay.operators import Declined
 from normfuse.graph.replay.saved import Saved, SavedTensors
 from normfuse.ops.shared.memory import is_dense
-from normfuse.runtime.compat.autograd import saves_tensors
+from normfuse.runtime.compat.autograd import next_nodes, saves_tensors
 from normfuse.runtime.compat.cuda import library_settings
 from normfuse.runtime.compat.tensors import borrow, version
 from normfuse.runtime.plans import signature
+from normfuse.runtime.python import closure
 
 SEGMENTS = 6
 """Where backward is cut, it has about this many parts with equal bytes of gradients."""
@@ -148,7 +149,7 @@ class Template:
             raise Declined("its outputs do not need gradients as in earlier calls")
         self.serves_one_pass = len(roots) == 1 and _begins_with_saved_tensors(*roots.values())
         """Whether any backward pass frees what any other needs."""
-        upstream = {index: _upstream(root) for index, root in roots.items()}
+        upstream = {index: closure(next_nodes(root), next_nodes) for index, root in roots.items()}
         ancestors = {index: [i for i, root in roots.items() if root in nodes] for index, nodes in upstream.items()}
         variables = [{id(getattr(node, "variable", None)) for node in nodes} for nodes in upstream.values()]
         reach = {i: [id(self.aliases[i]) in ids for ids in variables] for i in self.traits.state + self.traits.inputs}
@@ -205,19 +206,8 @@ def is_distributed() -> bool:
 def _begins_with_saved_tensors(node: Any) -> bool:
     """Whether a node before the first fork has some."""
     while not saves_tensors(node):
-        following = [other for other, _ in node.next_functions if other is not None]
+        following = next_nodes(node)
         if len(following) != 1:
             return False
         [node] = following
     return True
-
-
-def _upstream(root: Any) -> set[Any]:
-    """The autograd nodes that a backward pass from `root` reaches after it."""
-    found, waiting = set(), [root]
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in found:
-                found.add(node)
-                waiting.append(node)
-    return found

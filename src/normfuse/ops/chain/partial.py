@@ -13,7 +13,7 @@ from normfuse.ops import activations
 from normfuse.ops.chain import reference
 from normfuse.ops.chain.operands import Gradients, Operands
 from normfuse.ops.chain.plan import Plan, Saved
-from normfuse.runtime.compat.autograd import adds_to_unneeded, is_about_a_write, saved_except, will_run
+from normfuse.runtime.compat.autograd import adds_to_unneeded, is_about_a_write, next_nodes, saved_except, will_run
 from normfuse.runtime.plans import accumulator
 
 _SAVED = ("x", "conv_weight", "weight", "residual", "slopes", "drop_scale", "stream", "branch_scale", "sum")
@@ -27,7 +27,7 @@ def unpack(ctx: Any, plan: Plan, needs: Gradients, error: RuntimeError) -> tuple
     """
     if not is_about_a_write(error):
         raise error
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    nodes = iter(next_nodes(ctx))
     edges = Gradients._make(next(nodes) if need else None for need in needs)
     needs = Gradients._make(map(will_run, edges))
     wanted = {name for name, need in needs._asdict().items() if need}

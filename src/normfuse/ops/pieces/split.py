@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from normfuse.ops.pieces import decompositions
 from normfuse.ops.shared.memory import dense_strides, extent, is_dense
 from normfuse.runtime.compat.modes import is_mutating
+from normfuse.runtime.python import closure
 
 aten = torch.ops.aten
 
@@ -167,13 +168,7 @@ def _joint_graph(body: Callable[..., Any], arguments: Sequence[Any], roots: list
 
 def _ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> set[Node]:
     """With the nodes themselves. It does not look behind those where it is to `stop`."""
-    found: set[Node] = set()
-    waiting = list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += [] if stop(node) else node.all_input_nodes
-    return found
+    return closure(nodes, lambda node: () if stop(node) else node.all_input_nodes)
 
 
 def _writes(node: Node) -> bool:

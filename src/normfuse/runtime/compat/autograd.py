@@ -68,6 +68,11 @@ def backward_of(node: Any) -> Callable[..., Any] | None:
     return node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else None
 
 
+def next_nodes(node: Any) -> list[Any]:
+    """The autograd nodes to which this one sends gradients."""
+    return [other for other, _ in node.next_functions if other is not None]
+
+
 def saves_tensors(node: Any) -> bool:
     """This unpacks none of them."""
     return any(getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))

@@ -24,6 +24,7 @@ from normfuse.runtime.compat.autograd import (
     direct_apply,
     is_about_a_write,
     needs_reference_backward,
+    next_nodes,
     saved_except,
     will_run,
 )
@@ -174,7 +175,7 @@ def _saved(ctx: Any) -> tuple[Any, Any]:
     try:
         return ctx.saved_tensors, ctx.needs_input_grad[:4]
     except RuntimeError as error:
-        wanted = [will_run(node) for node, _ in ctx.next_functions if node is not None]
+        wanted = list(map(will_run, next_nodes(ctx)))
         if not (is_about_a_write(error) and ctx.needs_input_grad[3]) or any(wanted[:-1]):
             raise
         return saved_except(ctx, {0, 1}, error), (False, False, False, True)
