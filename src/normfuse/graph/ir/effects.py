@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.ir.fusion import is_fused
 from normfuse.graph.ir.operators import PRODUCTS, Is, targets, those
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
+from normfuse.runtime.python import closure
 
 _FRESH, _IN_PLACE, _READ_ONLY = those(Is.FRESH), those(Is.IN_PLACE), those(Is.ALIASING)
 _EMBEDDING = targets("embedding")
@@ -29,6 +30,16 @@ def name(node: Node) -> str:
 
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+
+
+def indices(node: Node) -> tuple[Any, ...]:
+    """Of a `getitem` or a `setitem`."""
+    return node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+
+
+def drops_nothing(dropout: Node) -> bool:
+    """It then returns its input itself."""
+    return argument(dropout, 1, "p") == 0 or argument(dropout, 2, "training") is False
 
 
 def is_call(node: Node) -> bool:
@@ -133,13 +144,7 @@ def written(node: Node) -> list[Node]:
 
 def owners(values: Iterable[Any]) -> set[Node]:
     """These values, their bases, and so on."""
-    found: set[Node] = set()
-    waiting = [value for value in values if isinstance(value, Node)]
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += bases(node)
-    return found
+    return closure((value for value in values if isinstance(value, Node)), bases)
 
 
 def input_storage(node: Node) -> int | None:

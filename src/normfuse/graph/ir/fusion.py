@@ -77,6 +77,15 @@ def unpacked(call: Node, *likes: Node) -> list[Node]:
     return items
 
 
+def added_results(call: Node, *likes: Node) -> list[Node]:
+    """For a call that has just got more results: nodes for all of them. Its users get the first."""
+    users = list(call.users)
+    items = unpacked(call, call, *likes)
+    for user in users:
+        user.replace_input_with(call, items[0])
+    return items
+
+
 def is_fused(node: Node) -> bool:
-    """Whether a node is a chain, one of the small operators, a depthwise convolution, or a piece."""
+    """Whether a node is a chain, one of the small operators, a convolution that may run on our kernels, or a piece."""
     return not node.meta.keys().isdisjoint(("fusion", "small operator", "convolution", "piece"))

@@ -109,3 +109,5 @@ def those(*traits: Is) -> frozenset[Any]:
 
 
 PRODUCTS, ARITHMETIC, CATS = those(Is.PRODUCT), those(Is.ARITHMETIC), those(Is.CAT)
+ADD, SUB, MUL, DIV, SQRT, RSQRT = map(targets, ("add", "sub", "mul", "truediv div", "sqrt", "rsqrt"))
+"""None of them works in place."""

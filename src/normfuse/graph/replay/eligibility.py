@@ -134,8 +134,7 @@ def _can_be_vetted(node: Node) -> bool:
     if is_higher_order(node.target) or _UNSAFE_KEYWORDS & node.kwargs.keys() or effects.name(node) in _FROM_THE_HOST:
         return False
     if node.target in (operator.getitem, operator.setitem):
-        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return not any(isinstance(index, list | tuple) for index in indices)
+        return not any(isinstance(index, list | tuple) for index in effects.indices(node))
     results = example_value(node) if isinstance(example_value(node), tuple | list) else [example_value(node)]
     is_torchs = node.op == "call_method" or package(getattr(node.target, "__module__", None)) in ("torch", "_operator")
     return is_torchs and any(isinstance(result, torch.Tensor) for result in results)
@@ -157,8 +156,7 @@ def _is_listed(node: Node) -> bool:
     if node.target is F.scaled_dot_product_attention:  # Its dropout passes a seed to backward through the host.
         return not argument(node, 4, "dropout_p")
     if node.target is operator.getitem:  # An index that is a list comes from the host.
-        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in indices)
+        return not any(isinstance(index, list | tuple) or effects.is_tensor(index) for index in effects.indices(node))
     if node.target is torch.batch_norm or node.target == "batch_norm":  # Unmatched, its writes would go unnoticed.
         return False
     return effects.is_known(node) or node.target in LISTED

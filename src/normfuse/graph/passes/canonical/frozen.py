@@ -12,17 +12,16 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion
 from normfuse.graph.ir.hazards import Hazards
-from normfuse.graph.ir.matching import arguments_of, either_way
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.matching import arguments_of, either_way, erase_unused
+from normfuse.graph.ir.operators import ADD, DIV, MUL, RSQRT, SQRT, SUB, targets
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec
-from normfuse.runtime.compat.fx import example_value, is_erased
+from normfuse.runtime.compat.fx import example_value
 from normfuse.runtime.plans import accumulator
+from normfuse.runtime.python import closure
 
-_ADD, _SUB, _MUL, _DIV = (targets(names) for names in ("add", "sub", "mul", "truediv div"))
-_RSQRT, _SQRT = targets("rsqrt"), targets("sqrt")
 _RESHAPING = targets("reshape view unsqueeze to float half type_as")
 
 
@@ -33,23 +32,21 @@ def find_frozen_norms(graph: Graph) -> None:
         if t is None:
             continue
         leaves = (t.x, t.weight, t.bias, t.running_mean, t.running_var)
-        inner = sorted(_between(node, set(leaves)), reverse=True)
-        if hazards.can_wait(inner[-1], node, [*leaves, *inner]):
+        inner = _between(node, set(leaves))
+        if hazards.can_wait(min(inner), node, [*leaves, *inner]):
             norm = Norm("frozen_batch", False, float32_out=example_value(node).dtype != example_value(t.x).dtype)
             node.op = "call_function"
             Fusion.put(node, ChainSpec(norm, replaces_eager=True, keeps_order=True), t)
-            for value in inner:
-                if not value.users and not is_erased(value):
-                    graph.erase_node(value)
+            erase_unused(inner)
 
 
 def _readings(node: Node) -> Iterator[Operands]:
-    for product, shift in either_way(node, _ADD)[:1]:
-        for x, scale in either_way(product, _MUL)[:1]:
+    for product, shift in either_way(node, ADD)[:1]:
+        for x, scale in either_way(product, MUL)[:1]:
             if not (examples.is_floating(x) and len(product.users) == 1 and _spans_channels(x, scale, shift)):
                 continue
-            bias, moved = arguments_of(_bare(shift), _SUB, 2) or (None, None)
-            means = [mean for mean, same in either_way(_bare(moved), _MUL) if _bare(same) is _bare(scale)]
+            bias, moved = arguments_of(_bare(shift), SUB, 2) or (None, None)
+            means = [mean for mean, same in either_way(_bare(moved), MUL) if _bare(same) is _bare(scale)]
             for weight, variance, eps in _scalings(_bare(scale)) if means else ():
                 weight, bias, mean, variance = vectors = [_bare(v) for v in (weight, bias, means[0], variance)]
                 fits = example_value(node).dtype in (example_value(x).dtype, torch.float32)
@@ -59,10 +56,10 @@ def _readings(node: Node) -> Iterator[Operands]:
 
 def _scalings(scale: Any) -> Iterator[tuple[Any, Any, float]]:
     """Ways to read it as a weight, a variance and eps."""
-    forms = [(*pair, _RSQRT) for pair in either_way(scale, _MUL)] + [(*p, _SQRT) for p in either_way(scale, _DIV)[:1]]
+    forms = [(*pair, RSQRT) for pair in either_way(scale, MUL)] + [(*p, SQRT) for p in either_way(scale, DIV)[:1]]
     for weight, root, kind in forms:
         for total in arguments_of(_bare(root), kind, 1) or ():
-            variance, eps = arguments_of(_bare(total), _ADD, 2) or (total, 0)
+            variance, eps = arguments_of(_bare(total), ADD, 2) or (total, 0)
             if type(eps) in (int, float) and eps >= 0:
                 yield weight, variance, float(eps)
 
@@ -74,14 +71,14 @@ def _bare(value: Any) -> Any:
         reshapes = value.target in _RESHAPING or effects.name(value) == "getitem"
         if not (reshapes and examples.is_floating(source) and examples.numel(source) == examples.numel(value)):  # type: ignore[arg-type]
             break
-        if effects.name(value) == "getitem" and not _only_adds_dimensions(value.args[1]):
+        if effects.name(value) == "getitem" and not _only_adds_dimensions(value):
             break
         value = source
     return value
 
 
-def _only_adds_dimensions(index: Any) -> bool:
-    return all(one in (None, Ellipsis, slice(None)) for one in (index if isinstance(index, tuple) else [index]))
+def _only_adds_dimensions(item: Node) -> bool:
+    return all(one in (None, Ellipsis, slice(None)) for one in effects.indices(item))
 
 
 def _spans_channels(x: Node, *values: Any) -> bool:
@@ -103,11 +100,9 @@ def _is_constant(vector: Any, x: Node) -> bool:
 
 def _between(node: Node, leaves: set[Node]) -> set[Node]:
     """The vectors from which `node` is computed, and its product. A reshape's sizes are left out."""
-    found: set[Node] = set()
-    waiting = list(node.all_input_nodes)
-    while waiting:
-        value = waiting.pop()
-        if value not in leaves and value not in found and effects.is_tensor(value) and effects.is_call(value):
-            found.add(value)
-            waiting += value.all_input_nodes[:1] if value.target in _RESHAPING else value.all_input_nodes
-    return found
+
+    def sources(user: Node) -> list[Node]:
+        given = user.all_input_nodes[:1] if user.target in _RESHAPING else user.all_input_nodes
+        return [value for value in given if value not in leaves and effects.is_tensor(value) and effects.is_call(value)]
+
+    return closure(sources(node), sources)

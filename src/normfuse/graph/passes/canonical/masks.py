@@ -14,6 +14,7 @@ from torch.fx import Graph, Node, map_arg
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.matching import erase_unused
 from normfuse.graph.ir.operators import Is, those
 from normfuse.graph.passes.layout import examples
 from normfuse.runtime.compat import modes
@@ -38,9 +39,7 @@ def drop_plain_masks(graph: Graph) -> None:
         if kinds[mask] and fits and _broadcasts(mask, node):
             _set(node, 3, "attn_mask", None)
             _set(node, 5, "is_causal", kinds[mask] == "causal")
-            for source in reversed(sources):
-                if not source.users:
-                    graph.erase_node(source)
+            erase_unused(sources)
 
 
 def _constant(mask: Node, until: Node, hazards: Hazards) -> list[Node] | None:

@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.hazards import Hazards
-from normfuse.graph.ir.matching import arguments_of, either_way
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.matching import arguments_of, either_way, over_root, squared
+from normfuse.graph.ir.operators import ADD, DIV, MUL, SUB, targets
 from normfuse.graph.passes.layout.examples import is_floating
 from normfuse.ops.small.leaky_relu import leaky_relu
 from normfuse.ops.small.normalize import normalize
@@ -22,10 +22,7 @@ from normfuse.runtime.compat.fx import example_value
 # A model's own calls of these stay whole in the graph. Traced into, they would be their PyTorch references.
 torch.compiler.allow_in_graph([leaky_relu.leaky_relu, normalize.blend_normalize, soft_margin.loss])
 
-_ADD, _SUB, _MUL = (targets(name) for name in ("add", "sub", "mul"))
-_DIV, _POW, _SQUARE = targets("truediv div"), targets("pow"), targets("square")
-_SUM, _SQRT, _RSQRT, _LERP = (targets(name) for name in ("sum", "sqrt", "rsqrt", "lerp"))
-_CLAMP = targets("clamp clamp_min clip")
+_SUM, _LERP, _CLAMP = map(targets, ("sum", "lerp", "clamp clamp_min clip"))
 _NORM = targets("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
 
 
@@ -96,25 +93,16 @@ def _normalizations(node: Node) -> Iterator[tuple[Any, Any, Any, bool, list[Node
 
     if node.op == "call_function" and node.target is F.normalize:
         yield from library(*node.args, **node.kwargs)
-    for v, length in either_way(node, _DIV)[:1]:
+    for v, length in either_way(node, DIV)[:1]:
         eps, clamped = _floor(length)
         nodes = [node, length] if clamped is length else [node, length, clamped]
         if (found := _kept_norm(clamped)) and found[0] is v:
             yield v, found[1], eps, True, nodes
-    scalings = [(v, root, _RSQRT) for v, root in either_way(node, _MUL)]
-    scalings += [(v, root, _SQRT) for v, root in either_way(node, _DIV)[:1]]
-    for v, root, kind in scalings:
-        for shifted in arguments_of(root, kind, 1) or ():
-            for total, eps in either_way(shifted, _ADD):
-                if isinstance(total, Node) and effects.is_call(total) and total.target in _SUM:
-                    square, dim = _kept_sum(*total.args, **total.kwargs)
-                    squares = (
-                        arguments_of(square, _MUL, 2),
-                        arguments_of(square, _POW, 2),
-                        arguments_of(square, _SQUARE, 1),
-                    )
-                    if any(found == form for found, form in zip(squares, ((v, v), (v, 2), (v,)), strict=True)):
-                        yield v, dim, eps, False, [node, root, shifted, total, square]
+    for v, total, eps, between in over_root(node):
+        if isinstance(total, Node) and effects.is_call(total) and total.target in _SUM:
+            square, dim = _kept_sum(*total.args, **total.kwargs)
+            if squared(square) is v:
+                yield v, dim, eps, False, [node, *between, total, square]
 
 
 def _floor(node: Any) -> tuple[Any, Any]:
@@ -149,10 +137,10 @@ def _blends(v: Node) -> Iterator[tuple[Any, Any, Any, list[Node]]]:
     if arguments := arguments_of(v, _LERP, 3):
         start, end, weight = arguments
         yield end, start, weight, [v]
-    for first, second in either_way(v, _ADD):
-        for gate, a in either_way(first, _MUL):
-            for complement, b in either_way(second, _MUL):
-                if arguments_of(complement, _SUB, 2) == (1, gate):
+    for first, second in either_way(v, ADD):
+        for gate, a in either_way(first, MUL):
+            for complement, b in either_way(second, MUL):
+                if arguments_of(complement, SUB, 2) == (1, gate):
                     # Other blends may share the complement. It then stays.
                     yield a, b, gate, [v, first, second, *([complement] * (len(complement.users) == 1))]
 

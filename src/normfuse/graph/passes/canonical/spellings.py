@@ -12,13 +12,12 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import arguments_of, either_way
-from normfuse.graph.ir.operators import ARITHMETIC, targets
+from normfuse.graph.ir.operators import ARITHMETIC, DIV, MUL, targets
 from normfuse.graph.passes.layout import examples
 from normfuse.ops.layout import wrappers
 from normfuse.runtime.compat.fx import example_value, is_erased, set_example_value
 
-_MUL, _DIV, _MAX = targets("mul"), targets("truediv div"), targets("max")
-_SIGMOID, _TANH = targets("sigmoid"), targets("tanh")
+_MAX, _SIGMOID, _TANH = map(targets, ("max", "sigmoid", "tanh"))
 _LIKE_SELF: dict[str, Any] = {"new_empty": torch.empty, "new_zeros": torch.zeros, "new_ones": torch.ones}
 
 
@@ -43,7 +42,7 @@ def respell(graph: Graph) -> None:
             graph.erase_node(node)
         elif node.target in _LIKE_SELF:
             _allocate_alone(node)
-        elif node.target in _MUL:
+        elif node.target in MUL:
             _name_activation(node, hazards)
         elif node.target in _MAX or node.target is F.max_pool1d:
             _name_global_max(node)
@@ -53,9 +52,9 @@ def _does_nothing(node: Node) -> bool:
     x: Any = node.args[0]
     if node.all_input_nodes != [x]:
         return False
-    if node.target is F.dropout:  # It then returns its input itself.
-        return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
-    by_one = arguments_of(node, _MUL | _DIV, 2) == (x, 1) and examples.is_floating(node)
+    if node.target is F.dropout:
+        return effects.drops_nothing(node)
+    by_one = arguments_of(node, MUL | DIV, 2) == (x, 1) and examples.is_floating(node)
     # It would be a copy, which protects `x` from writes. But backward does not need a sum's or a product's result.
     unharmed = x.target in ARITHMETIC or all(map(effects.is_fresh, node.users))
     return by_one and effects.is_fresh(x) and len(x.users) == 1 and unharmed
@@ -71,7 +70,7 @@ def _allocate_alone(node: Node) -> None:
 
 def _name_activation(node: Node, hazards: Hazards) -> None:
     """`x * sigmoid(x)` and `x * tanh(softplus(x))`."""
-    for x, gate in either_way(node, _MUL):
+    for x, gate in either_way(node, MUL):
         [inner] = arguments_of(gate, _TANH, 1) or [None]
         if arguments_of(gate, _SIGMOID, 1) == (x,):
             target, parts = F.silu, [gate]

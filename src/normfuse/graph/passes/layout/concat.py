@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
-from normfuse.graph.ir.fusion import Fusion, fusion_at, unpacked
+from normfuse.graph.ir.fusion import Fusion, added_results, fusion_at
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import CATS, PRODUCTS, targets
 from normfuse.graph.ir.reach import Reach, outputs_reached
@@ -201,13 +201,10 @@ def _relay(inner_first: list[_Cat], reach: Reach) -> None:
             )
             if chain is None:
                 continue
-            users = list(chain.node.users)
             chain.update(chain.spec._replace(passes_input=True))
-            out, alias, moments = unpacked(chain.node, chain.node, value, value)
+            _, alias, moments = added_results(chain.node, value, value)
             like = example_value(value).detach()
             set_example_value(moments, like.new_empty((4, _width(value)), dtype=accumulator(like.dtype)))
-            for user in users:
-                user.replace_input_with(chain.node, out)
             outer.node.replace_input_with(value, alias)
             for user in list(outer.node.users) if outer.parts[0] is value else ():
                 if later := _norm_of(outer.node, user):

@@ -166,10 +166,9 @@ def _views(node: Node, base: Node, roles: dict[Node, Role]) -> bool:
     if not examples.is_in_order(node) or example_value(node).device != example_value(base).device:
         return False
     if node.target is operator.getitem:
-        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return all(index is Ellipsis or isinstance(index, slice) for index in indices)
+        return all(index is Ellipsis or isinstance(index, slice) for index in effects.indices(node))
     if node.target is F.dropout:  # Which elements it drops depends on the layout.
-        return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
+        return effects.drops_nothing(node)
     if node.target == "contiguous":
         return len(node.args) == 1 and _is_whole(base, roles)
     in_place = effects.overwritten(node) is not None

@@ -52,10 +52,9 @@ def views(node: Node) -> bool:
     ):
         return False
     if node.target is operator.getitem:
-        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return all(index is None or index is Ellipsis or type(index) in (int, slice) for index in indices)
+        return all(index is None or index is Ellipsis or type(index) in (int, slice) for index in effects.indices(node))
     if node.target is F.dropout:
-        return argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
+        return effects.drops_nothing(node)
     if node.target in _CASTS or node.target == "contiguous":
         return examples.is_floating(node) and not _copies(node)
     return node.target in those(Is.VIEW) and (

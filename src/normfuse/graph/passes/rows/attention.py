@@ -15,13 +15,13 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import either_way
-from normfuse.graph.ir.operators import Is, targets, those
+from normfuse.graph.ir.operators import MUL, Is, targets, those
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.rows import values
 from normfuse.ops.shared.memory import dense_strides
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
-_MUL, _MOVES = targets("mul"), targets("transpose permute reshape flatten")
+_MOVES = targets("transpose permute reshape flatten")
 _VIEWS = targets("view transpose permute reshape unflatten contiguous")
 _KEEPING_ROWS = those(Is.VIEW, Is.ELEMENTWISE, Is.CAST, Is.CAT) | targets("getitem unbind")
 
@@ -50,7 +50,7 @@ def _fold_factor(node: Node, hazards: Hazards, is_exposed: values.Exposure) -> N
     while list(value.users) == [user] and effects.is_call(value) and value.target in _VIEWS and value.args:
         dtypes.add(values.dtype(value))
         user, value = value, value.all_input_nodes[0]
-    for x, factor in either_way(value, _MUL) if list(value.users) == [user] else ():
+    for x, factor in either_way(value, MUL) if list(value.users) == [user] else ():
         is_exact = type(factor) is float and 0 < factor <= 1 and math.frexp(factor)[0] == 0.5
         if not (is_exact and values.are_dense_rows(x) and effects.is_fresh(x) and _follows_a_product(x)):
             continue

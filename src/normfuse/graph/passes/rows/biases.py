@@ -11,7 +11,7 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.effects import argument
 from normfuse.graph.ir.fusion import Fusion, fusion_at
 from normfuse.graph.ir.hazards import Hazards
-from normfuse.graph.ir.operators import Is, targets, those
+from normfuse.graph.ir.operators import MUL, Is, targets, those
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.rows import values
 from normfuse.ops import activations
@@ -22,7 +22,7 @@ from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.runtime.compat.fx import example_value, is_erased
 
 _MOVES = targets("view reshape flatten permute transpose contiguous")
-_ROLL, _MUL, _UNBIND, _CHUNKS = targets("roll"), targets("mul"), targets("unbind"), targets("chunk split")
+_ROLL, _UNBIND, _CHUNKS = targets("roll"), targets("unbind"), targets("chunk split")
 _ATTENTION = targets("matmul bmm baddbmm einsum scaled_dot_product_attention")
 _SAVING_THEIR_INPUT = ("gelu", "gelu_tanh", "silu", "mish")
 """For other activations a chain would hold more memory than eager."""
@@ -81,8 +81,7 @@ def _moves_rows(node: Node) -> bool:
         dims = dims if isinstance(dims, tuple | list) else [dims]
         return bool(dims) and all(type(dim) is int and dim % rank != rank - 1 for dim in dims)
     if node.target is operator.getitem:
-        indices = node.args[1] if isinstance(node.args[1], tuple) else [node.args[1]]
-        return all(isinstance(index, slice) for index in indices)
+        return all(isinstance(index, slice) for index in effects.indices(node))
     return node.target in _MOVES or values.cast_from(node) is source
 
 
@@ -90,7 +89,7 @@ def _activation(node: Node, hazards: Hazards) -> None:
     """A gate's activation is left to a piece, which takes the product after it too."""
     x: Any = node.args[0]
     found = node.all_input_nodes == [x] and activations.read(node.target, node.args, node.kwargs)
-    if not found or found[0] not in _SAVING_THEIR_INPUT or any(user.target in _MUL for user in node.users):
+    if not found or found[0] not in _SAVING_THEIR_INPUT or any(user.target in MUL for user in node.users):
         return
     suits = values.are_dense_rows(x) and values.dtype(x) == values.dtype(node) and examples.numel(x) >= values.SMALLEST
     if suits and list(x.users) == [node] and holder(x, hazards, node):

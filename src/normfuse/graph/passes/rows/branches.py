@@ -7,10 +7,10 @@ import torch
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir import effects
-from normfuse.graph.ir.fusion import Fusion, fusion_at, unpacked
+from normfuse.graph.ir.fusion import Fusion, added_results, fusion_at
 from normfuse.graph.ir.hazards import Hazards
-from normfuse.graph.ir.matching import arguments_of, either_way
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.matching import arguments_of, either_way, erase_unused
+from normfuse.graph.ir.operators import ADD, MUL, targets
 from normfuse.graph.ir.reach import Reach, outputs_reached
 from normfuse.graph.options import Options
 from normfuse.graph.passes.layout import examples
@@ -22,8 +22,7 @@ from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.shared.registered import dtype_name
 from normfuse.runtime.compat.fx import example_value, is_erased
 
-_ADD, _IN_PLACE_ADD, _MUL = targets("add"), targets("iadd add_"), targets("mul")
-_RESHAPES = targets("view reshape")
+_IN_PLACE_ADD, _RESHAPES = targets("iadd add_"), targets("view reshape")
 
 
 def absorb_branches(graph: Graph, options: Options) -> None:
@@ -31,7 +30,7 @@ def absorb_branches(graph: Graph, options: Options) -> None:
     hazards = Hazards(graph)
     exposure = values.Exposure(graph, hazards)
     for node in list(graph.nodes):
-        if not is_erased(node) and (arguments_of(node, _ADD, 2) or arguments_of(node, _IN_PLACE_ADD, 2)):
+        if not is_erased(node) and (arguments_of(node, ADD, 2) or arguments_of(node, _IN_PLACE_ADD, 2)):
             _find_sum(node, hazards, exposure, may_stand_alone=not options.compiled)
     hazards, reach = Hazards(graph), outputs_reached(graph)
     is_exposed = values.Exposure(graph, hazards)
@@ -72,7 +71,7 @@ def _find_sum(node: Node, hazards: Hazards, exposure: values.Exposure, may_stand
         branch_drop="drop_scale" in factors,
     )  # fmt: skip
     Fusion.put(orders.place_for_chain(node, order), spec, t)
-    values.erase_unused([*inner, *[stream] * (stream.target in orders.PERMUTES)])
+    erase_unused([*inner, *[stream] * (stream.target in orders.PERMUTES)])
 
 
 def _scaled(
@@ -85,7 +84,7 @@ def _scaled(
         if order and (source := orders.unpermuted(x, order, total, exposure)):
             x, order, inner = source, None, [*inner, x]
             continue
-        for source, factor in either_way(x, _MUL):
+        for source, factor in either_way(x, MUL):
             is_alike = values.go_together(source, x) and orders.lies_in_rows(source, order)
             kind = is_alike and values.spread(factor, x, order)
             name = "drop_scale" if kind == "sample" else "branch_scale"
@@ -115,7 +114,7 @@ def _merge(fusion: Fusion, hazards: Hazards, reach: Reach, is_exposed: values.Ex
     order = orders.applied_by(total) if is_exposed.may_skip(total, node) else None
     if order and fusion_at(source := orders.unpermuted(total.args[0], order, node, is_exposed)):
         fusion.update(fusion.spec, x=source)
-        values.erase_unused([total, total.args[0]])
+        erase_unused([total, total.args[0]])
         total = source
     is_reshaped = total.target in _RESHAPES and effects.is_call(total) and not total.kwargs
     before = fusion_at(total.args[0] if is_reshaped else total)
@@ -144,13 +143,10 @@ def _merge(fusion: Fusion, hazards: Hazards, reach: Reach, is_exposed: values.Ex
     operands = {"x": x, "stream": stream, "branch_scale": t.branch_scale, "drop_scale": t.drop_scale}
     fusion.update(fusion.spec._replace(**changes, returns_sum=returns_sum), **operands)
     if returns_sum:
-        users = list(node.users)
-        out, returned = unpacked(node, node, total)
-        for user in users:
-            user.replace_input_with(node, out)
+        out, returned = added_results(node, total)
         total.replace_all_uses_with(returned)
         hazards.same_memory(returned, total), hazards.same_memory(out, node)  # type: ignore[func-returns-value]
-    values.erase_unused([total, before.node])
+    erase_unused([total, before.node])
 
 
 def relay_streams(graph: Graph) -> None:
@@ -166,10 +162,7 @@ def relay_streams(graph: Graph) -> None:
         ]
         suits = fusion.spec.norm.kind != "no" and values.are_dense_rows(x) and example_value(x).requires_grad
         if later and suits and not fusion.why_not(passes_input=True):
-            users = list(node.users)
             fusion.update(fusion.spec._replace(passes_input=True))
-            out, alias, _ = unpacked(node, node, x, x)
-            for user in users:
-                user.replace_input_with(node, out)
+            _, alias, _ = added_results(node, x, x)
             for other in later:
                 other.update(other.spec, stream=alias)

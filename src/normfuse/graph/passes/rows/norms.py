@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion
 from normfuse.graph.ir.hazards import Hazards
-from normfuse.graph.ir.matching import either_way
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.matching import either_way, erase_unused
+from normfuse.graph.ir.operators import ADD, MUL
 from normfuse.graph.passes.chain import results
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.rows import orders, spelled, values
@@ -24,7 +24,6 @@ from normfuse.runtime.compat.fx import example_value, is_erased
 from normfuse.runtime.plans import accumulator
 
 _SPELLINGS = {function: read for row in NORMS.values() if row.is_trailing for function, read in row.spellings.items()}
-_ADD, _MUL = targets("add"), targets("mul")
 
 
 @dataclasses.dataclass
@@ -126,7 +125,7 @@ def _extend(match: _Match, hazards: Hazards) -> bool:
         if rounds and is_bare and not match.norm.rounded:
             match.norm, rounds = match.norm._replace(rounded=dtype_name(values.dtype(user))), False
         return not rounds
-    for function, spellings in ((operator.mul, _MUL), (operator.add, _ADD)):
+    for function, spellings in ((operator.mul, MUL), (operator.add, ADD)):
         for own, other in either_way(user, spellings):
             if own is y and other is not y and (kind := values.spread(other, y, match.order)) in ("channel", "both"):
                 match.nodes.append(user)
@@ -164,4 +163,4 @@ def _replace(match: _Match, is_exposed: values.Exposure) -> None:
         modulated=any(value is not None and len(examples.shape(value)) > 1 for value in (weight, bias)),
     )  # fmt: skip
     Fusion.put(orders.place_for_chain(node, match.order), spec, t._replace(x=x, weight=weight, bias=bias))
-    values.erase_unused(match.nodes[:-1])
+    erase_unused(match.nodes[:-1])

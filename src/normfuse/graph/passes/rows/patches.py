@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.conv import Convolution
 from normfuse.graph.ir.hazards import Hazards
+from normfuse.graph.ir.matching import erase_unused
 from normfuse.graph.ir.operators import CATS, targets
 from normfuse.graph.passes.layout import examples, rules
 from normfuse.graph.passes.rows import values
@@ -75,4 +76,4 @@ def _replace(conv: Convolution, views: list[Node]) -> None:
         product = node.graph.call_function(F.linear, (x, weight, conv.bias))
     set_example_value(product, example_value(node).permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format))
     rows.replace_all_uses_with(add("flatten", product, 1, 2) if len(examples.shape(rows)) == 3 else product)
-    values.erase_unused([node, *views])
+    erase_unused([node, *views])

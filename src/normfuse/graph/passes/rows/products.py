@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.graph.ir.effects import argument
-from normfuse.graph.ir.fusion import unpacked
+from normfuse.graph.ir.fusion import added_results
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.reach import outputs_reached
 from normfuse.graph.passes.layout import examples, precision
@@ -31,13 +31,10 @@ def replace_linears(graph: Graph) -> None:
         if not (later or (bias is not None and example_value(bias).requires_grad)):
             continue
         x = x if values.dtype(x) == values.dtype(node) else precision.cast(x, values.dtype(node), node)
-        users = list(node.users)
         node.target, node.args = linear, (x, weight, bias, bool(later))
         if later:
-            out, alias = unpacked(node, node, x)
+            _, alias = added_results(node, x)
             hazards.same_memory(alias, x)
-            for user in users:
-                user.replace_input_with(node, out)
             for other in later:
                 other.update_arg(0, alias)
 

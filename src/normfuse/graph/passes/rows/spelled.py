@@ -6,13 +6,12 @@ import torch
 from torch.fx import Node
 
 from normfuse.graph.ir import effects
-from normfuse.graph.ir.matching import arguments_of, either_way
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.matching import arguments_of, over_root, squared
+from normfuse.graph.ir.operators import SUB, targets
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.rows import values
 
-_ADD, _SUB, _MUL, _DIV = (targets(names) for names in ("add", "sub", "mul", "truediv div"))
-_POW, _SQUARE, _SQRT, _RSQRT, _MEAN, _VAR = map(targets, ("pow", "square", "sqrt", "rsqrt", "mean", "var"))
+_MEAN, _VAR = targets("mean"), targets("var")
 
 
 class Term(NamedTuple):
@@ -25,16 +24,12 @@ class Term(NamedTuple):
 
 def read(node: Node, axis: int) -> tuple[Term, float] | None:
     """If `node` is a term over the root of its mean square plus eps: that term with all the nodes, and eps."""
-    quotients = [(top, root, _RSQRT) for top, root in either_way(node, _MUL)]
-    quotients += [(top, root, _SQRT) for top, root in either_way(node, _DIV)[:1]]
-    for top, root, kind in quotients:
-        for shifted in arguments_of(root, kind, 1) or ():
-            for variance, eps in either_way(shifted, _ADD):
-                term, squared = _term(top, axis), _mean_square(variance, axis)
-                # In float16 the squares may overflow, which is that spelling's own result.
-                alike = term and squared and term[:2] == squared[:2] and values.dtype(variance) != torch.float16
-                if term and squared and alike and type(eps) in (int, float):
-                    return term._replace(nodes=[*term.nodes, *squared.nodes, shifted, root, node]), eps
+    for top, variance, eps, between in over_root(node):
+        term, other = _term(top, axis), _mean_square(variance, axis)
+        is_alike = term and other and (term.x, term.is_centred) == (other.x, other.is_centred)
+        # In float16 the squares may overflow, which is that spelling's own result.
+        if term and other and is_alike and values.dtype(variance) != torch.float16 and type(eps) in (int, float):
+            return term._replace(nodes=[*term.nodes, *other.nodes, *between, node]), eps
     return None
 
 
@@ -48,7 +43,7 @@ def widened(value: Any) -> Term | None:
 
 def _term(value: Any, axis: int) -> Term | None:
     outer = widened(value)
-    if outer and (parts := arguments_of(outer.x, _SUB, 2)):
+    if outer and (parts := arguments_of(outer.x, SUB, 2)):
         whole, averaged = widened(parts[0]), widened(_reduced(parts[1], _MEAN, axis))
         if whole and averaged and whole.x is averaged.x:
             return Term(whole.x, True, [*outer.nodes, outer.x, parts[1], *whole.nodes, *averaged.nodes])
@@ -59,10 +54,7 @@ def _mean_square(node: Any, axis: int) -> Term | None:
     if whole := widened(_reduced(node, _VAR, axis)):
         return Term(whole.x, True, [*whole.nodes, node])
     square: Any = _reduced(node, _MEAN, axis)
-    power, product = arguments_of(square, _POW, 2), arguments_of(square, _MUL, 2)
-    [base] = arguments_of(square, _SQUARE, 1) or [None]
-    base = power[0] if power and power[1] == 2 else product[0] if product and product[0] is product[1] else base
-    term = _term(base, axis)
+    term = _term(squared(square), axis)
     return term and term._replace(nodes=[*term.nodes, square, node])
 
 

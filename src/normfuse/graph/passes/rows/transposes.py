@@ -8,13 +8,13 @@ from torch.fx import Graph, Node
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.matching import arguments_of
-from normfuse.graph.ir.operators import targets
+from normfuse.graph.ir.operators import ADD, targets
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.rows import values
 from normfuse.ops.layout.form import strides_of
 from normfuse.runtime.compat.fx import example_value
 
-_ADD, _VIEWS = targets("add"), targets("view transpose permute")
+_VIEWS = targets("view transpose permute")
 
 
 def copy_transposed(graph: Graph) -> None:
@@ -59,7 +59,7 @@ def _ends_a_stream(node: Node) -> bool:
 
 
 def _terms(node: Node) -> list[Node]:
-    terms = arguments_of(node, _ADD, 2) or ()
+    terms = arguments_of(node, ADD, 2) or ()
     are_alike = all(values.has_rows(term) and effects.same_shape(term, node) for term in terms)
     return list(dict.fromkeys(terms)) if are_alike else []
 

@@ -1,6 +1,5 @@
 """What the passes along rows ask of a graph's values, and the small nodes that they add."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion, fusions
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import Is, those
-from normfuse.graph.passes.layout import examples
-from normfuse.runtime.compat.fx import example_value, is_erased
+from normfuse.graph.passes.layout import examples, precision
+from normfuse.runtime.compat.fx import example_value
 
 FEWEST_ROWS = 8
 """Of a sample that has factors of its own. With fewer, their gradients' sums would outweigh the input."""
@@ -64,7 +63,7 @@ def cast_from(node: Any) -> Node | None:
 
 
 def only_user(node: Node) -> Node | None:
-    readers = [user for user in node.users if user.target != "size"]
+    readers = precision.readers(node)
     return readers[0] if len(readers) == 1 and effects.is_call(readers[0]) else None
 
 
@@ -98,12 +97,6 @@ def add_node(before: Node, target: Any, *arguments: Any, **named: Any) -> Node:
         node = before.graph.create_node(kind, target, arguments, named)
     examples.run_again(node)
     return node
-
-
-def erase_unused(nodes: Iterable[Node]) -> None:
-    for node in sorted(set(nodes), reverse=True):
-        if not node.users and not is_erased(node):
-            node.graph.erase_node(node)
 
 
 class Exposure:
