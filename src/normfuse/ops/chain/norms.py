@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from normfuse.ops.chain import rows
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.shared import checks
-from normfuse.runtime.backend import FLOATS
 from normfuse.runtime.compat.modules import buffer_slots, is_batch_norm, is_instance_norm
 from normfuse.runtime.compat.tensors import group_norm_keeps_format
 from normfuse.runtime.plans import accumulator
@@ -103,7 +102,7 @@ def _check_per_channel(input: Tensor, any_dtype: bool, **tensors: Any) -> None:
     """With `any_dtype`, autocast casts them all."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     allowed = {input.dtype, torch.float32} if input.element_size() == 2 else {input.dtype}
-    allowed = set(FLOATS[:3]) if any_dtype else allowed
+    allowed = set(checks.CAST_BY_AUTOCAST) if any_dtype else allowed
     for name, tensor in given.items():
         checks.floating(name, tensor)
         checks.same_device(name, tensor, "input", input)
@@ -259,4 +258,7 @@ NORMS = {
     ),
     "no": Row(rows.check, rows.normalizer(_no), lambda module: False, spellings={}, is_trailing=True),
 }  # fmt: skip
-"""A module is of the first kind that claims it. Two stand for no norm: "identity" adds a convolution's bias."""
+"""A module is of the first kind that claims it.
+
+Two stand for no norm: "identity" after a convolution, whose bias it adds, and "no" along rows.
+"""

@@ -24,6 +24,13 @@ class Conv(NamedTuple):
         )
 
 
+def per_dimension(value: Any, dims: int, least: int = 0) -> tuple[int, ...] | None:
+    """A convolution's stride, padding or dilation, if it is an integer of at least `least` for each dimension."""
+    values = value if isinstance(value, tuple) else (value,)
+    is_valid = len(values) in (1, dims) and all(type(one) is int and one >= least for one in values)
+    return (values * dims)[:dims] if is_valid else None
+
+
 class Pool(NamedTuple):
     """The arguments of `F.max_pool2d`."""
 

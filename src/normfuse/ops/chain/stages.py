@@ -34,8 +34,9 @@ class Stage(NamedTuple):
     """Whether it makes no pass over the data, so that no kernel needs to have it."""
 
 
-def convolved(conv: Any, t: Operands) -> Operands:
-    return t._replace(x=wrappers.convolve(conv, t.x, t.conv_weight, t.conv_bias), conv_weight=None, conv_bias=None)
+def _conv(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    y = wrappers.convolve(spec.conv, t.x, t.conv_weight, t.conv_bias)
+    return rest(t._replace(x=y, conv_weight=None, conv_bias=None))
 
 
 def _unversioned(buffer: Tensor) -> Tensor:
@@ -164,7 +165,7 @@ STAGES = (
         "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)),
         _average, is_free=True,
     ),
-    _plain("conv", lambda s, t, rest: rest(convolved(s.conv, t))),
+    _plain("conv", _conv),
     Stage("cancelled bias", lambda s: s.input_bias and s.cancels_bias, _unbiased, _cancelled_bias, is_free=True),
     Stage("input_bias", lambda s: s.input_bias, _unbiased, _added_bias),
     _plain("held_bias", lambda s, t, rest: rest(t._replace(x=rows.with_held_bias(t), held_bias=None)), False),

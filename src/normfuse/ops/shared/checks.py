@@ -8,6 +8,8 @@ from torch import Tensor
 
 from normfuse.runtime.backend import FLOATS
 
+CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
+
 
 def tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
@@ -37,6 +39,11 @@ def autocasts(value: Any) -> bool:
 
 def autocast_dtype(value: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype("cuda" if value.is_cuda else value.device.type) if autocasts(value) else None
+
+
+def have_dtype(dtype: torch.dtype, autocast: torch.dtype | None, *tensors: Tensor | None) -> bool:
+    """Whether a product's operands have `dtype`, or under `autocast` one that it casts."""
+    return all(one is None or one.dtype in (CAST_BY_AUTOCAST if autocast else (dtype,)) for one in tensors)
 
 
 def number(name: str, value: Any) -> None:

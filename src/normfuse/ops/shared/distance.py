@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared.memory import cdiv
+
 _CHUNK = 1 << 23
 
 
@@ -41,5 +43,5 @@ def pixels(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
 
 def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Parts so small that their temporaries do not count."""
-    count, dim = -(-tensors[0].numel() // _CHUNK), _longest(tensors[0])
+    count, dim = cdiv(tensors[0].numel(), _CHUNK), _longest(tensors[0])
     return iter([tensors]) if count < 2 else zip(*(tensor.chunk(count, dim) for tensor in tensors), strict=True)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION
-from normfuse.ops.chain.spec import Conv
+from normfuse.ops.chain.spec import Conv, per_dimension
 from normfuse.ops.conv.narrow import cudnn, tuning
 from normfuse.ops.conv.narrow.geometry import Shape
 from normfuse.ops.conv.narrow.passes import Product, WeightGradient
 from normfuse.ops.conv.narrow.tuning import Pass
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.layout.parts.parts import column_sums
+from normfuse.ops.shared.checks import have_dtype
 from normfuse.ops.shared.memory import conform, extent, is_dense, row_pitch, same_places
 from normfuse.runtime import backend, launch
 from normfuse.runtime.compat.modes import size_hint, without_autocast
@@ -21,15 +22,12 @@ from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.profiles import Profile
 
 CUDNN_IS_FASTER = "cuDNN is faster at this shape"
-_FLOATS = backend.FLOATS[:3]
 
 
 def _each(value: Any, dims: int, of_image: int) -> tuple[int, ...] | None:
     """An argument for depth, height and width."""
-    values = value if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, dims) or not all(type(one) is int and one >= 0 for one in values):
-        return None
-    return (of_image, *(values * dims)[:dims])[-3:]
+    values = per_dimension(value, dims)
+    return values and (of_image, *values)[-3:]
 
 
 def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype, any_layout: bool = False) -> Shape | str:
@@ -87,8 +85,8 @@ def plan_convolution(
     shape = read_shape(conv, x, weight, dtype)
     if isinstance(shape, str):
         return shape
-    given, allowed = [v for v in (x, weight, bias) if v is not None], _FLOATS if autocast else (dtype,)
-    if any(v.dtype not in allowed or v.device != x.device for v in given):
+    is_elsewhere = any(v is not None and v.device != x.device for v in (weight, bias))
+    if is_elsewhere or not have_dtype(dtype, autocast, x, weight, bias):
         return "the convolution's tensors differ in dtype or device"
     dense = strides_of(x.shape, True)
     if not (suggests_channels_last(x) and (same_places(x.shape, x.stride(), dense) or row_pitch(x, dense))):

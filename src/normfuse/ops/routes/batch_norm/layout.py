@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from normfuse.ops.shared.memory import cdiv
+
 
 class Layout(NamedTuple):
     """A matrix view of the tensor. `kind` is one of:
@@ -48,7 +50,7 @@ class Layout(NamedTuple):
 
     def blocks(self, block_columns: int) -> int:
         """Programs for one split of the rows."""
-        return self.channels if self.by_channel else -(-self.columns // block_columns)
+        return self.channels if self.by_channel else cdiv(self.columns, block_columns)
 
     def gap(self, pitch: int) -> int | None:
         """The vectors between two pixels' channels, in a slice with that pitch. None for a dense tensor."""
@@ -66,7 +68,7 @@ class Layout(NamedTuple):
 def division(divisor: int) -> tuple[int, int]:
     """`magic, shift` such that `value * magic >> shift` is `value // divisor` for every 31-bit value."""
     shift = 31 + (divisor - 1).bit_length()
-    return -(-(1 << shift) // divisor), shift
+    return cdiv(1 << shift, divisor), shift
 
 
 def as_columns(outer: int, channels: int, positions: int, fold: int = 1) -> Layout:
@@ -80,7 +82,7 @@ def as_planes(outer: int, channels: int, positions: int, wanted: int = 1) -> Lay
     """Ragged, if that is the only way to vectors of `wanted` elements. No vector reaches past the tensor's end."""
     numel, vector = outer * channels * positions, math.gcd(positions, 8)
     if (wider := math.gcd(numel, wanted)) > vector:
-        width = -(-(wider - vector + positions) // wider)
+        width = cdiv(wider - vector + positions, wider)
         return Layout("ragged", channels, positions, outer * width, width, wider, numel)
     width = positions // vector
     return Layout("planes", channels, positions, outer * width, width, vector, numel)

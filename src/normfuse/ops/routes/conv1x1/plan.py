@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
-from normfuse.ops.chain.spec import ChainSpec, Conv
+from normfuse.ops.chain.spec import ChainSpec, Conv, per_dimension
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.conv1x1 import tuning
+from normfuse.ops.shared.checks import have_dtype
 from normfuse.ops.shared.memory import index_map, is_dense, row_pitch
 from normfuse.runtime import backend
 from normfuse.runtime.compat.tensors import suggests_channels_last
@@ -32,19 +33,12 @@ def why_not_1x1(conv: Any, weight: Tensor) -> str | None:
     return None if weight.dim() in (4, 5) or conv.channels_last else "the 1-D convolution's result must be contiguous"
 
 
-def _per_dimension(value: Any, count: int, least: int = 1) -> tuple[int, ...] | None:
-    values = value if isinstance(value, tuple) else (value,)
-    valid = len(values) in (1, count) and all(type(one) is int and one >= least for one in values)
-    return values * (count // len(values)) if valid else None
-
-
 def _obstacle(request: Request, conv: Conv, x_pitch: int) -> str | None:
     t, dtype, spatial = request.operands, request.autocast or request.operands.x.dtype, request.operands.x.dim() - 2
-    allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
-    factors = [tensor for tensor in (t.x, t.conv_weight, t.conv_bias) if tensor is not None]
+    is_alike = have_dtype(dtype, request.autocast, t.x, t.conv_weight, t.conv_bias)
     if reason := why_not_1x1(conv, t.conv_weight):
         return reason
-    if not request.profile.convolutions or dtype == torch.float64 or any(v.dtype not in allowed for v in factors):
+    if not request.profile.convolutions or dtype == torch.float64 or not is_alike:
         return "convolutions are fused on NVIDIA GPUs only, and not in float64"
     if conv.kind == "linear" and request.differentiable and not t.conv_weight.requires_grad:
         return "a frozen linear layer does not keep its input, so the caller may overwrite it"
@@ -56,14 +50,14 @@ def _obstacle(request: Request, conv: Conv, x_pitch: int) -> str | None:
     ):
         return "the convolution's input is not dense and channels-last"
     geometry = ((conv.stride, 1), (0 if conv.padding == "valid" else conv.padding, 0), (conv.dilation, 1))
-    if spatial and not all(_per_dimension(value, spatial, least) for value, least in geometry):
+    if spatial and not all(per_dimension(value, spatial, least) for value, least in geometry):
         return "the stride, padding or dilation is not an integer for each dimension"
     return None
 
 
 class Conv1x1Plan(Plan):
     name: ClassVar[str]
-    """As `tuning.choose_route` gives it."""
+    """As `tuning.choose_route` and `tuning.only_route` call it."""
     is_checked_whole = True
     reads_slices: ClassVar[bool] = False
 
@@ -72,7 +66,7 @@ class Conv1x1Plan(Plan):
         x, weight, conv = request.operands.x, request.operands.conv_weight, self.spec.conv
         assert conv is not None
         (self.n, self.k), spatial = weight.shape[:2], x.dim() - 2
-        steps = _per_dimension(conv.stride, spatial) or ()
+        steps = per_dimension(conv.stride, spatial, 1) or ()
         read = x.detach()[(slice(None), slice(None), *(slice(None, None, step) for step in steps))]
         places = index_map(read, [*range(x.dim() - 1, 1, -1), 0])
         self.x_pitch = self._slice_pitch(request) or self.k

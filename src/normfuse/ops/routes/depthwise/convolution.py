@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION
-from normfuse.ops.chain.spec import Conv
+from normfuse.ops.chain.spec import Conv, per_dimension
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.depthwise import tuning
 from normfuse.ops.routes.depthwise.tuning import Pass, Shape, Tiles
+from normfuse.ops.shared.checks import CAST_BY_AUTOCAST, have_dtype
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
@@ -19,15 +20,11 @@ from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.launch import Launch
 from normfuse.runtime.profiles import Profile
 
-_DTYPES = backend.FLOATS[:3]
-
 
 def _pair(value: Any, dims: int, of_signal: int) -> tuple[int, int] | None:
     """An argument for rows and columns. `of_signal` is what a 1-D convolution has for its one row."""
-    values = value if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, dims) or not all(type(one) is int for one in values):
-        return None
-    return values[0] if dims == 2 else of_signal, values[-1]
+    values = per_dimension(value, dims)
+    return (values[0] if dims == 2 else of_signal, values[-1]) if values else None
 
 
 def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Shape | str:
@@ -43,9 +40,9 @@ def read_shape(conv: Conv, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Sha
         return "the depthwise convolution's stride is not 1 or 2 in each dimension alike"
     named: dict[Any, int] = {"valid": 0, "same": size // 2 if stride[1] == 1 else -1}
     padding = _pair(named.get(conv.padding) if isinstance(conv.padding, str) else conv.padding, dims, 0)
-    if not padding or not all(0 <= one <= size for one in padding) or _pair(conv.dilation, dims, 1) != (1, 1):
+    if not padding or max(padding) > size or _pair(conv.dilation, dims, 1) != (1, 1):
         return "the depthwise convolution is dilated, or padded by more than its filter"
-    if dtype not in _DTYPES:
+    if dtype not in CAST_BY_AUTOCAST:
         return "depthwise convolutions are not fused in float64"
     if dims == 1 and not conv.channels_last:
         return "the 1-D convolution's result must be contiguous"
@@ -68,8 +65,8 @@ def plan_convolution(
         return shape
     if not profile.convolutions:
         return "depthwise convolutions are fused on NVIDIA GPUs only"
-    given, allowed = [v for v in (x, weight, bias) if v is not None], _DTYPES if autocast else (dtype,)
-    if any(v.dtype not in allowed or v.device != x.device for v in given):
+    is_elsewhere = any(v is not None and v.device != x.device for v in (weight, bias))
+    if is_elsewhere or not have_dtype(dtype, autocast, x, weight, bias):
         return "the convolution's tensors differ in dtype or device"
     if not x.movedim(1, -1).is_contiguous():
         return "the convolution's input is not dense and channels-last"
