@@ -92,7 +92,7 @@ def conv_batch_norm(
     negative_slope: float = 0.01,
     process_group: Any = None,
 ) -> Tensor:
-    """`batch_norm(F.convNd(...), ...)` for N = 1, 2 or 3. Channels-last 1x1 and depthwise convolutions can be fused."""
+    """`batch_norm(F.convNd(...), ...)` for N = 1, 2 or 3. Channels-last 1x1, depthwise and narrow ones can be fused."""
     tensors = (input, conv_weight, conv_bias, weight, bias, residual, running_mean, running_var)
     t = Operands(*tensors, momentum=momentum, eps=eps, slope=negative_slope)
     return _run(

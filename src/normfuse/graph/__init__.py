@@ -1,1 +1,1 @@
-"""`fuse`, `unfuse` and `explain`. TorchDynamo is imported on first use."""
+"""`fuse`, `unfuse`, `explain`, `status` and the torch.compile backend. TorchDynamo is imported on first use."""

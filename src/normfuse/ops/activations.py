@@ -1,4 +1,4 @@
-"""The activations that may follow a norm. Each is a row of `ACTIVATIONS`, and a branch in `kernels.py`."""
+"""The activations that may follow a norm. `shared/kernels_activations.py` has their device code."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

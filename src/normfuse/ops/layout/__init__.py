@@ -1,1 +1,1 @@
-"""What lets a region choose its tensors' strides, dtypes and channel counts. Only `fuse` calls these."""
+"""Tensors' strides, dtypes and channel counts: how to read them, keep them and change them."""

@@ -1,4 +1,4 @@
-"""What the small operators share: the plan cache, the autograd function, and the operators for torch.compile."""
+"""What the public small operators share: a plan cache, an autograd function, and operators for torch.compile."""
 
 from typing import Any, ClassVar
 
