@@ -15,7 +15,7 @@ from normfuse.ops.routes.depthwise import tuning
 from normfuse.ops.routes.depthwise.tuning import Tiles
 from normfuse.runtime.plans import clear_plans
 
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+BF16, F32 = torch.bfloat16, torch.float32
 # By the filter and the stride: the channels and the image's side, and the fields of `Tiles`.
 LAYERS = {
     (3, 1): [(32, 112), (144, 56), (192, 28), (384, 14), (960, 7)],

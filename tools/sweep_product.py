@@ -19,7 +19,6 @@ from normfuse.ops.chain.spec import ChainSpec, Conv
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.routes.conv1x1.tuning import Thin, Tiles, covering
 from normfuse.runtime.launch import Launch
-from normfuse.runtime.plans import clear_plans
 from normfuse.runtime.profiles import Unsupported
 
 HALF, FULL = torch.bfloat16, torch.float32
@@ -58,8 +57,7 @@ def make_step(shape, dtype, mode):
 
 @contextlib.contextmanager
 def tuned(route, **rules):
-    clear_plans()
-    with mock.patch.multiple(tuning, choose_route=lambda *_: route, **rules):
+    with tuning.only_route(route), mock.patch.dict(vars(tuning), rules):
         yield
 
 
