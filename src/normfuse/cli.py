@@ -119,7 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         try:
-            backend.backend(), profiles.requested_profile(), backend.replays()
+            backend.backend(), profiles.requested_profile(), profiles.requested_stand_in()
+            backend.replays(), backend.lists()
         except ValueError as error:
             raise BenchError(error) from None
         path = getattr(options, "json", None)

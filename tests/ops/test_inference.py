@@ -174,6 +174,14 @@ def test_cudnn_gets_a_folded_copy_of_the_filter(cudnn_epilogue, launches, dtype,
     compare(launches, kernel, (2, 264, 6, 6), 72, 3 if dtype == torch.float16 else 1, dtype, **ending)
 
 
+def test_the_deterministic_settings_end_the_use_of_cudnns_epilogue(cudnn_epilogue, monkeypatch, launches):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(cudnn, "has_epilogue", lambda *_: not backend.is_deterministic())
+    compare(launches, "fold_kernel", (2, 264, 6, 6), 72, 1)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    compare(launches, "product_kernel", (2, 264, 6, 6), 72, 1)
+
+
 @pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 16)])
 def test_a_changed_statistic_or_weight_counts_at_once(any_product, launches, size, groups):
     x, weight = channels_last(randn(2, 16, 12, 12).half()), randn(16, 16 // groups, size, size).half()

@@ -125,12 +125,17 @@ def device_profile(device: torch.device, name: str) -> Profile:
     )
 
 
-def with_stand_in(profile: Profile) -> Profile:
-    """An NVIDIA profile with the limits of the card that NORMFUSE_STAND_IN names, if it names one."""
+def requested_stand_in() -> str:
+    """The card that the user named in NORMFUSE_STAND_IN, or an empty string."""
     card = os.environ.get("NORMFUSE_STAND_IN", "")
     if card and card not in STAND_INS:
         raise ValueError(f"NORMFUSE_STAND_IN is {card!r}, but must be one of {', '.join(STAND_INS)}")
-    if not card or profile.name != "nvidia":
+    return card
+
+
+def with_stand_in(profile: Profile) -> Profile:
+    """An NVIDIA profile with the limits of the card that stands in, if one does."""
+    if not (card := requested_stand_in()) or profile.name != "nvidia":
         return profile
     return dataclasses.replace(
         profile,

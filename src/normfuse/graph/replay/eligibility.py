@@ -48,11 +48,14 @@ class Traits(NamedTuple):
     compiled: bool
     """Whether a compiler runs it, whose kernels no dispatch mode sees."""
     communicates: bool
+    is_state_guarded: bool
+    """Whether each call is known to have parameters and buffers of the same dtypes, shapes, strides and flags."""
 
 
 def traits(graph: Graph, compiled: bool = False) -> Traits:
     """A `compiled` graph's operators cannot be vetted, so all must be listed."""
-    roles = [_role(node) for node in graph.nodes if node.op == "placeholder"]
+    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    roles = list(map(_role, placeholders))
     state, buffers, inputs, numbers = (
         [index for index, role in enumerate(roles) if role in kinds]
         for kinds in (["parameter", "buffer"], ["buffer"], ["input"], ["number"])
@@ -68,7 +71,13 @@ def traits(graph: Graph, compiled: bool = False) -> Traits:
         any(map(_draws, calls)), any("recomputes" in node.meta for node in calls),
         tensors[0].device if tensors else None, bool(unlisted), compiled,
         any((fusion := fusion_at(node)) and fusion.spec.norm.synchronized for node in calls),
+        not compiled and all(_is_static(example_value(placeholders[index])) for index in state),
     )  # fmt: skip
+
+
+def _is_static(example: torch.Tensor) -> bool:
+    """Under `fuse`, Dynamo's guards check all of such a tensor. Under torch.compile they may skip it."""
+    return is_plain(example) and all(type(size) is int for size in (*example.shape, *example.stride()))
 
 
 def _with_checkpointed(graph: Graph) -> Iterator[Node]:

@@ -129,7 +129,7 @@ class Kinds:
         addresses = tuple(map(Tensor.data_ptr, tensors))
         mode, is_inference = modes(self._device_type), torch.is_inference_mode_enabled()
         state = self._states.get(addresses)
-        if state is None or not state.suits(tensors, (mode, is_inference)):
+        if state is None or not (self._traits.is_state_guarded or state.suits(tensors, (mode, is_inference))):
             state = self._add_state(addresses, arguments)
         key = (
             *map(_number, self._pick_numbers(arguments)), *map(signature, self._pick_inputs(arguments)),

@@ -64,7 +64,7 @@ class ChainOp:
             self, type(t.momentum), type(t.eps), (type(t.eps) is float and t.eps > 0) or t.eps, type(t.slope),
             t.group and t.group.size(), torch.is_grad_enabled(),
             (self.spec.conv or t.slopes is not None) and autocast_dtype(t.x),
-            backend.settings(),
+            self.spec.conv and (torch.backends.cudnn.enabled, backend.is_deterministic()), backend.settings(),
         )  # fmt: skip
         try:
             decision = _decisions.find(t.tensors, key)
@@ -108,12 +108,12 @@ class ChainOp:
         """The first plan that a route offers, or else the first reason that one gives."""
         differentiable = torch.is_grad_enabled() and any(v is not None and v.requires_grad for v in t.inputs)
         request = Request(self.spec, t, profile, differentiable, self.spec.conv and autocast_dtype(t.x), traced)  # type: ignore[arg-type]
-        choices = [route.choose(request) for route in self._routes]
-        return min(choices, key=_rank, default=self._untaken)
-
-
-def _rank(decision: Decision) -> int:
-    return 0 if isinstance(decision, Plan) else 2 if decision.reason == OTHER_CONVOLUTION else 1
+        declined = []
+        for route in self._routes:
+            if isinstance(choice := route.choose(request), Plan):
+                return choice
+            declined.append(choice)
+        return min(declined, key=lambda one: one.reason == OTHER_CONVOLUTION, default=self._untaken)
 
 
 def _routes_for(spec: ChainSpec, *wanted: str) -> list[type[Plan]]:

@@ -91,7 +91,3 @@ def check_dimensions(batch_norm: Any, input: torch.Tensor) -> None:
 def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own buffers."""
     return module._buffers
-
-
-def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters

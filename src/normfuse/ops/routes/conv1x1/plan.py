@@ -112,12 +112,14 @@ class Conv1x1Plan(Plan):
     @classmethod
     def why_never(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor, differentiable: bool) -> str | None:
         reason, sizes = why_not_1x1(spec.conv, weight), (y.numel(), x.shape[1], y.shape[1])
-        if _needs_hopper(spec) and not backend.expected_profile(x.device).fused_products:
+        is_hopper = backend.expected_profile(x.device).fused_products
+        if _needs_hopper(spec) and not is_hopper:
             return reason or _HOPPER_ONLY
         if reason or not all(type(size) is int for size in sizes):
             return reason
         shape = tuning.Shape(sizes[0] // max(sizes[2], 1), *sizes[1:], y.dtype.itemsize)
         chosen = tuning.choose_route(shape, spec.norm.training, differentiable, True)
+        chosen = chosen if is_hopper else tuning.without_hopper(chosen, shape)
         return None if chosen == cls.name else LIBRARY_IS_FASTER
 
     def serves(self, request: Request) -> bool:

@@ -14,6 +14,7 @@ from normfuse.ops.conv.narrow import cudnn
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.inference import tuning
 from normfuse.ops.routes.inference.plan import InferencePlan, norm_of
+from normfuse.ops.shared.checks import have_dtype
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import backend, launch
 from normfuse.runtime.compat.modes import without_autocast
@@ -53,9 +54,7 @@ class CudnnPlan(InferencePlan):
     def offer(cls, request: Request) -> Plan | Declined:
         t, dtype = request.operands, request.autocast or request.operands.x.dtype
         found = _geometry(request.spec, t.x, t.conv_weight, dtype, request.profile)
-        allowed = backend.FLOATS[:3] if request.autocast else (dtype,)
-        given = [one for one in (t.x, t.conv_weight, t.conv_bias) if one is not None]
-        if not found or any(one.dtype not in allowed for one in given):
+        if not found or not have_dtype(dtype, request.autocast, t.x, t.conv_weight, t.conv_bias):
             return Declined(OTHER_CONVOLUTION)
         plan = cls(request, *found).if_norm_suits(t)
         if isinstance(plan, Declined):
