@@ -70,7 +70,8 @@ def compare(
     for _ in range(1 + x.is_cuda):  # The second call takes the direct launcher.
         launches.clear()
         out = dispatch.run(spec, t)
-        assert [one.kernel.__name__ for one in launches] == [kernel] * bool(kernel)
+        repairs = kernel == "fold_kernel" and dtype == torch.float16
+        assert [one.kernel.__name__ for one in launches] == [kernel] * bool(kernel) + ["repair_kernel"] * repairs
         assert_accurate("out", out, formula(spec, t, dtype), formula(spec, t, torch.float64), 1)
     assert out.data_ptr() == place.data_ptr() if writes_slice else placed_alike(out, channels_last(like))
     assert (whole[:, :8] == 7).all() and (whole[:, -16:] == 7).all()
@@ -172,6 +173,38 @@ def cudnn_epilogue(request, monkeypatch):
 )
 def test_cudnn_gets_a_folded_copy_of_the_filter(cudnn_epilogue, launches, dtype, kernel, ending):
     compare(launches, kernel, (2, 264, 6, 6), 72, 3 if dtype == torch.float16 else 1, dtype, **ending)
+
+
+@pytest.mark.parametrize("geometry", [(1, 1, 1), ((2, 1), (0, 2), (1, 2))])
+@pytest.mark.parametrize(("size", "gamma"), [(1e3, 1e-3), (1e-3, 3e4)])
+def test_a_filter_that_float16_cannot_fold_gives_the_right_result(cudnn_epilogue, launches, geometry, size, gamma):
+    """The plan is made for harmless values."""
+    spec = ChainSpec(Norm("batch", False), Conv("conv", *geometry), True, "relu", has_fixed_sizes=True)
+    x, weight = channels_last(randn(3, 264, 7, 6).half()), channels_last(randn(72, 264, 3, 3).half())
+    t = Operands(x, weight, weight=randn(72), running_mean=randn(72), running_var=randn(72).abs() + 9, eps=EPS)
+    t = t._replace(residual=channels_last(formula(spec, t, torch.float16) * 0 + 1e-4))
+    dispatch.run(spec, t)
+    x.mul_(size), weight.mul_(0.02 if size > 1 else 4), t.weight.mul_(gamma / 2), t.running_var.mul_(max(size, 1) ** 2)
+    assert_accurate("out", dispatch.run(spec, t), formula(spec, t, torch.float16), formula(spec, t, torch.float64))
+    assert launches[-1].kernel.__name__ == "repair_kernel"
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("side", "filters", "groups"), [(1, (8, 8, 1, 1), 1), (4, (1, 8, 1, 1), 1), (3, (8, 1, 3, 3), 8)]
+)
+def test_one_pixel_or_channel_has_eagers_strides(side, filters, groups, training):
+    x, weight = channels_last(randn(4, 8, side, side).half()), randn(*filters).half()
+    state = [torch.ones(filters[0], device=DEVICE) for _ in range(4)]
+    out = normfuse.conv_batch_norm(x, weight, None, *state, training, groups=groups)
+    assert out.stride() == F.batch_norm(F.conv2d(x, weight, groups=groups), *state, training).stride()
+
+
+def test_a_refused_stride_leaves_no_trace():
+    given = randn(2, 3, 4, 4), randn(3, 3, 2, 2), None, *torch.ones(4, 3, device=DEVICE)
+    with pytest.raises(TypeError):
+        normfuse.conv_batch_norm(*given, stride=(2.0, 1))
+    assert normfuse.conv_batch_norm(*given, stride=(2, 1)).shape == (2, 3, 2, 3)
 
 
 def test_the_deterministic_settings_end_the_use_of_cudnns_epilogue(cudnn_epilogue, monkeypatch, launches):

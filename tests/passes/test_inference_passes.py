@@ -97,6 +97,15 @@ def test_a_bias_after_folded_upsampling_is_added_by_our_kernels(monkeypatch, tra
     assert chains(traces[0]) == expected
 
 
+@pytest.mark.parametrize("activation", [torch.relu_, torch.relu, torch.positive])
+def test_a_head_of_one_channel_stays_channels_last(monkeypatch, activation):
+    monkeypatch.setattr(bare, "SMALLEST", 0)
+    stock = Wired(lambda m, x: torch.cat([x, activation(m.narrow(x))], 1))
+    stock.narrow = nn.Conv2d(8, 1, 3, padding=1)
+    stock = stock.to(DEVICE).eval()
+    assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, channels_last(randn(2, 8, 4, 4)))
+
+
 def test_epilogues_write_into_a_concatenation(monkeypatch, launches):
     monkeypatch.setattr(concat, "SMALLEST", 0)
     stock = Wired(lambda m, x: torch.cat([m.point(x).relu(), m.norm(m.narrow(x))], 1) * 2).to(DEVICE).eval()

@@ -28,7 +28,8 @@ from normfuse.ops.layout.weights import weights
 from normfuse.ops.layout.weights.plan import Form
 from normfuse.ops.routes import check
 from normfuse.ops.routes.conv1x1 import tuning
-from normfuse.ops.routes.inference.cudnn import Folding
+from normfuse.ops.routes.inference.folding import Folding
+from normfuse.ops.shared.memory import conform
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime import backend, launch, profiles
@@ -114,15 +115,16 @@ def _stock_served(x: Tensor, weight: Tensor, *state: Tensor, **geometry: Any) ->
     return F.silu(F.batch_norm(F.conv2d(x, weight, **geometry), *state))  # type: ignore[arg-type]
 
 
-def _folded(weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    if backend.why_not(weight.device) or not (profile := backend.kernel_profile(weight.device)).convolutions:
-        return _stock_folded(weight, mean, variance)
-    t = Operands(None, weight, running_mean=mean, running_var=variance)
-    return Folding(weight.shape, weight.dtype, profile, weight.device)(t)[0]
+def _folded(x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    if backend.why_not(x.device) or not (profile := backend.kernel_profile(x.device)).convolutions:
+        return _stock_folded(x, weight, mean, variance)
+    folding = Folding(x.shape, weight.shape, x.shape, [(1, 1)] * 3, x.dtype, profile, x.device)
+    t = Operands(x, weight, running_mean=mean, running_var=variance)
+    return folding(t, lambda filters, bias: conform(F.conv2d(x, filters, bias, padding=1).relu(), x.stride()))
 
 
-def _stock_folded(weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    return weight * variance.rsqrt()[:, None, None, None]
+def _stock_folded(x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return F.batch_norm(F.conv2d(x, weight, padding=1), mean, variance).relu()
 
 
 def _trials_of_inference(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]]:
@@ -132,7 +134,9 @@ def _trials_of_inference(device: str) -> Iterator[tuple[str, Any, Any, list[Tens
         weight = torch.randn(24, 24 // groups, size, size, device=device).half()
         both = (functools.partial(one, padding=size // 2, groups=groups) for one in (_served, _stock_served))
         yield f"{name} convolution+bn in inference", *both, [x, weight, *state]  # type: ignore[misc]
-    yield "a norm folded into a filter", _folded, _stock_folded, [weight, *state[:2]]
+    yield "a norm folded into a filter", _folded, _stock_folded, [x, weight, *state[:2]]
+    tiny = [1e3 * x, weight / 1e4, state[0], 1e4 * state[1]]
+    yield "a folded filter that underflows", _folded, _stock_folded, tiny
 
 
 def _pooled_globally(x: Tensor) -> Tensor:

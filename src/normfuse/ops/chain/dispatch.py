@@ -151,14 +151,16 @@ def new_op(spec: ChainSpec, make: Callable[[ChainSpec], Any], kind: Callable[...
 
 
 @functools.lru_cache(1024)
-def _shared_op(spec: ChainSpec) -> Any:
+def _shared_op(spec: ChainSpec, spelling: str | None) -> Any:
+    """`spelling` tells a stride of 1 from one of 1.0, which PyTorch refuses."""
     return new_op(spec, chain_op)
 
 
 def chain_op(spec: ChainSpec) -> Any:
     """The operator for `spec`. It takes the chain's `Operands`, and in a residual unit the shortcut's too."""
     try:
-        return _shared_op(spec)
+        geometry = spec.conv, spec.pool, spec.shortcut and spec.shortcut.conv
+        return _shared_op(spec, repr(geometry) if any(geometry) else None)
     except TypeError:  # What cannot be hashed gets its error from the checks.
         return new_op(spec, chain_op)
 

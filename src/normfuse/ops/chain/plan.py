@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import activations
-from normfuse.ops.chain import checks
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.shared.memory import conform, row_pitch, same_places
@@ -163,12 +162,6 @@ class Plan:
             and same_places(self.shape, residual.stride(), self.strides)
         )
         return None if alike else "the residual differs in shape, dtype or strides"
-
-    def if_norm_suits(self, t: Operands) -> Any:
-        """For a route with a convolution: itself, or `Declined` if what follows that is PyTorch's to run or refuse."""
-        after = self.spec._replace(conv=None), t._replace(x=self.placeholder())
-        reason = checks.fault(*after) or self.why_not_added(t.residual)
-        return Declined(reason) if reason else self
 
     def _adds(self, dtype: torch.dtype) -> bool:
         """Backward reads the residual's gradient again, so that may be no coarser than the input's."""

@@ -42,6 +42,8 @@ def _read_bare(node: Node) -> Convolution | None:
     call = rules.read_convolution(node) or (read(node) if rules.ADDS_BIAS_APART in node.meta else None)
     if call is None or example_value(node).requires_grad or not examples.numel(node):
         return None
+    if chains.hides_its_format(node):
+        return None
     is_normalized = any((fusion := fusion_at(user)) and fusion.operands.x is node for user in node.users)
     # No route takes these, but the narrow kernels have an ending of their own.
     is_narrow = rules.is_transposed(call) and forward_pass(call.conv) in rules.narrow_passes(call)

@@ -57,11 +57,14 @@ def extend(fusion: Fusion, hazards: Hazards) -> None:
         user.graph.erase_node(user)
 
 
-def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
+def hides_its_format(node: Node) -> bool:
     """One channel or pixel is in both formats. A new result is then contiguous, and a later operator can tell."""
-    node = fusion.node
     is_both = examples.has_channels_inside(node) and not examples.has_two_layouts(examples.shape(node))
-    is_seen = is_both and ANY_STRIDES not in node.meta and absorb is not _pool and effects.is_fresh(user)
+    return is_both and ANY_STRIDES not in node.meta
+
+
+def _why_restrided(fusion: Fusion, user: Node, absorb: Any) -> str | None:
+    is_seen = hides_its_format(fusion.node) and absorb is not _pool and effects.is_fresh(user)
     return "it ends at an operator whose result is contiguous, unlike the norm's" if is_seen else None
 
 

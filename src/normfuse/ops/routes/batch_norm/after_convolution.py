@@ -1,15 +1,31 @@
 """What the routes share that run a convolution with its moments, and then batch norm."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from normfuse.ops.chain import checks
 from normfuse.ops.chain.operands import Gradients, Operands, Result
 from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.routes import check
 from normfuse.ops.routes.batch_norm.normalizer import Normalizer
+from normfuse.ops.routes.batch_norm.plan import chain_strides
 from normfuse.ops.shared.memory import dense_strides
+
+P = TypeVar("P", bound=Plan)
+
+
+def with_its_norm(plan: P, t: Operands) -> P | Declined:
+    """For a plan with its convolution's shape and strides. It is declined if PyTorch must run or refuse the rest."""
+    spec = plan.spec._replace(conv=None)
+    if reason := checks.fault(spec, t._replace(x=plan.placeholder())) or plan.why_not_added(t.residual):
+        return Declined(reason)
+    is_one = [type(size) is int and size == 1 for size in plan.shape]
+    if len(is_one) > 2 and (is_one[1] or all(is_one[2:])):  # It is in both formats, between which the norm chooses.
+        y = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=plan.device)
+        plan.strides = chain_strides(spec, t._replace(x=y))
+    return plan
 
 
 class ConvolutionSaved(NamedTuple):
@@ -41,7 +57,7 @@ class ConvolutionPlan(Plan):
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:
         found = cls.convolution(request)
-        return Declined(found) if isinstance(found, str) else cls(request, found).if_norm_suits(request.operands)
+        return Declined(found) if isinstance(found, str) else with_its_norm(cls(request, found), request.operands)
 
     def build(self) -> None:
         self._norm = Normalizer(self, given_moments=self._convolution.splits)

@@ -9,6 +9,7 @@ from torch import Tensor
 from normfuse.ops import activations
 from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import Declined, Deferred, Plan, Request, Saved, Takes
+from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.layout.form import strides_of
 from normfuse.ops.routes.batch_norm.normalizer import Normalizer, NormSaved, saves_mask
 from normfuse.ops.shared.memory import dense_strides, miniature
@@ -31,6 +32,14 @@ def output_strides(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tup
     return strides_of(x.shape, suggests_channels_last(output)) if is_both else dense_strides(x.shape, output.stride())
 
 
+def chain_strides(spec: ChainSpec, t: Operands) -> tuple[int, ...]:
+    """Of the output of a chain with no convolution."""
+    if spec.keeps_order:
+        return dense_strides(t.x.shape, t.x.stride())
+    keeps_format = spec.norm.row.keeps_format(t.x.device)
+    return output_strides(t.x, t.weight, t.bias) if keeps_format else strides_of(t.x.shape, False)
+
+
 class BatchNormPlan(Plan):
     takes = (
         Takes("batch", f"training eval synchronized pre_activation {_ENDING}"),
@@ -49,11 +58,7 @@ class BatchNormPlan(Plan):
         super().__init__(request)
         t, row = request.operands, self.spec.norm.row
         self.shape = t.x.shape
-        if self.spec.keeps_order:
-            self.strides = dense_strides(self.shape, t.x.stride())
-        else:
-            keeps_format = row.keeps_format(self.device)
-            self.strides = output_strides(t.x, t.weight, t.bias) if keeps_format else strides_of(self.shape, False)
+        self.strides = chain_strides(self.spec, t)
         self.takes_slices = not request.traced and self.spec.role is None
         self._x_pitch, self._world = self.pitch(t.x), t.group.size() if t.group else 1
         self.input_strides = t.x.stride() if self._x_pitch else self.strides

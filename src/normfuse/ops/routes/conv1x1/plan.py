@@ -9,6 +9,7 @@ from torch import Tensor
 from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.spec import ChainSpec, Conv, per_dimension
 from normfuse.ops.layout.form import strides_of
+from normfuse.ops.routes.batch_norm.after_convolution import with_its_norm
 from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.shared.checks import have_dtype
 from normfuse.ops.shared.memory import index_map, is_dense, row_pitch
@@ -95,7 +96,7 @@ class Conv1x1Plan(Plan):
             return Declined("the convolution's output would not be channels-last")
         if plan.profile.needs_int64(max(plan.input_rows * plan.x_pitch, math.prod(plan.shape))):
             return Declined("the convolution's kernels use 32-bit offsets")
-        return plan.if_norm_suits(t)
+        return with_its_norm(plan, t)
 
     @classmethod
     def choose(cls, request: Request) -> Plan | Declined:

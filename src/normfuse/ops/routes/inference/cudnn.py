@@ -1,7 +1,7 @@
 """cuDNN's convolution with ReLU in its epilogue, after a launch that folds the norm into a copy of the filter."""
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request, 
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.conv.narrow import cudnn
 from normfuse.ops.layout.form import strides_of
+from normfuse.ops.routes.batch_norm.after_convolution import with_its_norm
 from normfuse.ops.routes.inference import tuning
-from normfuse.ops.routes.inference.plan import InferencePlan, norm_of
+from normfuse.ops.routes.inference.folding import Folding
+from normfuse.ops.routes.inference.plan import InferencePlan
 from normfuse.ops.shared.checks import have_dtype
 from normfuse.ops.shared.memory import conform
 from normfuse.runtime import backend, launch
 from normfuse.runtime.compat.modes import without_autocast
-from normfuse.runtime.launch import Launch
 from normfuse.runtime.profiles import Profile
 
 _NO_EPILOGUE = "cuDNN runs the convolution, and has no epilogue for it that pays"
@@ -48,7 +49,7 @@ class CudnnPlan(InferencePlan):
     def __init__(self, request: Request, shape: tuple[int, ...], geometry: Any) -> None:
         super().__init__(request)
         self.shape, self.strides, self.input_strides = shape, strides_of(shape, True), request.operands.x.stride()
-        self._geometry, self._filter = geometry, request.operands.conv_weight.shape
+        self._geometry, self._shapes = geometry, (request.operands.x.shape, request.operands.conv_weight.shape, shape)
 
     @classmethod
     def offer(cls, request: Request) -> Plan | Declined:
@@ -56,7 +57,9 @@ class CudnnPlan(InferencePlan):
         found = _geometry(request.spec, t.x, t.conv_weight, dtype, request.profile)
         if not found or not have_dtype(dtype, request.autocast, t.x, t.conv_weight, t.conv_bias):
             return Declined(OTHER_CONVOLUTION)
-        plan = cls(request, *found).if_norm_suits(t)
+        if request.profile.needs_int64(max(t.x.numel(), t.conv_weight.numel(), math.prod(found[0]))):
+            return Declined("the convolution's kernels use 32-bit offsets")
+        plan = with_its_norm(cls(request, *found), t)
         if isinstance(plan, Declined):
             return plan
         with without_autocast():
@@ -69,33 +72,13 @@ class CudnnPlan(InferencePlan):
         return None if suits else OTHER_CONVOLUTION
 
     def build(self) -> None:
-        self._fold = Folding(self._filter, self.dtype, self.profile, self.device)
+        self._folding = Folding(*self._shapes, self._geometry, self.dtype, self.profile, self.device)
 
     def forward(self, t: Operands) -> tuple[Result, Saved]:
-        weight, bias = self._fold(t)
+        return Result(self._folding(t, functools.partial(self._convolve, t))), None
+
+    def _convolve(self, t: Operands, weight: Tensor, bias: Tensor | None) -> Tensor:
         if launch.is_only_compiling():
-            return Result(self.new_output()), None
+            return self.new_output()
         with without_autocast():
-            return Result(conform(cudnn.convolve(t.x, weight, bias, t.residual, self._geometry), self.strides)), None
-
-
-class Folding:
-    """Gives a channels-last filter and a bias in `dtype`, which stand for a chain's convolution and norm together."""
-
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, profile: Profile, device: torch.device) -> None:
-        from normfuse.ops.routes.inference.kernels import fold_kernel
-
-        self._dtype, self._strides = dtype, strides_of(shape, True)
-        self._launch = Launch(
-            fold_kernel, profile, device, programs=shape[0], warps=4, tile=2048, double=False,
-            length=math.prod(shape[1:]), BLOCK=2048, DEPENDENT=profile.dependent_launch,
-        )  # fmt: skip
-
-    def __call__(self, t: Operands) -> tuple[Tensor, Tensor | None]:
-        given = conform(t.conv_weight.detach(), self._strides)
-        if t.running_var is t.weight is t.conv_bias is None:
-            return given.to(self._dtype), None if t.bias is None else t.bias.detach().to(self._dtype)
-        weight = given.new_empty_strided(given.shape, self._strides, dtype=self._dtype)
-        bias = weight.new_empty(len(weight))
-        self._launch(weight=given, bias=t.conv_bias, **norm_of(t), new_weight=weight, new_bias=bias)
-        return weight, bias
+            return conform(cudnn.convolve(t.x, weight, bias, t.residual, self._geometry), self.strides)

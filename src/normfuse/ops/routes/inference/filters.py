@@ -8,6 +8,7 @@ from normfuse.ops.chain.operands import Operands, Result
 from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.conv.narrow.convolution import Ending
+from normfuse.ops.routes.batch_norm.after_convolution import with_its_norm
 from normfuse.ops.routes.depthwise.plan import DepthwisePlan
 from normfuse.ops.routes.inference.plan import CHAINS, InferencePlan, norm_of
 from normfuse.ops.routes.narrow.plan import NarrowPlan
@@ -25,7 +26,7 @@ class _FilterPlan(InferencePlan):
     @classmethod
     def offer(cls, request: Request) -> Plan | Declined:
         found = cls.in_training.convolution(request)
-        return Declined(found) if isinstance(found, str) else cls(request, found).if_norm_suits(request.operands)
+        return Declined(found) if isinstance(found, str) else with_its_norm(cls(request, found), request.operands)
 
     @classmethod
     def why_no_offer(cls, spec: ChainSpec, x: Tensor, weight: Tensor, y: Tensor) -> str | None:
@@ -41,7 +42,8 @@ class DepthwiseInferencePlan(_FilterPlan):
 
     def forward(self, t: Operands) -> tuple[Result, Saved]:
         given = t.x, t.conv_weight, t.conv_bias
-        return Result(self._convolution.forward(*given, None, self.activation, slope=t.slope, **norm_of(t))), None
+        out = self._convolution.forward(*given, None, self.activation, slope=t.slope, **norm_of(t))
+        return Result(out if out.stride() == self.strides else out.as_strided(self.shape, self.strides)), None
 
 
 class NarrowInferencePlan(_FilterPlan):

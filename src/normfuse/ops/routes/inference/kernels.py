@@ -1,13 +1,18 @@
-"""A 1x1 convolution with its epilogue, and the folding of a norm into a filter."""
+"""A 1x1 convolution with its epilogue, and the folding of a norm into a filter for cuDNN."""
 
 import triton
 import triton.language as tl
 
 from normfuse.ops.routes.batch_norm.kernels_statistics import folded
 from normfuse.ops.routes.conv1x1.kernels_tiles import tile
-from normfuse.ops.shared.kernels import await_predecessor, load, store, strided, zeros
+from normfuse.ops.shared.kernels import await_predecessor, load, narrow, store, strided, zeros
 from normfuse.ops.shared.kernels_activations import activate
-from normfuse.ops.shared.kernels_products import across, down, fetch
+from normfuse.ops.shared.kernels_products import across, down, fetch, operand
+
+_ALLOWED = tl.constexpr(2.0**-10)
+"""The relative error of a folded filter: twice the most that rounding to float16 gives."""
+_GEOMETRY = ["rows", "k", "n", "height", "width", "out_height", "out_width"]
+_GEOMETRY += [f"{name}_{axis}" for name in ("taps", "stride", "pad", "gap") for axis in "yx"]
 
 
 @triton.jit
@@ -61,15 +66,61 @@ def product_kernel(
 @triton.jit
 def fold_kernel(
     weight: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, mean: tl.tensor, variance: tl.tensor,
-    new_weight: tl.tensor, new_bias: tl.tensor, eps: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    new_weight: tl.tensor, new_bias: tl.tensor, losses: tl.tensor, eps: tl.tensor, length: tl.tensor,
+    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program scales the `length` weights of one output channel."""
+    """A program scales the `length` weights of one output channel.
+
+    `losses` gets their squared rounding errors, less what they are allowed. Only underflow and overflow exceed that.
+    """
+    DTYPE: tl.constexpr = new_weight.dtype.element_ty
     channel = tl.program_id(0) + tl.arange(0, 1)
     await_predecessor(DEPENDENT)
     scale, shift = folded(bias, gamma, beta, mean, variance, eps, channel, None)
     store(new_bias, channel, shift, None)
+    loss = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, length, BLOCK):
         index = first + tl.arange(0, BLOCK)
         offsets = tl.program_id(0) * length + index
-        store(new_weight, offsets, load(weight, offsets, index < length, False) * scale, index < length)
+        exact = load(weight, offsets, index < length, False) * scale
+        store(new_weight, offsets, exact, index < length)
+        error = narrow(exact, DTYPE).to(tl.float32) - exact
+        loss += error * error - (exact * _ALLOWED) * (exact * _ALLOWED)
+    if losses is not None:
+        overflows = tl.abs(narrow(shift, DTYPE).to(tl.float32)) == float("inf")
+        store(losses, channel, tl.where(overflows, float("inf"), tl.sum(loss, 0)), None)
+
+
+@triton.jit(do_not_specialize=_GEOMETRY)
+def repair_kernel(
+    losses: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    mean: tl.tensor, variance: tl.tensor, residual: tl.tensor, out: tl.tensor, eps: tl.tensor, rows: tl.tensor,
+    k: tl.tensor, n: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
+    taps_y: tl.tensor, taps_x: tl.tensor, stride_y: tl.tensor, stride_x: tl.tensor, pad_y: tl.tensor, pad_x: tl.tensor,
+    gap_y: tl.tensor, gap_x: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ends at once, unless folding has lost digits of the filter as a whole. It then runs the chain again, slowly."""
+    await_predecessor(DEPENDENT)
+    total = tl.zeros((1024,), tl.float32)
+    for first in range(0, n, 1024):
+        total += load(losses, first + tl.arange(0, 1024), first + tl.arange(0, 1024) < n, False)
+    blocks = tl.cdiv(n, BLOCK)
+    tiles = tl.where(tl.sum(total, 0) > 0, tl.cdiv(rows, BLOCK) * blocks, 0)
+    for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row, channel = down(number // blocks * BLOCK, BLOCK), across(number % blocks * BLOCK, BLOCK)
+        z = zeros(BLOCK, BLOCK, False)
+        for tap in range(taps_y * taps_x):
+            y = row // out_width % out_height * stride_y + tap // taps_x * gap_y - pad_y
+            at = row % out_width * stride_x + tap % taps_x * gap_x - pad_x
+            inside = (row < rows) & (y >= 0) & (y < height) & (at >= 0) & (at < width)
+            pixel = (row // out_width // out_height * height + y) * width + at
+            for first in range(0, k, BLOCK):
+                left = fetch(x, pixel * k + across(first, BLOCK), inside & (across(first, BLOCK) < k))
+                offsets = (channel * taps_y * taps_x + tap) * k + down(first, BLOCK)
+                right = tl.load(weight + offsets, (channel < n) & (down(first, BLOCK) < k), other=0)
+                z = tl.dot(left, operand(right, x.dtype.element_ty), z)
+        scale, shift = folded(bias, gamma, beta, mean, variance, eps, channel, channel < n)
+        z, exists = tl.fma(z, scale, shift), (row < rows) & (channel < n)
+        if residual is not None:
+            z += load(residual, row * n + channel, exists, False)
+        store(out, row * n + channel, activate(z, 0.0, "relu"), exists)

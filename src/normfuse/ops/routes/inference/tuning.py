@@ -34,11 +34,12 @@ def choose_tiles(shape: Shape, residual: bool, profile: Profile) -> Tiles:
     rows, k, n, _ = shape
     if k <= 128 or (k <= GRAM_K and not profile.fused_products):
         is_wide = profile.fused_products and residual and k > 64 and n % 128 == 0 and rows * n >= 16 * FEW_OUTPUTS
-        return Tiles(128, 128, 128, 8, 3, 1) if is_wide else apply_tiles(k, n, residual, 0)
+        tiles = Tiles(128, 128, 128, 8, 3, 1) if is_wide else apply_tiles(k, n, residual, 0)
+        return tiles._replace(stages=2) if k > 128 and profile.shared_memory < 128 << 10 else tiles
     if rows * n < FEW_OUTPUTS:
         return Tiles(64, 32 if k <= 512 else 16, 128, 4, 4)
     if k <= GRAM_K and (n <= 64 or rows >= 1 << 15):
-        return Tiles(64, min(max(covering(n), 32), 128), 256, 4, 3, 2)
+        return Tiles(64, min(max(covering(n), 32), 64 if residual else 128), 256, 4, 3, 2)
     block = min(covering(n), 128)
     fills_cores = cdiv(rows, 128) * cdiv(n, block) >= 2 * profile.cores
     return Tiles(128 if fills_cores and k < 2048 else 64, block, 64, 4, 3)
