@@ -33,7 +33,7 @@ class Folding:
         )  # fmt: skip
         pairs = zip(("taps", "stride", "pad", "gap"), (filters[2:], *geometry), strict=True)
         self._repair = Launch(
-            repair_kernel, profile, device, programs=profile.cores, warps=4, tile=64 * 64, double=False,
+            repair_kernel, profile, device, programs=profile.cores, warps=8, tile=64 * 64, double=False,
             rows=math.prod(out) // out[1], k=x[1], n=out[1], height=x[2], width=x[3], out_height=out[2],
             out_width=out[3], **{f"{name}_{axis}": pair[axis == "x"] for name, pair in pairs for axis in "yx"},
             BLOCK=64, DEPENDENT=profile.dependent_launch,
