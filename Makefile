@@ -15,7 +15,7 @@ test: $(VENV)/.installed
 
 # fuse and replay on the oldest supported torch and Triton.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -q $(PARALLEL) tests/capture tests/passes tests/replay
+	$(OLDEST)/bin/pytest -q $(PARALLEL) -m "not newest_only" tests/capture tests/passes tests/replay
 
 # The mlu profile on the oldest and the newest of Cambricon's Triton versions.
 test-mlu: mlu-3.2 mlu-3.4
@@ -33,17 +33,17 @@ demo: .venv-demo/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
 # Up to Triton 3.6, the interpreter needs NumPy below 2.4.
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -q torch==2.11.0 torchvision==0.26.0 "triton==3.6.*" "numpy<2.4" \
+	$(OLDEST)/bin/pip install -q --no-compile torch==2.11.0 torchvision==0.26.0 "triton==3.6.*" "numpy<2.4" \
 		hypothesis pytest pytest-xdist -e ".[models]"
 	touch $@
 
 .PRECIOUS: .triton-%/.installed
 .triton-%/.installed: | $(VENV)/.installed
-	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) "triton==$*.*" "numpy<2.4"
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) "triton==$*.*" "numpy<2.4"
 	touch $@

@@ -197,6 +197,7 @@ SPREADERS = {
 
 
 @pytest.mark.parametrize("name", SPREADERS)
+@pytest.mark.newest_only
 def test_values_that_are_not_finite_land_where_eagers_do(name):
     layer, shape = SPREADERS[name](), (1, 12, 13)
     stock = nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.LeakyReLU()).to(DEVICE).eval()

@@ -262,6 +262,7 @@ def test_it_is_replayed(replays, wiring):
 
 
 @each_wiring
+@pytest.mark.newest_only
 def test_under_autocast_errors_are_no_larger_than_eagers(traces, wiring):
     (fused, stock), x = pair(Net(wiring), torch.float32), images(torch.float32, 16)
     half = torch.bfloat16 if DEVICE == "cuda" else torch.float16

@@ -14,7 +14,7 @@ from normfuse.graph.capture.shortcut import Shortcut
 from normfuse.graph.capture.tracer import Tracer
 from normfuse.graph.options import Options
 from normfuse.graph.passes import pipeline
-from normfuse.graph.replay.kinds import WARMING_UP
+from normfuse.graph.replay.kinds import WARMING_UP, checked
 from normfuse.graph.replay.policy import REPLAYED, Replays
 from normfuse.runtime import backend, cuda_graphs
 from normfuse.runtime.compat import dynamo
@@ -53,16 +53,17 @@ class Runner:
         was_replayed = REPLAYED in self._thread.latest.outcomes
         ran = self._thread.latest = Ran(self._replayed_form)
         # Under a checkpoint, the policy must hear of the call.
-        run = None if has_saved_tensor_hooks() else self._shortcut.take(self._plain, model, args, kwargs, was_replayed)
-        if run is None:
+        way = None if has_saved_tensor_hooks() else self._shortcut.take(self._plain, model, args, kwargs, was_replayed)
+        if way is None:
             return self._through_dynamo(ran, model, args, kwargs, refresh)
         self.policy = self._plain.policy
         self.policy.count_call(was_traced=False)
         self.replays.count_call()
-        outer, graphs.current.ran = graphs.current.ran, ran
+        outer, graphs.current.ran, checked.by = graphs.current.ran, ran, way.voucher
         try:
-            return dynamo.run_untraced(run, model, args, kwargs)
+            return dynamo.run_untraced(way.run, model, args, kwargs)
         finally:
+            checked.by = None
             graphs.current.ran, ran.replayed_form, ran.outcomes = outer, None, self.replays.latest
 
     def _through_dynamo(

@@ -17,24 +17,27 @@ PAYS_AFTER = 512
 """A snapshot costs about what this many calls save."""
 
 
-class _Way(NamedTuple):
+class Way(NamedTuple):
     captured: dynamo.Captured
     guards: Any
     snapshot: Snapshot
     run: Callable[..., Any]
+    """For `dynamo.run_untraced`."""
+    voucher: object
+    """Stands for the snapshot's check of the parameters and buffers, which replay then need not repeat."""
 
 
 class Shortcut:
     """For one region. Dynamo's caches outlive the model, so they cannot keep this."""
 
     def __init__(self) -> None:
-        self._way: _Way | None = None
+        self._way: Way | None = None
         self._hits, self._misses, self._patience = 0, 0, PATIENCE
 
     def take(
         self, tracer: Tracer, model: nn.Module, args: tuple, kwargs: dict[str, Any], was_replayed: bool
-    ) -> Callable[..., Any] | None:
-        """The function for `dynamo.run_untraced`, if this call has one.
+    ) -> Way | None:
+        """The way past Dynamo, if this call has one.
 
         Only if the previous call `was_replayed` are the guards a large part of the time.
         """
@@ -44,14 +47,14 @@ class Shortcut:
         if way is not None and way.captured.first_guards() is way.guards and way.snapshot.rest.check(variables):
             if way.snapshot.holds(model):
                 self._hits, self._misses = self._hits + 1, 0
-                return way.run
+                return way
             self._way = None
         self._misses += was_replayed
         if self._misses > self._patience:
             self._way = None
         return None
 
-    def _find(self, captured: dynamo.Captured, variables: dict[str, Any]) -> _Way | None:
+    def _find(self, captured: dynamo.Captured, variables: dict[str, Any]) -> Way | None:
         self._patience = PATIENCE if self._hits >= PAYS_AFTER else 2 * self._patience
         self._hits = self._misses = 0
         if (whole := captured.first_whole()) is None or not whole[0].root.check(variables):
@@ -60,7 +63,7 @@ class Shortcut:
         forget = functools.partial(_forget, weakref.ref(self))
         snapshot = Snapshot(guards.root, variables["model"], "L['model']", forget)
         # Another thread may have changed the model meanwhile.
-        return _Way(captured, guards, snapshot, run) if guards.root.check(variables) else None
+        return Way(captured, guards, snapshot, run, object()) if guards.root.check(variables) else None
 
 
 def _forget(reference: "weakref.ref[Shortcut]", _: Any) -> None:

@@ -48,8 +48,8 @@ class Traits(NamedTuple):
     compiled: bool
     """Whether a compiler runs it, whose kernels no dispatch mode sees."""
     communicates: bool
-    is_state_guarded: bool
-    """Whether each call is known to have parameters and buffers of the same dtypes, shapes, strides and flags."""
+    is_state_static: bool
+    """Whether no parameter or buffer has a symbolic size or stride."""
 
 
 def traits(graph: Graph, compiled: bool = False) -> Traits:
@@ -71,12 +71,11 @@ def traits(graph: Graph, compiled: bool = False) -> Traits:
         any(map(_draws, calls)), any("recomputes" in node.meta for node in calls),
         tensors[0].device if tensors else None, bool(unlisted), compiled,
         any((fusion := fusion_at(node)) and fusion.spec.norm.synchronized for node in calls),
-        not compiled and all(_is_static(example_value(placeholders[index])) for index in state),
+        all(_is_static(example_value(placeholders[index])) for index in state),
     )  # fmt: skip
 
 
 def _is_static(example: torch.Tensor) -> bool:
-    """Under `fuse`, Dynamo's guards check all of such a tensor. Under torch.compile they may skip it."""
     return is_plain(example) and all(type(size) is int for size in (*example.shape, *example.stride()))
 
 

@@ -27,6 +27,14 @@ RETRY_CALLS = 16
 _MOST_KINDS, _MOST_STATES = 256, 16
 
 
+class _Checked(threading.local):
+    by: object = None
+    """Two calls with the same object here have parameters and buffers that differ at most in address and values."""
+
+
+checked = _Checked()
+
+
 @dataclasses.dataclass
 class Sample:
     """What one ordinary call showed."""
@@ -96,6 +104,8 @@ class _State:
         self._signatures = list(map(signature, tensors))
         self._guards: dict[tuple, Callable[..., bool] | None] = {}
         self.is_watched = False
+        self.voucher: object = None
+        """What `checked.by` was when it last suited."""
         self.has_inference_tensors = any(map(Tensor.is_inference, tensors))
 
     def suits(self, tensors: Sequence[Tensor], mode: tuple) -> bool:
@@ -129,8 +139,11 @@ class Kinds:
         addresses = tuple(map(Tensor.data_ptr, tensors))
         mode, is_inference = modes(self._device_type), torch.is_inference_mode_enabled()
         state = self._states.get(addresses)
-        if state is None or not (self._traits.is_state_guarded or state.suits(tensors, (mode, is_inference))):
-            state = self._add_state(addresses, arguments)
+        voucher = checked.by if self._traits.is_state_static else None
+        if state is None or voucher is None or state.voucher is not voucher:
+            if state is None or not state.suits(tensors, (mode, is_inference)):
+                state = self._add_state(addresses, arguments)
+            state.voucher = voucher
         key = (
             *map(_number, self._pick_numbers(arguments)), *map(signature, self._pick_inputs(arguments)),
             mode, backend.settings(), library_settings(), is_distributed(),
