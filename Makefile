@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 PARALLEL := -n auto --maxprocesses 8 --dist loadgroup
 
+# pip compiles no bytecode here, so Python must keep that of the modules which are used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-oldest test-mlu demo
 
 test: $(VENV)/.installed

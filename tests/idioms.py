@@ -153,6 +153,7 @@ OTHERS = {
     "a cached method": Idiom("return y * self.f()", "m.k = 2; Net.f = functools.cache(lambda s: s.k)", "m.k = 3"),
     "a cached function in a map": Idiom("return y * sum(map(f, [4, 4])).to(y)", "f = functools.cache(lambda n: torch.randn(n))"),
     "a cached property": Idiom("return y * self.t.to(y)", "Net.t = functools.cached_property(lambda s: torch.randn(4)); Net.t.__set_name__(Net, 't')", "del m.t"),
+    "an empty dict that is updated": Idiom("return y * self.d.get('k', 1)", "m.d = {}", "m.d.update({'k': 3})"),
     "a cache in a dict": Idiom("if 4 not in self.d:\n self.d[4] = torch.randn_like(y)\nreturn y * self.d[4]", "m.d = {}", "m.d.clear()"),
     # Exceptions.
     "except": Idiom(f"try:\n return {SINGULAR}\nexcept RuntimeError:\n return -y"),

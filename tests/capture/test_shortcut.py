@@ -21,9 +21,10 @@ class Net(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.LeakyReLU())
         self.factor, self.factors, self.table = 1, [1.0], {"shift": 0.0}
+        self.extras = {}
 
     def forward(self, x):
-        return self.body(x) * self.factor * self.factors[0] + self.table["shift"]
+        return self.body(x) * self.extras.get("sign", 1) * self.factor * self.factors[0] + self.table["shift"]
 
 
 class Negated(nn.LeakyReLU):
@@ -55,6 +56,7 @@ m.body._modules["0"] = m.body._modules.pop("0")
 m.factor = 1.0
 m.factors[0] = 2.0
 m.table["shift"] = 1.0
+m.extras.update({"sign": -1})
 patch(nn.LeakyReLU, "forward", Negated.forward)
 patch(nn.functional, "leaky_relu", torch.neg)
 m, old = Net.__new__(Net), m; vars(m).update(vars(old), factor=2)

@@ -153,3 +153,14 @@ def test_ctrl_c_before_dynamo_restores_the_generator_leaves_its_setter_working()
     state, first = random.getstate(), random.random()
     random.setstate(state)
     assert random.random() == first
+
+
+def test_a_trace_reads_no_gradient(monkeypatch):
+    """PyTorch crashes if one thread reads `.grad` while another's `zero_grad` frees it."""
+    fused, _ = pair(Model(two_blocks))
+    read, getter = [], torch.Tensor.grad.__get__
+    real = set(map(id, fused.parameters()))
+    monkeypatch.setattr(torch.nn.Parameter, "grad", property(lambda t: read.append(id(t)) or getter(t)), raising=False)
+    with torch.no_grad():
+        fused(batch())
+    assert real.isdisjoint(read) and install.regions(fused)[""].latest.startswith("2 fused")

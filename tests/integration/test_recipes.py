@@ -183,14 +183,15 @@ def test_a_servers_threads_get_their_own_answers(replays, threaded, dtype):
     model = nn.Sequential(features(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), *classifier()[1:])
     torch.optim.swa_utils.update_bn([torch.randn(8, 3, 8, 8)], model)
     stock, answers = copy.deepcopy(model).to(DEVICE, dtype).eval(), []
-    requests = [torch.randn(1 + number % 3, 3, 8, 8) for number in range(36)]
+    count = 1800 if DEVICE == "cuda" else 36  # There a few dozen may be answered while the first is being recorded.
+    requests = [torch.randn(1 + number % 3, 3, 8, 8) for number in range(count)]
     names = {"device": DEVICE, "dtype": dtype, "example": requests[0][0], "largest": 3, "send": answers.append}
     status = run("Serving", trains=False, model=model, requests=requests, **names)
     x = torch.cat(requests).to(DEVICE, dtype)
     with torch.no_grad():
         eager, exact = stock(x), stock.double()(x.double())
     assert_accurate("logits", torch.cat(answers).to(eager), eager, exact)
-    assert re.search(r"39 +evaluation +2 +[\d.]+ +[23] fused", status) and replays, status
+    assert re.search(rf"{count + 3} +evaluation +2 +[\d.]+ +[23] fused", status) and replays, status
 
 
 def in_a_process(function, *launcher, **environment):

@@ -140,7 +140,7 @@ def test_a_list_draws_eagers_numbers_and_rewinds_no_generator(replays, monkeypat
 
     def transposed(*arguments):
         return tree_map_only(
-            torch.Tensor, lambda t: t if t.dim() < 2 else t.new_empty(t.shape[::-1]).t(), blank(*arguments)
+            torch.Tensor, lambda t: t.new_empty(t.shape[::-1]).permute([*range(t.dim())][::-1]), blank(*arguments)
         )
 
     def without_setters(*arguments):

@@ -150,7 +150,12 @@ def gpu(*values):
 def test_threads_get_their_own_answers_in_flat_memory(replays, name, way):
     server = Server(name, way, replays)
     server.warm_up()
-    server.serve()
+    # A lane borrows recordings until it has its own, and each thread that makes one gets workspaces for cuBLAS.
+    for _ in range(10 if ON_GPU else 1):
+        before = len(recordings(server.fused))
+        server.serve()
+        if len(recordings(server.fused)) == before:
+            break
     reserved = torch.cuda.memory_reserved() if ON_GPU else 0
     shares = [server.serve() for _ in range(REQUESTS // ROUND)]
     assert sum(shares) >= (0.99 if ON_GPU else 0.5) * len(shares)

@@ -23,6 +23,7 @@ from torch._dynamo import config, disable, eval_frame, exc, optimize, trace_rule
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
+from torch._subclasses import meta_utils
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
@@ -135,6 +136,7 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
     """All of this is process-wide, so it needs Dynamo's lock."""
     inline, run_node = UserFunctionVariable.call_function, utils.run_node
     symbolize = ShapeEnv._create_symbolic_sizes_strides_storage_offset
+    safe_grad, thread = meta_utils.safe_grad, threading.get_ident()
 
     def call_function(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
         given = [*self.self_args(), *args]
@@ -155,6 +157,9 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         """As in a graph for fixed shapes. A symbol would be guarded against 0, and be an input that varies."""
         return *symbolize(shapes, sizes, strides, offset, *args, **kwargs)[:2], modes.size_hint(offset)
 
+    def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+        return None if threading.get_ident() == thread else safe_grad(tensor)
+
     sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, *how.dynamic)))
     with (
         config.patch({name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}),
@@ -168,6 +173,9 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         mock.patch("torch._meta_registrations.div_rtn", operator.floordiv),
         # For a log line it would flush the CPU's caches and time the guards, in 40 ms a frame.
         mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True),
+        # To read a `.grad` that another thread's `zero_grad` is freeing crashes. No graph of ours depends on one.
+        mock.patch("torch._dynamo.variables.builder.safe_has_grad", lambda _: False),
+        mock.patch.object(meta_utils, "safe_grad", grad_of),
         generators.dynamo_leaves_them(),
         watch.installed(),
         modes.restored_on_error(),

@@ -31,7 +31,10 @@ _attributes = vars(nn.Module)["__dict__"].__get__
 
 
 def versions(dicts: Iterable[dict[str, Any]]) -> list[int]:
-    """Each change gives a dict a version that no dict has had. `zip` saves a tuple for each call."""
+    """Each change gives a dict a version that no dict has had, except from Python 3.12 on an empty dict's `update`.
+
+    `zip` saves a tuple for each call.
+    """
     return list(itertools.starmap(dict_version, zip(dicts, strict=True)))
 
 
@@ -139,7 +142,9 @@ class Snapshot:
         is_ordered = isinstance(node, DictGuardManager)
         is_leaf = not (is_ordered or node.get_child_managers())
         if type(value) is dict:
-            if is_ordered or not _has_only(node, _OF_IDENTITY) or not (is_leaf or self._has_only_new_tensors(value)):
+            if not value:
+                self._empty.append(value)
+            elif is_ordered or not _has_only(node, _OF_IDENTITY) or not (is_leaf or self._has_only_new_tensors(value)):
                 self._dicts.append(value)
             return self._dict(node, value, is_held=True)
         if type(value) is collections.OrderedDict and not value and is_leaf:  # Its order has no version.

@@ -47,10 +47,11 @@ USED_LATER = {
         "ConstantVariable SymNodeVariable TorchInGraphFunctionVariable UserFunctionVariable VariableTracker"
     ),
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
-    "torch._dynamo.variables.builder": "VariableBuilder._wrap",
+    "torch._dynamo.variables.builder": "VariableBuilder._wrap safe_has_grad",
     "torch._dynamo.variables.functions": "WrapperUserFunctionVariable",
     "torch._meta_registrations": "div_rtn",
     "torch._ops": "HigherOrderOperator",
+    "torch._subclasses.meta_utils": "safe_grad",
     "torch._subclasses": "FakeTensor FakeTensorMode",
     "torch.compiler.config": "dynamic_sources",
     "torch.fx.experimental._config": "use_duck_shape",
