@@ -12,6 +12,7 @@ import normfuse
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.passes.chain import bare
 from normfuse.graph.passes.layout import concat, upsampling
+from normfuse.graph.passes.rows import values
 
 
 class Wired(nn.Module):
@@ -104,6 +105,13 @@ def test_a_head_of_one_channel_stays_channels_last(monkeypatch, activation):
     stock.narrow = nn.Conv2d(8, 1, 3, padding=1)
     stock = stock.to(DEVICE).eval()
     assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, channels_last(randn(2, 8, 4, 4)))
+
+
+def test_gelu_between_two_linears_is_ours(monkeypatch, launches):
+    monkeypatch.setattr(values, "SMALLEST", 0)
+    stock = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16)).to(DEVICE)
+    assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, randn(2, 5, 16))
+    assert launches[-1].argument("ACTIVATION") == "coarse_gelu"
 
 
 def test_epilogues_write_into_a_concatenation(monkeypatch, launches):

@@ -92,7 +92,9 @@ def _activation(node: Node, hazards: Hazards) -> None:
     if not found or found[0] not in _SAVING_THEIR_INPUT or any(user.target in MUL for user in node.users):
         return
     suits = values.are_dense_rows(x) and values.dtype(x) == values.dtype(node) and examples.numel(x) >= values.SMALLEST
-    if suits and list(x.users) == [node] and holder(x, hazards, node):
+    # Arithmetic bounds PyTorch's GELU in half precision, so ours gains with no gradient too.
+    is_faster = found[0] == "gelu" and not example_value(node).requires_grad and values.dtype(node).itemsize == 2
+    if suits and list(x.users) == [node] and (is_faster or holder(x, hazards, node)):
         node.op = "call_function"
         Fusion.put(node, ChainSpec(Norm("no", True), activation=found[0], replaces_eager=True), Operands(x))
 
