@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import threading
 import time
 import warnings
@@ -17,6 +18,7 @@ import normfuse
 from normfuse.graph.capture import idle, install
 from normfuse.graph.passes import pipeline
 from normfuse.runtime.compat import generators
+from normfuse.runtime.launch import Launch
 
 pytestmark = pytest.mark.usefixtures("threaded")
 
@@ -164,3 +166,17 @@ def test_a_trace_reads_no_gradient(monkeypatch):
     with torch.no_grad():
         fused(batch())
     assert real.isdisjoint(read) and install.regions(fused)[""].latest.startswith("2 fused")
+
+
+def test_threads_with_mixed_sizes_trace_nothing_again(monkeypatch, traces):
+    monkeypatch.setattr(Launch, "__call__", lambda *_, **__: None)
+    fused, inputs, interval = pair(Model(two_blocks).eval())[0], list(map(batch, (1, 2))), sys.getswitchinterval()
+    answer = torch.no_grad()(fused)
+    list(map(answer, inputs))
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as workers:
+            list(workers.map(answer, inputs * 500))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(traces) == 2

@@ -77,6 +77,7 @@ def operands(spec):
         made |= {"conv_weight": values(8, 8 // spec.conv.groups, side, side), "conv_bias": values(8)}
     made |= {"input_bias": values(*SHAPE[1 - spec.embedding : 2])} if spec.input_bias else {}
     made |= {"residual": channels_last(values(*SHAPE))} if spec.residual and not spec.shortcut else {}
+    made |= {"branch_scale": values(*SHAPE[:2])} if spec.gated else {}
     made |= {"slopes": values(8)} if spec.activation == "prelu" else {}
     frozen = ("weight", "bias") if spec.norm.row.is_frozen else ()
     made = {name: value.requires_grad_(name not in frozen) for name, value in made.items()}

@@ -33,7 +33,8 @@ def in_a_wider(values, fill):
 def formula(spec, t, dtype):
     """PyTorch's half-precision convolutions on the CPU are no yardstick, so float32 ones are rounded."""
     conv, wide = spec.conv, torch.promote_types(dtype, torch.float32)
-    given = (None if v is None else v.to(wide) for v in (t.x, t.conv_weight, t.conv_bias))
+    x = (t.x.movedim((0, 1), (-2, -1)).to(dtype) * t.branch_scale).movedim((-2, -1), (0, 1)) if spec.gated else t.x
+    given = (None if v is None else v.to(wide) for v in (x, t.conv_weight, t.conv_bias))
     y = getattr(F, f"conv{t.x.dim() - 2}d")(*given, conv.stride, conv.padding, conv.dilation, conv.groups).to(dtype)
     mean, variance, weight, bias = (
         None if v is None else v.to(wide).view(-1, *[1] * (y.dim() - 2))
@@ -47,10 +48,10 @@ def formula(spec, t, dtype):
 
 def compare(
     launches, kernel, shape, outputs, size, dtype=torch.float16, *, stride=1, groups=1, norm="batch", biased=False,
-    affine=True, adds=False, activation="relu", reads_slice=False, writes_slice=False,
+    affine=True, adds=False, activation="relu", reads_slice=False, writes_slice=False, gated=False,
 ):  # fmt: skip
     conv = Conv("conv", stride, size // 2, 1, groups)
-    spec = ChainSpec(Norm(norm, False), conv, adds, activation, replaces_eager=True, has_fixed_sizes=True)
+    spec = ChainSpec(Norm(norm, False), conv, adds, activation, replaces_eager=True, gated=gated, has_fixed_sizes=True)
     x, filters = (
         channels_last(randn(*shape, dtype=dtype) + 0.5),
         (outputs, shape[1] // groups, *[size] * len(shape[2:])),
@@ -63,6 +64,7 @@ def compare(
     if norm != "identity":
         statistics = {"running_mean": randn(outputs), "running_var": randn(outputs).square() + 0.1}
         t = t._replace(**statistics, weight=randn(outputs) if affine else None)
+    t = t._replace(branch_scale=randn(*shape[:2], dtype=dtype) if gated else None)
     like = formula(spec, t, dtype)
     t = t._replace(residual=channels_last(torch.randn_like(like)) if adds else None)
     place, whole = in_a_wider(torch.full_like(like, torch.nan), 7)
@@ -98,7 +100,7 @@ def any_product(monkeypatch):
 
 @given(
     st.integers(1, 3), sides(3, 9), st.sampled_from([8, 20, 72, 264, 331]), st.sampled_from([5, 16, 40, 136]),
-    st.sampled_from(HALVES), endings(adds=st.booleans()), st.booleans(), st.booleans(),
+    st.sampled_from(HALVES), endings(adds=st.booleans(), gated=st.booleans()), st.booleans(), st.booleans(),
 )  # fmt: skip
 def test_any_product_of_pixels(any_product, launches, images, pixels, k, n, dtype, ending, reads, writes):
     slices = {"reads_slice": reads and k % 8 == 0, "writes_slice": writes and n % 8 == 0}
@@ -117,8 +119,16 @@ def test_any_product_of_pixels(any_product, launches, images, pixels, k, n, dtyp
         ((65, 192, 28, 28), 256),
     ],
 )
-def test_large_products(any_product, launches, shape, n):
-    compare(launches, "product_kernel", shape, n, 1, torch.bfloat16, adds=True, activation="silu", writes_slice=True)
+@pytest.mark.parametrize("gated", [False, True])
+def test_large_products(any_product, launches, shape, n, gated):
+    ending = {"adds": True, "activation": "silu", "writes_slice": True, "gated": gated}
+    compare(launches, "product_kernel", shape, n, 1, torch.bfloat16, **ending)
+
+
+@pytest.mark.parametrize("k", [24, 264])
+def test_a_gate_whose_tiles_each_lie_in_one_sample(launches, k):
+    compare(launches, "product_kernel", (3, k, 8, 16), 16, 1, gated=True)
+    assert launches[-1].argument("ONE_SAMPLE")
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,12 @@ def overwrites_the_residual(m, x):
     return x + seen[0]
 
 
+def excited(m, x, meanwhile=lambda x: None):
+    y = x * m.point(x.mean((2, 3), keepdim=True)).sigmoid()
+    meanwhile(x)
+    return m.norm(m.last(y))
+
+
 def overwrites_the_input(m, x):
     y = m.narrow(x)
     x.mul_(2)
@@ -75,6 +81,11 @@ def overwrites_the_input(m, x):
         (lambda m, x: x * m.point(x.mean((2, 3), keepdim=True)).sigmoid(), ["conv+sigmoid"]),
         (lambda m, x: m.point(x).softmax(1), ["conv"]),
         (lambda m, x: m.narrow(x) + x.float(), []),
+        (excited, ["conv+sigmoid", "gate+conv+batch_norm"]),
+        (lambda m, x: excited(m, x, torch.relu_), ["conv+sigmoid", "conv+batch_norm"]),
+        (lambda m, x: m.last(x * x.mean((0, 2, 3), keepdim=True)), ["conv"]),
+        (lambda m, x: m.dilated(x) + m.point(x), ["conv+add"]),
+        (lambda m, x: (m.point(x) + m.last(x)).relu(), ["conv", "conv+add+relu"]),
         (uses_it_twice, []),
         (overwrites_the_residual, []),
         (overwrites_the_input, ["add"]),

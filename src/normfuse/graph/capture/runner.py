@@ -83,7 +83,7 @@ class Runner:
             ran.why_not_traced = policy.closed.get(model.training)
             return model.forward(*args, **kwargs)
         self.replays.count_call()
-        if has_saved_tensor_hooks():
+        if has_saved_tensor_hooks() or threading.current_thread() is not threading.main_thread():
             dynamo.keep_cache_order()
         outer, graphs.current.ran, why_eager = graphs.current.ran, ran, None
         try:

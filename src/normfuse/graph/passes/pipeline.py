@@ -59,6 +59,7 @@ PASSES = (
     _pass(conv.absorb_convs),
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),
+    _pass(neighbours.absorb_gates, before_a_compiler=False),
     _pass(concat.join_in_place, before_a_compiler=False),
     _pass(results.fork_in_half, before_a_compiler=False),
     _pass(neighbours.relay_inputs, before_a_compiler=False),

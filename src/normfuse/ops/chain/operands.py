@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     stream: Any = None
     """A residual that is added before the norm."""
     branch_scale: Any = None
-    """A factor of `x` before that sum, for each channel or for each sample and channel."""
+    """A factor of `x` before that sum or before a convolution, for each channel or for each sample and channel."""
     held_bias: Any = None
     """A bias that a product has added to `x` already. The chain only gives it its gradient."""
     sum: Any = None

@@ -88,6 +88,8 @@ class ChainSpec(NamedTuple):
     branch_drop: bool = False
     """Whether `x` is multiplied by `drop_scale` before that sum."""
     held_bias: bool = False
+    gated: bool = False
+    """Whether `x` is first multiplied by `branch_scale`, which is (N, C), as in squeeze-and-excitation."""
     has_fixed_sizes: bool = False
     """Whether all its calls have the same sizes, so that a route may spend more on each size."""
 
@@ -105,6 +107,7 @@ class ChainSpec(NamedTuple):
     def stage_names(self) -> tuple[str, ...]:
         """In the order in which they run."""
         before = [
+            self.gated and "gate",
             self.conv and self.conv.kind,
             (self.input_bias or self.held_bias) and "bias",
             self.branch_scale and "scale",

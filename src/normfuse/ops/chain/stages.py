@@ -34,6 +34,10 @@ class Stage(NamedTuple):
     """Whether it makes no pass over the data, so that no kernel needs to have it."""
 
 
+def _gate(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
+    return rest(t._replace(x=t.x * over_positions(t.branch_scale, t.x), branch_scale=None))
+
+
 def _conv(spec: ChainSpec, t: Operands, rest: Rest) -> Result:
     y = wrappers.convolve(spec.conv, t.x, t.conv_weight, t.conv_bias)
     return rest(t._replace(x=y, conv_weight=None, conv_bias=None))
@@ -165,6 +169,7 @@ STAGES = (
         "average", lambda s: s.norm.cumulative, lambda s: s._replace(norm=s.norm._replace(cumulative=False)),
         _average, is_free=True,
     ),
+    _plain("gated", _gate, False),
     _plain("conv", _conv),
     Stage("cancelled bias", lambda s: s.input_bias and s.cancels_bias, _unbiased, _cancelled_bias, is_free=True),
     Stage("input_bias", lambda s: s.input_bias, _unbiased, _added_bias),

@@ -127,7 +127,10 @@ def is_replaced() -> bool:
 
 @functools.cache
 def keep_cache_order() -> None:
-    """Dynamo tries its latest graph first, so a checkpoint could recompute with another graph than forward ran."""
+    """Dynamo tries its latest graph first, so a checkpoint could recompute with another graph than forward ran.
+
+    And a thread that looks for its graph while another reorders them could miss it, and trace it again.
+    """
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 

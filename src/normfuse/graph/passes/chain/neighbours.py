@@ -13,6 +13,7 @@ from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import ARITHMETIC, PRODUCTS, targets
 from normfuse.graph.ir.reach import outputs_reached
 from normfuse.graph.passes.layout.concat import joins_channels
+from normfuse.ops.chain.dispatch import why_conv_is_left_out
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.runtime.compat.fx import example_value, set_example_value
@@ -62,6 +63,34 @@ def relay_inputs(graph: Graph) -> None:
                 user.replace_input_with(node, out)
             for user in later:
                 user.replace_input_with(x, alias)
+
+
+def absorb_gates(graph: Graph) -> None:
+    """In inference, a 1x1 convolution multiplies its input by the factors of squeeze-and-excitation as it reads it."""
+    hazards = Hazards(graph)
+    for fusion in fusions(graph):
+        product, t = fusion.operands.x, fusion.operands
+        if (
+            not fusion.spec.conv
+            or fusion.spec.shortcut
+            or not (fusion.reads_once(product) and effects.is_fresh(product))
+        ):
+            continue
+        pairs = [(one, _match_factor(product, one)) for one in product.all_input_nodes if is_channels_last(one)]
+        images, factor = next(((one, other) for one, other in pairs if other), (None, None))
+        if images is None or factor is None or not hazards.can_wait(product, fusion.node, [images, factor]):
+            continue
+        spec, (x, weight, y) = (
+            fusion.spec._replace(gated=True),
+            map(example_value, (images, t.conv_weight, fusion.node)),
+        )
+        fits = effects.may_be_equal(example_value(factor).shape[:2], x.shape[:2]) and x.dtype == y.dtype
+        if fits and not why_conv_is_left_out(spec, x, weight, y, y.requires_grad):
+            with graph.inserting_before(fusion.node):
+                flat = graph.call_method("flatten", (factor, 1))
+            set_example_value(flat, example_value(factor).flatten(1))
+            fusion.update(spec, x=images, branch_scale=flat)
+            graph.erase_node(product)
 
 
 def replace_broadcasts(graph: Graph) -> None:

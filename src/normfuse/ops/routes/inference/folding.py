@@ -42,8 +42,9 @@ class Folding:
     def __call__(self, t: Operands, convolve: Callable[[Tensor, Tensor | None], Tensor]) -> Tensor:
         """`convolve` gets the channels-last filter and the bias, and adds the residual. All tensors are dense."""
         given = conform(t.conv_weight.detach(), self._strides)
-        if t.running_var is t.weight is t.conv_bias is None:
-            return convolve(given.to(self._dtype), None if t.bias is None else t.bias.detach().to(self._dtype))
+        biases = [one.detach() for one in (t.conv_bias, t.bias) if one is not None]
+        if t.running_var is t.weight is None and len(biases) < 2:
+            return convolve(given.to(self._dtype), biases[0].to(self._dtype) if biases else None)
         weight = given.new_empty_strided(given.shape, self._strides, dtype=self._dtype)
         bias = weight.new_empty(len(weight))
         losses = torch.empty_like(bias, dtype=torch.float32) if self._dtype == torch.float16 else None

@@ -27,17 +27,32 @@ def _finish(
     store(out, row * PITCH + channel, activate(z, slope, ACTIVATION), (row < rows) & (channel < N))
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit
+def _gated(
+    inputs: tl.tensor, gate: tl.tensor, first: tl.tensor, sizes: tl.tuple, column: tl.tensor, K: tl.constexpr,
+    ONE_SAMPLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile from row `first` on, times its samples' factors, and rounded as a stored product would be."""
+    if gate is not None:
+        rows, pixels = sizes
+        row = first if ONE_SAMPLE else tl.minimum(down(first, inputs.shape[0]), rows - 1)
+        factors = load(gate, row // pixels * K + column, column < K, False)
+        inputs = operand(inputs.to(tl.float32) * factors, gate.dtype.element_ty)
+    return inputs
+
+
+@triton.jit(do_not_specialize=["rows", "pixels", "splits"])
 def product_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, mean: tl.tensor,
-    variance: tl.tensor, residual: tl.tensor, out: tl.tensor, eps: tl.tensor, slope: tl.tensor, rows: tl.tensor,
-    splits: tl.tensor, index_map: tl.tuple, K: tl.constexpr, N: tl.constexpr, X_PITCH: tl.constexpr,
-    PITCH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, DEPENDENT: tl.constexpr,
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    mean: tl.tensor, variance: tl.tensor, residual: tl.tensor, out: tl.tensor, eps: tl.tensor, slope: tl.tensor,
+    rows: tl.tensor, pixels: tl.tensor, splits: tl.tensor, index_map: tl.tuple, K: tl.constexpr, N: tl.constexpr,
+    X_PITCH: tl.constexpr, PITCH: tl.constexpr, ONE_SAMPLE: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """If a program's weights fit on chip, `splits` programs take turns at the rows. Otherwise each has one tile.
 
-    They begin at the last rows, which are still in L2.
+    They begin at the last rows, which are still in L2. With ONE_SAMPLE, no tile spans two samples.
     """
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     head, split = tl.program_id(0) % BLOCKS * BLOCK_N, tl.program_id(0) // BLOCKS
@@ -48,17 +63,20 @@ def product_kernel(
         column = across(0, BLOCK_K)
         w = tile(weight, down(head, BLOCK_N), N, column, K)
         for turn in tl.range(split, tiles, splits, num_stages=STAGES):
-            row = down((tiles - 1 - turn) * BLOCK_ROWS, BLOCK_ROWS)
-            pixels = fetch(x, strided(row, index_map) * X_PITCH + column, (row < rows) & (column < K))
-            z = tl.dot(pixels, tl.trans(w))
+            top = (tiles - 1 - turn) * BLOCK_ROWS
+            row = down(top, BLOCK_ROWS)
+            inputs = fetch(x, strided(row, index_map) * X_PITCH + column, (row < rows) & (column < K))
+            z = tl.dot(_gated(inputs, gate, top, (rows, pixels), column, K, ONE_SAMPLE), tl.trans(w))
             _finish(z, (out, rows, scale, shift, slope), row, channel, N, PITCH, ACTIVATION, residual)
     else:
-        row, z = down((tiles - 1 - split) * BLOCK_ROWS, BLOCK_ROWS), zeros(BLOCK_ROWS, BLOCK_N, False)
+        top = (tiles - 1 - split) * BLOCK_ROWS
+        row, z = down(top, BLOCK_ROWS), zeros(BLOCK_ROWS, BLOCK_N, False)
         starts = strided(row, index_map) * X_PITCH
         for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
             column = across(first, BLOCK_K)
-            pixels = fetch(x, starts + column, (row < rows) & (column < K))
-            z = tl.dot(pixels, tl.trans(tile(weight, down(head, BLOCK_N), N, column, K)), z)
+            inputs = fetch(x, starts + column, (row < rows) & (column < K))
+            inputs = _gated(inputs, gate, top, (rows, pixels), column, K, ONE_SAMPLE)
+            z = tl.dot(inputs, tl.trans(tile(weight, down(head, BLOCK_N), N, column, K)), z)
         scale, shift = folded(bias, gamma, beta, mean, variance, eps, channel, channel < N)
         _finish(z, (out, rows, scale, shift, slope), row, channel, N, PITCH, ACTIVATION, residual)
 

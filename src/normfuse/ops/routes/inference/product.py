@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.chain.operands import Operands, Result
-from normfuse.ops.chain.plan import Declined, Plan, Request, Saved
+from normfuse.ops.chain.plan import Declined, Plan, Request, Saved, Takes
 from normfuse.ops.chain.spec import ChainSpec
 from normfuse.ops.routes.conv1x1.plan import LIBRARY_IS_FASTER, Conv1x1Plan, why_not_1x1
 from normfuse.ops.routes.conv1x1.tuning import Shape, Tiles, forced_route
 from normfuse.ops.routes.inference import tuning
-from normfuse.ops.routes.inference.plan import InferencePlan, norm_of
+from normfuse.ops.routes.inference.plan import CHAINS, InferencePlan, norm_of
 from normfuse.ops.shared.memory import cdiv
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import size_hint
@@ -18,6 +18,7 @@ from normfuse.runtime.launch import Launch
 
 class ProductPlan(InferencePlan, Conv1x1Plan):
     name, description = "inference", "in the product's epilogue"
+    takes = (Takes("conv eval", f"{CHAINS} residual destination gated"),)
     takes_slices = reads_slices = True
 
     @classmethod
@@ -25,6 +26,9 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
         found = cls.if_possible(request)
         if isinstance(found, Declined):
             return found
+        x, gate = request.operands.x, request.operands.branch_scale
+        if gate is not None and (gate.shape, gate.dtype, x.dtype) != (x.shape[:2], found.dtype, found.dtype):
+            return Declined("the gate is not one factor for each sample and channel, in the product's dtype")
         wins = forced_route() in (None, cls.name) and tuning.beats_library(found.sizes, found.profile)
         return found if wins else Declined(LIBRARY_IS_FASTER)
 
@@ -42,6 +46,8 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
     def build(self, tiles: Tiles | None = None) -> None:
         """`tiles` take the place of the rules'."""
         self._tiles = tiles or tuning.choose_tiles(self.sizes, self.spec.residual, self.profile)
+        self._pixels = self.rows // self.shape[0]
+        self._tiles = tuning.with_gate(self._tiles, self.k, self._pixels) if self.spec.gated else self._tiles
         self._is_ready = self.weight_dtype == self.dtype and self.weight_strides[:2] == (self.k, 1)
         self._launches = {self.n: self._plan(self.n)}
 
@@ -51,7 +57,8 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
         tiles, blocks = self._tiles, cdiv(self.n, self._tiles.n)
         splits = tiles.splits(self.rows, blocks, self.profile.cores) if tiles.per_core else cdiv(self.rows, tiles.rows)
         return self.launch(
-            product_kernel, blocks * splits, tiles.warps, splits=splits, X_PITCH=self.x_pitch, PITCH=pitch,
+            product_kernel, blocks * splits, tiles.warps, splits=splits, pixels=self._pixels,
+            ONE_SAMPLE=self.spec.gated and self._pixels % tiles.rows == 0, X_PITCH=self.x_pitch, PITCH=pitch,
             BLOCK_ROWS=tiles.rows, BLOCK_N=tiles.n, BLOCK_K=tiles.k, STAGES=tiles.stages,
         )  # fmt: skip
 
@@ -62,5 +69,8 @@ class ProductPlan(InferencePlan, Conv1x1Plan):
         if not self._is_ready:
             weight = torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight.detach())
         launch = self._launches.get(pitch) or self._launches.setdefault(pitch, self._plan(pitch))
-        launch(x=t.x, weight=weight, bias=t.conv_bias, **norm_of(t), residual=t.residual, out=out, slope=t.slope)
+        launch(
+            x=t.x, gate=t.branch_scale, weight=weight, bias=t.conv_bias, **norm_of(t), residual=t.residual, out=out,
+            slope=t.slope,
+        )  # fmt: skip
         return Result(out), None

@@ -43,3 +43,10 @@ def choose_tiles(shape: Shape, residual: bool, profile: Profile) -> Tiles:
     block = min(covering(n), 128)
     fills_cores = cdiv(rows, 128) * cdiv(n, block) >= 2 * profile.cores
     return Tiles(128 if fills_cores and k < 2048 else 64, block, 64, 4, 3)
+
+
+def with_gate(tiles: Tiles, k: int, pixels: int) -> Tiles:
+    """A tile that spans samples reads as many factors as inputs, and those take as much shared memory."""
+    if pixels % tiles.rows == 0 and (tiles.per_core or tiles.rows == 64):
+        return tiles
+    return tiles._replace(rows=64, warps=4, **({} if k <= 64 else {"k": 64, "per_core": 0, "stages": 3}))
