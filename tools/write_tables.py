@@ -74,8 +74,20 @@ COMPILED = {
     "resnet50": "ResNet-50",
     "resnet50_batch32": 'ResNet-50, batch 32, `mode="reduce-overhead"`',
     "mobilenet_v2": "MobileNetV2",
-    "resnet50_inference": "ResNet-50, inference",
-    "mobilenet_v2_inference": "MobileNetV2, inference",
+}
+INFERENCE = {
+    "infer_resnet50_1": "ResNet-50, batch 1",
+    "infer_resnet50_256": "ResNet-50, batch 256",
+    "infer_efficientnet_b0": "EfficientNet-B0, batch 128",
+    "infer_unet_resnet34": "U-Net on ResNet-34, batch 16",
+    "infer_vae_decoder": "A diffusion autoencoder's decoder, batch 2",
+    "infer_yolo11s": "YOLO11s with folded norms, batch 16",
+}
+HELD_OUT_INFERENCE = {
+    "infer_regnety_016": "RegNetY-1.6GF, batch 128",
+    "infer_pspnet_resnet34": "PSPNet on ResNet-34, batch 16",
+    "infer_mnasnet": "MnasNet, batch 128",
+    "infer_deit_small": "DeiT-S, batch 128",
 }
 SCRIPTS = {
     "lightning_module": "Lightning, `fuse` on the module",
@@ -126,13 +138,13 @@ def zoo_rows(labels, name="zoo"):
             yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
-def models(labels, name="zoo", memory="gib"):
+def models(labels, names=("zoo",), memory="gib", digits=1):
     yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
     ratios = []
-    for label, row in zoo_rows(labels, name):
+    for label, row in (pair for name in names for pair in zoo_rows(labels, name)):
         eager, compiled, fused = (row.get(peer, {}).get("ms") for peer in ("eager", "compile", "fuse"))
         ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
-        times = (f"{ms:.1f}" if ms else "" for ms in (eager, compiled, fused))
+        times = (f"{ms:.{digits}f}" if ms else "" for ms in (eager, compiled, fused))
         speedups = (f"{ms / fused:.2f}" if ms else "" for ms in (eager, compiled))
         yield label, *times, *speedups, *(f"{row[peer][memory]:.1f}" for peer in ("eager", "fuse"))
     yield "Geometric mean in bfloat16", "", "", "", "", f"**{statistics.geometric_mean(ratios):.2f}**", "", ""
@@ -147,11 +159,11 @@ def held_out():
 
 
 def transformers():
-    return models(TRANSFORMERS, "transformers", "reserved_gib")
+    return models(TRANSFORMERS, ["transformers"], "reserved_gib")
 
 
 def held_out_transformers():
-    return models(HELD_OUT_TRANSFORMERS, "narrow_and_held_out", "reserved_gib")
+    return models(HELD_OUT_TRANSFORMERS, ["narrow_and_held_out"], "reserved_gib")
 
 
 def more_transformers():
@@ -167,11 +179,19 @@ def more_transformers():
 
 
 def narrow_models():
-    return models(NARROW, "narrow_and_held_out", "reserved_gib")
+    return models(NARROW, ["narrow_and_held_out"], "reserved_gib")
 
 
 def held_out_narrow():
-    return models(HELD_OUT_NARROW, "narrow_and_held_out", "reserved_gib")
+    return models(HELD_OUT_NARROW, ["narrow_and_held_out"], "reserved_gib")
+
+
+def inference():
+    return models(INFERENCE, ["inference", "inference_yolo"], "reserved_gib", 2)
+
+
+def held_out_inference():
+    return models(HELD_OUT_INFERENCE, ["inference"], "reserved_gib", 2)
 
 
 def narrow_convolutions():
