@@ -141,7 +141,10 @@ def zoo_rows(labels, name="zoo"):
 def models(labels, names=("zoo",), memory="gib", digits=1):
     yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
     ratios = []
+    rows = {}
     for label, row in (pair for name in names for pair in zoo_rows(labels, name)):
+        rows.setdefault(label, row)  # From the first run that has it.
+    for label, row in rows.items():
         eager, compiled, fused = (row.get(peer, {}).get("ms") for peer in ("eager", "compile", "fuse"))
         ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
         times = (f"{ms:.{digits}f}" if ms else "" for ms in (eager, compiled, fused))
@@ -187,7 +190,7 @@ def held_out_narrow():
 
 
 def inference():
-    return models(INFERENCE, ["inference", "inference_yolo"], "reserved_gib", 2)
+    return models(INFERENCE, ["inference", "more_inference"], "reserved_gib", 2)
 
 
 def held_out_inference():
