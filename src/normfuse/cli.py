@@ -118,11 +118,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        try:
-            backend.backend(), profiles.requested_profile(), profiles.requested_stand_in()
-            backend.replays(), backend.lists()
-        except ValueError as error:
-            raise BenchError(error) from None
+        _check_environment()
         path = getattr(options, "json", None)
         if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
             raise BenchError(f"cannot write {path}")
@@ -132,6 +128,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _check_environment() -> None:
+    try:
+        backend.backend(), profiles.requested_profile(), profiles.requested_stand_in()
+        backend.replays(), backend.lists()
+        if os.environ.get("NORMFUSE_SKIP_PASSES"):  # The passes take a second to import.
+            from normfuse.graph.passes import pipeline
+
+            backend.skipped_passes(pipeline.OPTIONAL)
+    except ValueError as error:
+        raise BenchError(error) from None
 
 
 def _progress(message: str) -> None:

@@ -378,6 +378,14 @@ def test_a_wrong_name_gets_one_line(capsys, arguments, message):
     assert message in line
 
 
+@pytest.mark.parametrize("setting", ["BACKEND", "PROFILE", "STAND_IN", "REPLAY", "LAUNCH_LISTS", "SKIP_PASSES"])
+def test_a_wrong_setting_gets_one_line(model_file, monkeypatch, capsys, setting):
+    monkeypatch.setenv(f"NORMFUSE_{setting}", "fast")
+    assert main(["explain", model_file]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"normfuse: NORMFUSE_{setting} ") and "'fast'" in line
+
+
 @pytest.mark.parametrize("source", ["def broken(:", "raise SystemExit", MODEL_FILE.replace("16, 8", "16, 9")])
 def test_a_broken_file_gets_one_line(tmp_path, capsys, source):
     (tmp_path / "model.py").write_text(source)
