@@ -15,7 +15,9 @@ from normfuse.ops.chain import dispatch
 from normfuse.ops.chain.norms import Norm
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec, Conv
-from normfuse.ops.conv.narrow import cudnn
+from normfuse.ops.conv.narrow import cudnn, narrow
+from normfuse.ops.conv.narrow import tuning as narrow_tuning
+from normfuse.ops.conv.narrow.convolution import Ending
 from normfuse.ops.routes import check
 from normfuse.ops.routes.inference import tuning
 from normfuse.runtime import backend
@@ -168,8 +170,9 @@ def cudnn_epilogue(request, monkeypatch):
     request.getfixturevalue("fused_products")
     monkeypatch.setattr(tuning, "suits_cudnn", lambda *_: True)
     if DEVICE == "cpu":
-        for name, value in {"has_epilogue": lambda *_: True, "is_sound": lambda *_: True, "convolve": convolve}.items():
-            monkeypatch.setattr(cudnn, name, value)
+        monkeypatch.setattr(cudnn, "has_epilogue", lambda *_: True)
+        monkeypatch.setattr(cudnn, "is_sound", lambda *_: cudnn.can_be_tried())
+        monkeypatch.setattr(cudnn, "convolve", convolve)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -223,6 +226,26 @@ def test_the_deterministic_settings_end_the_use_of_cudnns_epilogue(cudnn_epilogu
     compare(launches, "fold_kernel", (2, 264, 6, 6), 72, 1)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     compare(launches, "product_kernel", (2, 264, 6, 6), 72, 1)
+
+
+def test_a_first_call_in_a_cuda_graph_does_not_cost_later_calls_cudnns_epilogue(
+    cudnn_epilogue, fresh_plans, monkeypatch, launches
+):
+    for is_capturing, kernel in ((True, "product_kernel"), (False, "fold_kernel"), (True, "fold_kernel")):
+        monkeypatch.setattr(cudnn, "can_be_tried", lambda answer=not is_capturing: answer)
+        compare(launches, kernel, (2, 264, 6, 6), 72, 1)
+
+
+def test_a_convolution_with_no_norm_gets_cudnns_epilogue_after_a_capture_too(cudnn_epilogue, fresh_plans, monkeypatch):
+    calls, convolve = [], cudnn.convolve
+    monkeypatch.setattr(cudnn, "convolve", lambda *given: calls.append(given) or convolve(*given))
+    monkeypatch.setattr(narrow_tuning, "is_large", lambda shape: True)
+    x, weight = channels_last(randn(1, 128, 4, 4).bfloat16()), channels_last(randn(96, 128, 3, 3).bfloat16())
+    for is_capturing, has_epilogue in ((True, False), (False, True), (True, True)):
+        monkeypatch.setattr(cudnn, "can_be_tried", lambda answer=not is_capturing: answer)
+        calls.clear()
+        narrow.convolve(Conv("conv", 1, 1), x, weight, None, None, Ending(activation="relu"))
+        assert bool(calls) == has_epilogue
 
 
 @pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 16)])

@@ -13,6 +13,7 @@ from normfuse.ops.chain.plan import OTHER_CONVOLUTION, Declined, Plan, Request
 from normfuse.ops.chain.registered import Registered
 from normfuse.ops.chain.residual_unit import UnitOp, branches, unit_reference
 from normfuse.ops.chain.spec import ChainSpec, from_literal, literal
+from normfuse.ops.conv.narrow import cudnn
 from normfuse.ops.conv.narrow.narrow import convolved
 from normfuse.ops.routes.table import ROUTES
 from normfuse.ops.shared.checks import autocast_dtype
@@ -70,7 +71,10 @@ class ChainOp:
             decision = _decisions.find(t.tensors, key)
         except LookupError:
             decision = None
-        decision = decision or _decisions.remember(t.tensors, key, self._decide(t, traced=False))
+        if decision is None:
+            decision = self._decide(t, traced=False)
+            if not self.spec.conv or cudnn.can_be_tried():
+                _decisions.remember(t.tensors, key, decision)
         if self.spec.conv and isinstance(decision, Plan) and (reason := first_use.why_untrusted(decision, t)):
             return Declined(reason)
         return decision

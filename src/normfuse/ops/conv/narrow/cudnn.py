@@ -26,13 +26,18 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | 
     return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, stride, padding, dilation, 1)
 
 
+def can_be_tried() -> bool:
+    """Not while a CUDA graph is captured. A plan that is made then lacks the epilogue, so it must not be cached."""
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_sound(x: Tensor, weight: Tensor, residual: Tensor | None, geometry: Any) -> bool:
     """Tries out the kernel that cuDNN picks for such tensors, and waits for the device.
 
     cuDNN does not promise that its ReLU keeps NaN. And with no residual, PyTorch has it add zero times the result's new
     memory, which it must not read.
     """
-    if torch.cuda.is_current_stream_capturing():
+    if not can_be_tried():
         return False
 
     def nans(bias: float) -> tuple[int, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from normfuse.ops import activations
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import Conv
+from normfuse.ops.conv.narrow import cudnn
 from normfuse.ops.conv.narrow import ending as endings
 from normfuse.ops.conv.narrow.convolution import CUDNN_IS_FASTER, Convolution, Ending, plan_convolution
 from normfuse.ops.conv.narrow.registered import Registered
@@ -108,8 +109,8 @@ def _find_plan(conv: Conv, ending: Ending, tensors: tuple[Any, ...]) -> Plan | s
     try:
         return _plans.find(tensors, key)
     except LookupError:
-        make = functools.partial(_plan, conv, ending, *tensors)
-        return _plans.remember(tensors, key, backend.plan_or_reason(make, *tensors, optional=True))
+        plan = backend.plan_or_reason(functools.partial(_plan, conv, ending, *tensors), *tensors, optional=True)
+        return _plans.remember(tensors, key, plan) if ending.activation is None or cudnn.can_be_tried() else plan
 
 
 def _plan(
