@@ -21,6 +21,12 @@ def _value(argument: tl.tensor) -> tl.tensor:
     return (argument >> 1) - 1
 
 
+@triton.jit
+def _quotient(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Unsigned division takes fewer instructions."""
+    return (value.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["tiles"])
 def copy_kernel(
     sources: tl.tuple,
@@ -52,7 +58,8 @@ def copy_kernel(
             store(target, places, load(source, places, places < size // 8 * 8, DOUBLE), places < size // 8 * 8)
     else:
         for tile in range(count):
-            written = first + tile * TILE + tl.arange(0, TILE)
-            within = written % (height * width)
-            read = written - within + within % height * width + within // height
+            # With vectors, which the other branch would impose on its own shape, each load would touch 32 cache lines.
+            written = tl.max_contiguous(first + tile * TILE + tl.arange(0, TILE)[None, :], (1, 1))
+            line = _quotient(written, height)
+            read = line + width * (_quotient(line, width) * (height - 1) + written - line * height)
             store(target, written, load(source, read, written < size, DOUBLE), written < size)
