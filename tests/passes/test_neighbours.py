@@ -36,6 +36,32 @@ def test_any_shape_agrees_with_float64(launches, shape, dtype, per_channel, want
     compare_function(fused_excited, excited, inputs, launches, scales={1: (x.numel() / factor.numel()) ** 0.5})
 
 
+AVERAGES = {
+    "pool": lambda x: F.adaptive_avg_pool2d(x, 1),
+    "keepdim": lambda x: x.mean((2, 3), keepdim=True),
+    "flat": lambda x: x.mean((2, 3)),
+}
+
+
+@settings(max_examples=18)
+@given(
+    st.tuples(st.integers(1, 3), st.sampled_from([2, 7, 24, 144]), st.integers(1, 40), st.integers(2, 40)),
+    st.sampled_from(DTYPES),
+    st.sampled_from(list(AVERAGES)),
+    st.sampled_from([0, 1]),
+)
+def test_a_mean_has_pytorchs_values_and_strides(launches, shape, dtype, kind, offset):
+    x = arranged(randn(*shape, dtype=dtype) + 1, [0, 2, 3, 1], offset=offset)
+    compare_function(lambda x: broadcast.mean(x, kind), AVERAGES[kind], [x], launches)
+    assert broadcast.mean(x, kind).stride() == AVERAGES[kind](x).stride()
+
+
+def test_a_mean_over_split_pixels_does_not_overflow_in_float16(launches):
+    x = channels_last(randn(1, 128, 24, 24, dtype=torch.float16) + 6e4)
+    compare_function(lambda x: broadcast.mean(x, "flat"), AVERAGES["flat"], [x], launches)
+    assert launches[-1].argument("splits") > 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(64, 96, 56, 56), (256, 1152, 7, 7), (4, 32, 112, 112)], ids=str)
 def test_efficientnets_shapes(launches, shape):
@@ -76,10 +102,10 @@ def overwrites_what_it_pooled(m, x):
 @pytest.mark.parametrize(
     ("wiring", "count"),
     [
-        (squeezes_and_excites, 3),
+        (squeezes_and_excites, 4),
         (drops_paths, 2),
-        (pools_after_another_use, 1),
-        (lambda m, x: torch.relu(m.bn(x)).mean([-1, -2]), 1),
+        (pools_after_another_use, 2),
+        (lambda m, x: torch.relu(m.bn(x)).mean([-1, -2]), 2),
         (lambda m, x: m.bn(x).mean((1, 2)), 0),
         (lambda m, x: m.bn(x) * m.conv.bias.view(1, 4, 1, 1), 0),
         (overwrites_what_it_pooled, 0),
@@ -87,6 +113,16 @@ def overwrites_what_it_pooled(m, x):
 )
 def test_fuse_finds_them(launches, wiring, count):
     assert_same_step(*pair(Model(wiring)), channels_last(randn(3, 4, 2, 3, dtype=torch.float64)))
+    assert sum(launch.kernel.__name__ == "broadcast_kernel" for launch in launches) == count
+
+
+@pytest.mark.parametrize(
+    ("wiring", "count"), [(squeezes_and_excites, 2), (pools_after_another_use, 1), (overwrites_what_it_pooled, 1)]
+)
+def test_fuse_finds_them_in_inference(launches, wiring, count):
+    x = channels_last(randn(3, 4, 2, 3, dtype=torch.float64))
+    with torch.no_grad():
+        torch.testing.assert_close(*(model.eval()(x) for model in pair(Model(wiring))))
     assert sum(launch.kernel.__name__ == "broadcast_kernel" for launch in launches) == count
 
 

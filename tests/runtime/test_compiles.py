@@ -22,6 +22,7 @@ from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.layout.parts.parts import take_apart
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.max_pool import max_pool
 from normfuse.ops.small.upsample.upsample import upsample
 
 
@@ -149,6 +150,9 @@ VECTORIZED = [
     lambda: block(768, "rms", torch.bfloat16),
     lambda: normfuse.layer_norm(empty(512, 8192), 8192, empty(8192), empty(8192)),
     lambda: upsample(empty(8, 256, 16, 16, channels_last=True), None, 4, False, torch.bfloat16),
+    lambda: max_pool(empty(8, 64, 56, 56, channels_last=True), 3, 1, 1),
+    lambda: max_pool(empty(8, 64, 56, 56, channels_last=True).detach(), 2),
+    lambda: broadcast.mean(empty(8, 96, 28, 28, channels_last=True).detach(), "pool"),
 ]
 PRODUCTS = [
     lambda: linear(2**16, 256, 1024, "silu"),
@@ -161,6 +165,7 @@ NARROW = [lambda: narrow_layer(32, 128, 128), lambda: narrow_layer(32, 16, 64, 6
 SERVED = [lambda: served(512, 256), lambda: served(64, 256), lambda: served(96, 96, 3, 96)]
 OTHERS = [
     lambda: prepared(5),
+    lambda: max_pool(empty(2, 3, 5, 5, dtype=torch.float64, channels_last=True).detach(), 2),
     lambda: torch.stack(take_apart(empty(512, 2304), empty(2304, dtype=torch.float32), 1, 3, False)),
     lambda: grouped.convolve(
         Conv("conv", 2, 1, 1, 2), empty(8, 96, 28, 28, channels_last=True), empty(96, 48, 3, 3), None
@@ -230,6 +235,9 @@ def keep_their_layout():
             out.backward(torch.empty_like(out))
         for kernel in kernels:
             assert not re.search(r"convert_layout .*tensor<(1x4096|(8|16)x128)x", kernel.asm["ttgir"]), kernel.name
+    with offline.compiling("sm_90") as kernels:
+        prepared(5)
+    assert re.search(r"sizePerThread = \[1, 1\]", code := kernels[0].asm["ttgir"]) and "convert_layout" not in code
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU the other tests compile and run the kernels")

@@ -31,6 +31,7 @@ from normfuse.ops.routes.conv1x1 import tuning
 from normfuse.ops.routes.inference.folding import Folding
 from normfuse.ops.shared.memory import conform
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.max_pool import max_pool
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime import backend, launch, profiles
 from normfuse.runtime.profiles import Unsupported
@@ -170,6 +171,7 @@ def _trials_for_fuse(device: str) -> Iterator[tuple[str, Any, Any, list[Tensor]]
     images = Case("", (3, 24, 9, 9), torch.float32, channels_last=True).random(device).requires_grad_()
     yield "squeeze and excite", _excited, lambda x: x * x.mean((2, 3), keepdim=True), [images]
     yield "bn+global max-pool", _pooled_globally, _stock_pooled_globally, [images]
+    yield "max-pool", lambda x: max_pool(x, 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1), [images]
     yield "layout of activations", lambda x: convert.convert(x, False), Tensor.contiguous, [images]
     yield "layout of weights", _prepared, Tensor.clone, [images.detach().contiguous().requires_grad_()]
     yield "upsampling", _enlarged, lambda x: F.interpolate(x, (20, 13), mode="bilinear"), [images]

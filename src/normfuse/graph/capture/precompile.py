@@ -19,6 +19,7 @@ from normfuse.ops.layout import concat
 from normfuse.ops.layout.convert import convert
 from normfuse.ops.layout.weights import weights
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.max_pool import max_pool
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime import cuda_graphs, launch, progress
 from normfuse.runtime.compat.autograd import backward_of
@@ -29,7 +30,9 @@ from normfuse.runtime.compat.modes import size_hint, size_with, symbols_in
 SERVED_BATCHES = range(2, 17)
 LARGEST_BLANK = 128 << 20
 """In bytes. A batch size that may never come must not cost much memory."""
-_OTHERS_WITH_KERNELS = (broadcast.average, broadcast.scale, convert.convert, weights.prepare, upsample)
+_OTHERS_WITH_KERNELS = (
+    broadcast.average, broadcast.mean, broadcast.scale, convert.convert, max_pool, weights.prepare, upsample,
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)

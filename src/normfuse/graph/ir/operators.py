@@ -18,6 +18,7 @@ from normfuse.ops.layout.weights import weights
 from normfuse.ops.small import affine
 from normfuse.ops.small.broadcast import broadcast
 from normfuse.ops.small.linear import linear
+from normfuse.ops.small.max_pool import max_pool
 from normfuse.ops.small.upsample.upsample import upsample
 from normfuse.runtime.compat import tensors
 from normfuse.runtime.compat.fx import MODE_SWITCHES
@@ -77,7 +78,7 @@ _TABLE = (
         "batch_norm group_norm normalize max_pool3d avg_pool3d adaptive_max_pool3d adaptive_avg_pool1d std var bmm "
         "adaptive_avg_pool2d adaptive_avg_pool3d empty zeros ones zeros_like ones_like scaled_dot_product_attention",
         tensors.pad, convert, concat.allocate, concat.join, affine.fold, affine.offset, broadcast.average,
-        broadcast.scale, upsample, scores)),
+        broadcast.mean, broadcast.scale, max_pool, upsample, scores)),
     (Is.IN_PLACE | Is.ELEMENTWISE, targets(
         "iadd isub imul itruediv add_ sub_ mul_ div_ sigmoid_ tanh_ clamp_", *_WRITING)),
     (Is.IN_PLACE | Is.RANDOM, targets("bernoulli_")),

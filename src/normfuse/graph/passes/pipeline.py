@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 from normfuse.graph.ir.fusion import fusions
 from normfuse.graph.options import Options
 from normfuse.graph.passes.canonical import canonicalize, checkpoints, frozen, masks, small_ops, spellings
-from normfuse.graph.passes.chain import bare, chains, conv, inputs, neighbours, results
+from normfuse.graph.passes.chain import bare, chains, conv, inputs, neighbours, pools, results
 from normfuse.graph.passes.layout import activations, concat, grouped, narrow, padding, precision, upsampling, weights
 from normfuse.graph.passes.pieces import pieces
 from normfuse.graph.passes.rows import attention, biases, branches, heads, norms, patches, products, transposes
@@ -60,6 +60,7 @@ PASSES = (
     _pass(conv.absorb_shortcuts),
     _pass(conv.absorb_biases),
     _pass(neighbours.absorb_gates, before_a_compiler=False),
+    _pass(pools.replace_pools, before_a_compiler=False),
     _pass(concat.join_in_place, before_a_compiler=False),
     _pass(results.fork_in_half, before_a_compiler=False),
     _pass(neighbours.relay_inputs, before_a_compiler=False),

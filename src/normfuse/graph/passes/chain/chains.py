@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -12,11 +11,11 @@ from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Aside, Fusion, fusion_at, fusions
 from normfuse.graph.ir.hazards import Hazards
 from normfuse.graph.ir.operators import PRODUCTS, targets
-from normfuse.graph.passes.chain import factors
+from normfuse.graph.passes.chain import factors, pools
 from normfuse.graph.passes.layout import examples
 from normfuse.graph.passes.layout.rules import ANY_STRIDES
 from normfuse.ops import activations
-from normfuse.ops.chain.spec import GLOBAL_POOL, Pool, literal
+from normfuse.ops.chain.spec import GLOBAL_POOL, Pool
 from normfuse.ops.layout import wrappers
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.shared.registered import dtype_name
@@ -27,7 +26,7 @@ from normfuse.runtime.plans import accumulator
 _GLOBAL_POOLS = targets(
     "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", wrappers.global_max, wrappers.global_max_pool
 )
-_POOLS = {F.max_pool2d, torch.max_pool2d, *_GLOBAL_POOLS}
+_POOLS = pools.MAX_POOLS | _GLOBAL_POOLS
 _PRELU = targets("prelu")
 
 
@@ -185,9 +184,6 @@ def _prelu(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
 
 
 def _pool(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
-    def read(input: Any, *arguments: Any, return_indices: Any = False, **named: Any) -> Pool:
-        return Pool(*literal(Pool(*arguments[: len(Pool._fields)], **named)))
-
     spec = fusion.spec
     if reason := fusion.why_not(pool=GLOBAL_POOL if node.target in _GLOBAL_POOLS else Pool(1)):
         return reason
@@ -203,7 +199,7 @@ def _pool(fusion: Fusion, node: Node, hazards: Hazards) -> str | None:
         return "the max-pool's input is not channels-last"
     if not effects.is_tensor(node) or node.all_input_nodes != [fusion.node]:
         return "the max-pool returns its indices, or its window varies"
-    fusion.update(spec._replace(pool=read(*node.args, **node.kwargs)))
+    fusion.update(spec._replace(pool=pools.read_pool(*node.args, **node.kwargs)))
     return None
 
 

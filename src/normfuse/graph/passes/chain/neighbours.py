@@ -16,10 +16,11 @@ from normfuse.graph.passes.layout.concat import joins_channels
 from normfuse.ops.chain.dispatch import why_conv_is_left_out
 from normfuse.ops.layout.convert.convert import convert
 from normfuse.ops.small.broadcast import broadcast
+from normfuse.ops.small.max_pool import max_pool
 from normfuse.runtime.compat.fx import example_value, set_example_value
 
 _MEAN, _MUL = targets("mean"), targets("mul")
-_DENSE_GRADIENTS = {*PRODUCTS, *ARITHMETIC, convert}
+_DENSE_GRADIENTS = {*PRODUCTS, *ARITHMETIC, convert, max_pool}
 
 
 def fork_results(graph: Graph) -> None:
@@ -100,7 +101,10 @@ def replace_broadcasts(graph: Graph) -> None:
         users = sorted(images.users)
         pool = next((user for user in users if _match_average(user, images)), None)
         only_read = all(map(effects.is_fresh, users))
-        if pool and only_read and example_value(images).requires_grad and not hazards.has_barrier(users[0], pool):
+        if pool and not example_value(images).requires_grad:
+            pool.args, pool.kwargs = (images, _match_average(pool, images)), {}
+            pool.op, pool.target = "call_function", broadcast.mean
+        elif pool and only_read and not hazards.has_barrier(users[0], pool):
             with graph.inserting_before(users[0]):
                 both = graph.call_function(broadcast.average, (images, _match_average(pool, images)))
             set_example_value(both, example_value(pool))

@@ -1,7 +1,8 @@
 """Normalize, activate and max-pool channels-last images, and the input's gradient.
 
 A tile's rows are pixels. `choices` has a byte for each output, the place of its maximum in the window, and `winners`
-has the input there. Batch norm's own kernels take the statistics, and sum the gradient over the winners.
+has the input there. Batch norm's own kernels take the statistics, and sum the gradient over the winners. With no
+`table` of statistics, the kernels only pool.
 """
 
 import triton
@@ -64,8 +65,9 @@ def pool_kernel(
     # These keep the order of values, and where they make a tie, no gradient passes.
     RISING: tl.constexpr = ACTIVATION == "relu" or ACTIVATION == "relu6"
     await_predecessor(DEPENDENT)
-    mean, scale = load(table, channel, live, DOUBLE), load(table + 2 * channels, channel, live, DOUBLE)
-    beta, leak = load(table + 3 * channels, channel, live, DOUBLE), scalar(slope, DOUBLE)
+    if table is not None:
+        mean, scale = load(table, channel, live, DOUBLE), load(table + 2 * channels, channel, live, DOUBLE)
+        beta, leak = load(table + 3 * channels, channel, live, DOUBLE), scalar(slope, DOUBLE)
     for turn in range(RUN):  # Backwards, because the end of the input is still in L2.
         pixel = ((tl.num_programs(0) // blocks - split) * RUN - 1 - turn) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[
             :, None
@@ -74,22 +76,31 @@ def pool_kernel(
             pixel, height_out, width_out, (column_magic, column_shift, line_magic, line_shift)
         )
         top, left = top * WINDOW.step_down - WINDOW.top, left * WINDOW.step_across - WINDOW.left
-        best = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
-        winner, choice, unseen = best, tl.zeros(best.shape, tl.int32), pixel >= 0
         for place in tl.static_range(tl.constexpr(WINDOW.height * WINDOW.width)):
-            line, column = top + place // WINDOW.width, left + place % WINDOW.width
-            inside = (pixel < pixels) & (line >= 0) & (line < height_in) & (column >= 0) & (column < width_in)
+            # In the padding's place it reads the nearest pixel again, which changes no choice.
+            line = tl.minimum(tl.maximum(top + place // WINDOW.width, 0), height_in - 1)
+            column = tl.minimum(tl.maximum(left + place % WINDOW.width, 0), width_in - 1)
             start = ((image * height_in + line) * width_in + column) * width + first
-            offsets, mask = spread(start, inside, room, VECTOR, BLOCK_COLUMNS)
+            offsets, mask = spread(start, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
             value = load(x, offsets, mask, DOUBLE)
-            activated = activate(tl.fma(value - mean, scale, beta), leak, None if RISING else ACTIVATION)
-            takes = inside & (unseen | (activated > best) | (activated != activated))
-            best, winner = tl.where(takes, activated, best), tl.where(takes, value, winner)
-            choice, unseen = tl.where(takes, place, choice), unseen & ~inside
+            activated, own = value, (line - top) * WINDOW.width + column - left
+            if table is not None:
+                activated = activate(tl.fma(value - mean, scale, beta), leak, None if RISING else ACTIVATION)
+            if place == 0:
+                best, winner, choice = activated, value, tl.broadcast_to(own, value.shape)
+            elif choices is None:
+                best = tl.maximum(best, activated, propagate_nan=tl.PropagateNan.ALL)
+            else:
+                takes = (activated > best) | (activated != activated)
+                best, winner = tl.where(takes, activated, best), tl.where(takes, value, winner)
+                choice = tl.where(takes, own, choice)
         offsets, mask = spread(pixel * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
-        store(out, offsets, activate(best, leak, ACTIVATION if RISING else None), mask)
+        if RISING:
+            best = activate(best, leak, ACTIVATION)
+        store(out, offsets, best, mask)
         if winners is not None:
             store(winners, offsets, winner, mask)
+        if choices is not None:
             tl.store(choices + _bytes(offsets, VECTOR), choice.to(tl.uint8), mask)
 
 
@@ -128,7 +139,7 @@ def unpool_kernel(
     DOWN: tl.constexpr = (WINDOW.height + WINDOW.step_down - 1) // WINDOW.step_down
     ACROSS: tl.constexpr = (WINDOW.width + WINDOW.step_across - 1) // WINDOW.step_across
     await_predecessor(DEPENDENT)
-    scale = load(table + 2 * channels, channel, live, DOUBLE)
+    scale = 1.0 if table is None else load(table + 2 * channels, channel, live, DOUBLE)
     if TRAINING:
         mean, invstd = load(table, channel, live, DOUBLE), load(table + channels, channel, live, DOUBLE)
         mean_dz = load(sums, channel, live, DOUBLE) * scalar(share, DOUBLE)

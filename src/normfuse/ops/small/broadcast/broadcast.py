@@ -13,6 +13,7 @@ from normfuse.ops.small.broadcast import function
 from normfuse.ops.small.broadcast.plan import SMALL_BYTES, Plan
 from normfuse.runtime import backend
 from normfuse.runtime.compat.modes import is_traced
+from normfuse.runtime.compat.tensors import suggests_channels_last
 from normfuse.runtime.plans import PlanCache, signature
 from normfuse.runtime.profiles import Unsupported
 
@@ -24,10 +25,21 @@ _AVERAGES = {
 _plans: PlanCache[Plan | None] = PlanCache()
 
 
+def mean(x: Tensor, kind: str) -> Tensor:
+    """The mean over the pixels, in the form `kind`. The kernel takes only a call with no gradient."""
+    plan = None if x.requires_grad and torch.is_grad_enabled() else _find_plan(x, None)
+    if plan is None:
+        return _AVERAGES[kind](x)
+    images, channels = x.shape[:2]
+    step = channels if kind == "pool" and suggests_channels_last(x) else 1
+    rank = 2 if kind == "flat" else 4
+    return plan.means(x, (images, channels, 1, 1)[:rank], (channels, 1, step, step)[:rank])
+
+
 def average(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """`x` for its other readers, who may not write to it, and its mean over the pixels in the form `kind`."""
+    """`x` for its other readers, who may not write to it, and its `mean`."""
     plan = _find_plan(x, None) if x.requires_grad and torch.is_grad_enabled() else None
-    return (x, _AVERAGES[kind](x)) if plan is None else function.averaged(x, plan, _AVERAGES[kind])
+    return (x, mean(x, kind)) if plan is None else function.averaged(x, plan, functools.partial(mean, x, kind))
 
 
 def scale(x: Tensor, factor: Tensor, factor_first: bool) -> Tensor:

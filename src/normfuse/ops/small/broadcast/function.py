@@ -20,10 +20,10 @@ class Averaged(torch.autograd.Function):
     """An alias of the images, and their means. Backward gets both gradients, and adds them in one pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan, average: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, plan: Plan, average: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        return x.detach(), average(x)
+        return x.detach(), average()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, mean_grad: Tensor | None) -> tuple[Tensor | None, None, None]:

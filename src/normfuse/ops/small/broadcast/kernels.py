@@ -29,7 +29,10 @@ def broadcast_kernel(
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`out = x * factor + addend * share`, and `sums` of `x * other` over each split's pixels. Any may be None."""
+    """`out = x * factor + addend * share`, and `sums` of `x * other` over each split's pixels. Any may be None.
+
+    With no `other`, the sums are those of `x * share`.
+    """
     split, first, room, channel, _, live = locate(blocks, width, channels, 1, "rows", VECTOR, BLOCK_COLUMNS, False)
     image, products = split // splits, zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE)
     own = image * channels + channel
@@ -43,7 +46,7 @@ def broadcast_kernel(
         offsets, mask = spread((image * pixels + pixel) * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
         value = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE) if x is None else load(x, offsets, mask, DOUBLE)
         if sums is not None:
-            products += value * load(other, offsets, mask, DOUBLE)
+            products += value if other is None else value * load(other, offsets, mask, DOUBLE)
         if factor is not None:
             value *= scale
         if addend is not None:
@@ -51,4 +54,5 @@ def broadcast_kernel(
         if out is not None:
             store(out, offsets, value, mask)
     if sums is not None:
-        store(sums, split * channels + channel, total(products, False), live)
+        result = total(products, False)
+        store(sums, split * channels + channel, result * scalar(share, DOUBLE) if other is None else result, live)

@@ -12,6 +12,8 @@ from normfuse.runtime.profiles import Profile
 
 SMALL_BYTES = 2 << 20
 """Below this size the saved traffic is worth less than an autograd function's host time, and `auto` uses PyTorch."""
+MEAN_TILE, MEAN_PROGRAMS_PER_CORE = 1024, 2
+"""A mean only loads, so its tiles have more vectors. It needs a second launch if an image's pixels are split."""
 
 
 class Plan:
@@ -21,7 +23,8 @@ class Plan:
         self._profile, self._per_channel = profile, per_channel
         self._launches: dict[tuple[bool, ...], tuple[Launch, int]] = {}
 
-    def _plan(self, sums: bool) -> tuple[Launch, int]:
+    def _plan(self, vectors: int, programs_per_core: int | None) -> tuple[Launch, int]:
+        """Where it sums, each split costs a row of partial sums, and `programs_per_core` limits those."""
         from normfuse.ops.small.broadcast.kernels import broadcast_kernel
 
         profile, (images, channels) = self._profile, self.shape[:2]
@@ -29,10 +32,10 @@ class Plan:
         # The widest block that wastes few lanes.
         widths = [min(count * vector, ceil_power_of_2(channels)) for count in (16, 8, 4)]
         columns = next((width for width in widths if cdiv(channels, width) * width <= 1.15 * channels), widths[-1])
-        rows, blocks = min(512 * vector // columns, ceil_power_of_2(self.pixels)), cdiv(channels, columns)
+        rows, blocks = min(vectors * vector // columns, ceil_power_of_2(self.pixels)), cdiv(channels, columns)
         splits = cdiv(self.pixels, 2 * rows)
-        if sums:  # Each split costs a row of partial sums.
-            splits = min(splits, cdiv(8 * profile.cores, images * blocks))
+        if programs_per_core:
+            splits = min(splits, cdiv(programs_per_core * profile.cores, images * blocks))
         launch = Launch(
             broadcast_kernel, profile, self.device, programs=images * splits * blocks, warps=4, tile=rows * columns,
             double=double,
@@ -47,7 +50,8 @@ class Plan:
     ) -> tuple[Tensor | None, Tensor | None]:
         """`x * factor + addend / pixels` if it `writes`, and the (N, C) sums of `x * other` if there is an `other`."""
         key = (x is None, factor is None, addend is None, other is None, writes)
-        launch, splits = self._launches.get(key) or self._launches.setdefault(key, self._plan(other is not None))
+        limit = None if other is None else 8
+        launch, splits = self._launches.get(key) or self._launches.setdefault(key, self._plan(512, limit))
         out = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device) if writes else None
         sums = None
         if other is not None:
@@ -55,3 +59,14 @@ class Plan:
             sums = torch.empty((self.shape[0], splits, self.shape[1]), dtype=dtype, device=self.device)
         launch(x=x, factor=factor, addend=addend, other=other, out=out, sums=sums, share=1 / self.pixels)
         return out, None if sums is None else sums.sum(1) if splits > 1 else sums[:, 0]
+
+    def means(self, x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        """One for each image and channel, in a dense tensor of this form."""
+        launch, splits = self._launches.get(()) or self._launches.setdefault(
+            (), self._plan(MEAN_TILE, MEAN_PROGRAMS_PER_CORE)
+        )
+        out = sums = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
+        if splits > 1:
+            sums = out.new_empty((shape[0], splits, shape[1]), dtype=accumulator(self.dtype))
+        launch(x=x, sums=sums, share=1 / self.pixels)
+        return out if sums is out else out.copy_(sums.sum(1).view(shape))
