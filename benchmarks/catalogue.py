@@ -22,7 +22,7 @@ class Case(NamedTuple):
 _MODELS = (
     "resnet50 mobilenet_v2 efficientnet_b0 convnext_tiny r3d_18 pointnet yolo11s retinanet deeplabv3 unet_resnet34 "
     "dynunet ddpm_unet vae googlenet shufflenet_v2 repvgg_a2 resnest26d fpn_resnet18 segresnet "
-    "edsr_baseline basic_unet linknet_resnet18 hrnet_w18_small regnetx_032 densenet121"
+    "edsr_baseline basic_unet linknet_resnet18 hrnet_w18_small regnetx_032 densenet121 attention_unet"
 )
 ZOO = dict.fromkeys(_MODELS.split(), Case("zoo", warm_up=16, compiles=True))
 _WITH_LAYER_NORM = (

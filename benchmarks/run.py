@@ -33,14 +33,23 @@ ROUND_SECONDS = 0.25
 
 
 def time_peers(workers: dict[str, Worker], job: dict[str, Any], row: dict[str, Any]) -> None:
-    """All take the same steps, so that each round has the same batches."""
-    case, seconds = CASES[job["name"]], []
-    for worker in workers.values():
+    """A script's peers take the same steps, so that each round has the same batches.
+
+    The zoo has one batch, and each peer's rounds last as long. A few steps would mostly show the start on an idle GPU.
+    """
+    case, steps = CASES[job["name"]], {}
+    for peer, worker in workers.items():
         worker.ask("steps", (CHECKED_STEPS + 2 if job["tiny"] else case.warm_up) - case.first - 2)
         worker.ask("count_memory_anew")  # `fuse` may have timed a few steps in eager.
-        seconds.append(worker.ask("steps", 2))
-    steps = 1 if job["tiny"] else case.period * math.ceil(ROUND_SECONDS / max(seconds) / case.period)
-    rounds = timing.in_turns({peer: functools.partial(one.ask, "steps") for peer, one in workers.items()}, steps)
+        seconds = worker.ask("steps", 2)
+        steps[peer] = 1 if job["tiny"] else case.period * math.ceil(ROUND_SECONDS / seconds / case.period)
+    is_zoo = case.module == "zoo"
+
+    def one_round(peer: str, fewest: int) -> float:
+        return workers[peer].ask("steps", steps[peer] if is_zoo else fewest)
+
+    timers = {peer: functools.partial(one_round, peer) for peer in workers}
+    rounds = timing.in_turns(timers, min(steps.values()), 3 if is_zoo else 5)
     for peer, times in rounds.items():
         row[peer] |= {"ms": 1e3 * statistics.median(times), "rounds_ms": [1e3 * one for one in times]}
         row[peer] |= {"speedup": timing.median_ratio(rounds["eager"], times)} if "eager" in rounds else {}

@@ -198,6 +198,7 @@ TUNED = {
     "unet_resnet34": Subject(_segmenter("unet", "resnet34"), _images(24, 512)),
     "dynunet": Subject(_dynunet, (2, 4, 128, 128, 128)),
     "segresnet": Subject(_segresnet, (2, 4, 96, 96, 96)),
+    "basic_unet": Subject(_monai("BasicUNet", 3, 1, 14), (2, 1, 96, 96, 96)),
     "edsr_baseline": Subject(_edsr, _images(32, 96)),
     "ddpm_unet": Subject(_ddpm, _images(16, 128), lambda x: (x, torch.randint(1000, x.shape[:1], device=x.device))),
     "vae": Subject(_vae, _images(4, 256)),
@@ -208,7 +209,7 @@ HELD_OUT = {
     "repvgg_a2": Subject(_timm("repvgg_a2"), _images(256)),
     "resnest26d": Subject(_timm("resnest26d"), _images(128)),
     "fpn_resnet18": Subject(_segmenter("fpn", "resnet18"), _images(32, 512)),
-    "basic_unet": Subject(_monai("BasicUNet", 3, 1, 14), (2, 1, 96, 96, 96)),
+    "attention_unet": Subject(_monai("AttentionUnet", 3, 1, 4, (16, 32, 64, 128), (2, 2, 2)), (2, 1, 96, 96, 96)),
     "linknet_resnet18": Subject(_segmenter("linknet", "resnet18"), _images(32, 512)),
     "hrnet_w18_small": Subject(_timm("hrnet_w18_small"), _images(256)),
 }
