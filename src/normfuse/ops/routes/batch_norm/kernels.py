@@ -26,7 +26,7 @@ from normfuse.ops.routes.batch_norm.kernels_statistics import (
 from normfuse.ops.shared.kernels import await_predecessor, inverse_sqrt, load, pack_bits, scalar, store, zeros
 from normfuse.ops.shared.kernels_activations import activate, passes_gradient
 
-SIZES = ["rows", "width", "positions", "copies", "magic", "shift", "blocks", "depth", "span", "reach", "step", "sample"]
+SIZES = ["rows", "width", "positions", "copies", "magic", "shift", "blocks", "depth", "span", "reach", "step"]
 SIZES += ["x_gap", "vectors_per_sample"]
 
 
@@ -54,7 +54,7 @@ def kept(value: tl.tensor, drop_scale: tl.tensor, tile: tl.tuple, vectors: tl.te
     return value
 
 
-@triton.jit(do_not_specialize=[*SIZES, "out_gap", "known"])
+@triton.jit(do_not_specialize=[*SIZES, "sample", "out_gap", "known"])
 def forward_kernel(
     x: tl.tensor,
     earlier: tl.tensor,

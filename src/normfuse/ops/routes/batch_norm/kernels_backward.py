@@ -111,7 +111,6 @@ def backward_kernel(
     span: tl.tensor,
     reach: tl.tensor,
     step: tl.tensor,
-    sample: tl.tensor,
     x_gap: tl.tensor,
     grad_gap: tl.tensor,
     fork_gap: tl.tensor,

@@ -143,7 +143,7 @@ class Statistics:
         magic, shift = division(layout.width)
         merged_at_once = tiles.warps * 32 if layout.by_channel else block_rows
         x_gap, out_gap, fork_gap = map(layout.gap, pitches)
-        own: dict[str, Any] = {"out_gap": out_gap, "known": known}
+        own: dict[str, Any] = {"sample": layout.sample(pitches.x), "out_gap": out_gap, "known": known}
         if backward:
             own = {"grad_gap": out_gap, "fork_gap": fork_gap, "RELAYS": passes_input, "FROZEN": spec.norm.row.is_frozen}
         int64 = profile.needs_int64(max(layout.numel, 4 * depth * layout.channels, 4 * splits * layout.columns))
@@ -153,7 +153,7 @@ class Statistics:
             programs=blocks * splits, warps=tiles.warps, tile=block_rows * block_columns, double=double,
             rows=layout.rows, width=layout.width, channels=layout.channels, positions=layout.positions,
             copies=layout.copies, magic=magic, shift=shift, blocks=blocks, depth=depth, **walk,
-            sample=layout.sample(pitches.x), x_gap=x_gap, vectors_per_sample=self._vectors_per_sample, **own,
+            x_gap=x_gap, vectors_per_sample=self._vectors_per_sample, **own,
             TRAINING=spec.norm.training, RANKS=self.world > 1, BEFORE=Before(*spec.pre_activation or ()),
             TILING=Tiling(layout.kind, layout.vector, block_rows, block_columns, block_depth, int64),
             ACTIVATION=activation, STAGES=tiles.stages, DOUBLE=double, DEPENDENT=profile.dependent_launch,

@@ -13,7 +13,7 @@ from normfuse.runtime.compat.triton import require_tuples
 
 require_tuples("group norm")
 
-_SIZES = ["channels", "positions", "splits", "run", "plane", "group_width"]
+_SIZES = ["channels", "positions", "splits", "plane", "group_width"]
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def _load_partials(
     return load(rows, split * step, (split < splits) & live, DOUBLE)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "run"])
 def merge_moments_kernel(
     partials: tl.tensor,
     offset: tl.tensor,
@@ -135,7 +135,6 @@ def merge_sums_kernel(
     channels: tl.tensor,
     positions: tl.tensor,
     splits: tl.tensor,
-    run: tl.tensor,
     plane: tl.tensor,
     group_width: tl.tensor,
     PER_SAMPLE: tl.constexpr,

@@ -183,13 +183,14 @@ class GroupNormPlan(Plan):
             reduce = over_data(schedule.reduce, self.activation, **pitches)
         else:
             reduce = over_data(schedule.reduce, None, out_pitch=0)
-        splits, run = reduce.argument("splits"), reduce.argument("span") * reduce.argument("TILING").rows
+        splits = reduce.argument("splits")
+        own = {} if backward else {"run": reduce.argument("span") * reduce.argument("TILING").rows}
         rows = max(ceil_power_of_2(splits), 16)
         columns = min(ceil_power_of_2(self.group_width), max(2048 // rows, 1))
         merge = self._launch(
             kernels_groups.merge_sums_kernel if backward else kernels_groups.merge_moments_kernel,
             programs=groups["plane"] // self.group_width, warps=max(rows * columns // 512, 1), tile=rows * columns,
-            channels=samples.channels, positions=samples.positions, splits=splits, run=run, **groups,
+            channels=samples.channels, positions=samples.positions, splits=splits, **own, **groups,
             BLOCK_SPLITS=rows, BLOCK=columns, INT64=int64,
         )  # fmt: skip
         pitches |= {"grad_pitch": 0} if stores_dz else {}
