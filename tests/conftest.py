@@ -10,7 +10,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["NORMFUSE_BACKEND"] = "triton"
-os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. Those of test_replay.py turn it on.
+os.environ["NORMFUSE_REPLAY"] = "0"  # Tests count launches. The `replays` fixture turns it on.
 os.environ.setdefault("NORMFUSE_LAUNCH_LISTS", "0")
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Inductor would first try out each of the CPU's vector instruction sets.
 poison.install()
@@ -18,6 +18,7 @@ poison.install()
 import pytest
 import quick
 import replay_support
+from cli_support import CLASS_FILE, MODEL_FILE
 from fuse_support import assert_same_step, batch, pair
 from hypothesis import HealthCheck, settings
 
@@ -146,8 +147,27 @@ def force_route(request):
 
 
 @pytest.fixture
+def any_rows(monkeypatch):
+    """The passes along rows take tensors of any size."""
+    monkeypatch.setattr("normfuse.graph.passes.rows.values.SMALLEST", 1)
+
+
+@pytest.fixture
 def fresh_plans():
     """For tests that change what plans are made from."""
     clear_plans()
     yield
     clear_plans()
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(MODEL_FILE)
+    return str(path)
+
+
+@pytest.fixture
+def class_file(tmp_path):
+    (tmp_path / "nets.py").write_text(CLASS_FILE)
+    return str(tmp_path / "nets.py")

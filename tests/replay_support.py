@@ -250,3 +250,8 @@ def trains(model, x):
         outputs[-1].square().sum().backward(inputs=list(model.parameters()))
         optimizer.step()
     return outputs
+
+
+def penalizes_gradients(model, x):
+    [dx] = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    dx.square().sum().backward()
