@@ -80,7 +80,7 @@ def keeps_a_skip(m, x):
 
 
 def overwrites_its_result(m, x):
-    return m.bn(torch.max_pool2d(m.conv(x), [3, 2], [1], [1, 0]).mul_(2))
+    return m.bn(torch.max_pool2d(x.tanh(), [3, 2], [1], [1, 0]).mul_(2))
 
 
 @pytest.mark.parametrize(
@@ -89,11 +89,11 @@ def overwrites_its_result(m, x):
         (keeps_a_skip, True),
         (overwrites_its_result, True),
         (lambda m, x: F.max_pool2d(F.relu(m.bn(x) + x), 2, ceil_mode=True), True),
-        (lambda m, x: m.bn(F.max_pool2d(input=m.conv(x), kernel_size=3, stride=2)), True),
-        (lambda m, x: m.bn(F.max_pool2d(m.conv(x), 2)), False),
-        (lambda m, x: m.bn(F.max_pool2d(m.conv(x), 5, 1, 2)), False),
-        (lambda m, x: m.bn(F.max_pool2d(m.conv(x), 3, 1, 1, 2)), False),
-        (lambda m, x: m.bn(F.max_pool2d(m.conv(x), 3, 1, return_indices=True)[0]), False),
+        (lambda m, x: m.bn(F.max_pool2d(input=x.tanh(), kernel_size=3, stride=2)), True),
+        (lambda m, x: m.bn(F.max_pool2d(x.tanh(), 2)), False),
+        (lambda m, x: m.bn(F.max_pool2d(x.tanh(), 5, 1, 2)), False),
+        (lambda m, x: m.bn(F.max_pool2d(x.tanh(), 3, 1, 1, 2)), False),
+        (lambda m, x: m.bn(F.max_pool2d(x.tanh(), 3, 1, return_indices=True)[0]), False),
     ],
 )
 def test_fuse_finds_it(wiring, is_ours, monkeypatch, launches):

@@ -26,6 +26,7 @@ def broadcast_kernel(
     VECTOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     DOUBLE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -41,7 +42,7 @@ def broadcast_kernel(
         scale = load(factor, own if PER_CHANNEL else image + tl.zeros_like(channel), live, DOUBLE)
     if addend is not None:
         shift = load(addend, own, live, DOUBLE) * scalar(share, DOUBLE)
-    for start in tl.range(split % splits * BLOCK_ROWS, pixels, splits * BLOCK_ROWS):
+    for start in tl.range(split % splits * BLOCK_ROWS, pixels, splits * BLOCK_ROWS, num_stages=STAGES):
         pixel = start + tl.arange(0, BLOCK_ROWS)[:, None]
         offsets, mask = spread((image * pixels + pixel) * width + first, pixel < pixels, room, VECTOR, BLOCK_COLUMNS)
         value = zeros(BLOCK_ROWS, BLOCK_COLUMNS, DOUBLE) if x is None else load(x, offsets, mask, DOUBLE)

@@ -1,6 +1,7 @@
 """Tiles and launches for the broadcast kernel."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +13,17 @@ from normfuse.runtime.profiles import Profile
 
 SMALL_BYTES = 2 << 20
 """Below this size the saved traffic is worth less than an autograd function's host time, and `auto` uses PyTorch."""
-MEAN_TILE, MEAN_PROGRAMS_PER_CORE = 1024, 2
-"""A mean only loads, so its tiles have more vectors. It needs a second launch if an image's pixels are split."""
+
+
+class Summing(NamedTuple):
+    programs_per_core: int
+    """It limits the splits of an image's pixels, which cost partial sums and a launch to add those."""
+    stages: int
+    """With one, ptxas waits for each load before it issues the next."""
+
+
+MEANS = Summing(2, 4)
+PRODUCTS = Summing(8, 3)
 
 
 class Plan:
@@ -23,8 +33,7 @@ class Plan:
         self._profile, self._per_channel = profile, per_channel
         self._launches: dict[tuple[bool, ...], tuple[Launch, int]] = {}
 
-    def _plan(self, vectors: int, programs_per_core: int | None) -> tuple[Launch, int]:
-        """Where it sums, each split costs a row of partial sums, and `programs_per_core` limits those."""
+    def _plan(self, summing: Summing | None) -> tuple[Launch, int]:
         from normfuse.ops.small.broadcast.kernels import broadcast_kernel
 
         profile, (images, channels) = self._profile, self.shape[:2]
@@ -32,16 +41,16 @@ class Plan:
         # The widest block that wastes few lanes.
         widths = [min(count * vector, ceil_power_of_2(channels)) for count in (16, 8, 4)]
         columns = next((width for width in widths if cdiv(channels, width) * width <= 1.15 * channels), widths[-1])
-        rows, blocks = min(vectors * vector // columns, ceil_power_of_2(self.pixels)), cdiv(channels, columns)
+        rows, blocks = min(512 * vector // columns, ceil_power_of_2(self.pixels)), cdiv(channels, columns)
         splits = cdiv(self.pixels, 2 * rows)
-        if programs_per_core:
-            splits = min(splits, cdiv(programs_per_core * profile.cores, images * blocks))
+        if summing:
+            splits = min(splits, cdiv(summing.programs_per_core * profile.cores, images * blocks))
         launch = Launch(
             broadcast_kernel, profile, self.device, programs=images * splits * blocks, warps=4, tile=rows * columns,
             double=double,
             pixels=self.pixels, width=channels // vector, channels=channels, blocks=blocks, splits=splits,
             PER_CHANNEL=self._per_channel, VECTOR=vector, BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, DOUBLE=double,
-            DEPENDENT=profile.dependent_launch,
+            STAGES=summing.stages if summing else 1, DEPENDENT=profile.dependent_launch,
         )  # fmt: skip
         return launch, splits
 
@@ -50,8 +59,8 @@ class Plan:
     ) -> tuple[Tensor | None, Tensor | None]:
         """`x * factor + addend / pixels` if it `writes`, and the (N, C) sums of `x * other` if there is an `other`."""
         key = (x is None, factor is None, addend is None, other is None, writes)
-        limit = None if other is None else 8
-        launch, splits = self._launches.get(key) or self._launches.setdefault(key, self._plan(512, limit))
+        summing = None if other is None else PRODUCTS
+        launch, splits = self._launches.get(key) or self._launches.setdefault(key, self._plan(summing))
         out = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device) if writes else None
         sums = None
         if other is not None:
@@ -62,9 +71,7 @@ class Plan:
 
     def means(self, x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
         """One for each image and channel, in a dense tensor of this form."""
-        launch, splits = self._launches.get(()) or self._launches.setdefault(
-            (), self._plan(MEAN_TILE, MEAN_PROGRAMS_PER_CORE)
-        )
+        launch, splits = self._launches.get(()) or self._launches.setdefault((), self._plan(MEANS))
         out = sums = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
         if splits > 1:
             sums = out.new_empty((shape[0], splits, shape[1]), dtype=accumulator(self.dtype))
