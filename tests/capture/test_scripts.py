@@ -238,3 +238,20 @@ def test_a_float32_convolution_of_few_channels_keeps_eagers_layout(monkeypatch, 
     normfuse.fuse(model.to(DEVICE))(randn(2, 8, 6, 6))
     inputs = [node.args[0].meta["example_value"] for node in traces[0].graph.nodes if node.target is F.conv2d]
     assert [x.is_contiguous() for x in inputs] == [True, False]
+
+
+def with_gradients_inside(m, x):
+    with torch.enable_grad():
+        return F.layer_norm(two_blocks(m, x), [3], m.bn.weight[:3])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_gradients_that_are_switched_on_under_inference_mode_record_nothing(replays, is_inside):
+    def script(model):
+        with torch.inference_mode(), torch.set_grad_enabled(not is_inside):
+            found = [model(batch().float()) for _ in range(3)]
+            found.append(normfuse.batch_norm(found[0], None, None, model.bn.weight, training=True))
+        assert not any(one.requires_grad for one in found)
+        return found
+
+    same(Model(with_gradients_inside if is_inside else two_blocks).eval(), script)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from fuse_support import Model
 from support import DEVICE, channels_last, randn
 from torch import nn
 
@@ -123,6 +124,23 @@ def test_gelu_between_two_linears_is_ours(monkeypatch, launches):
     stock = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16)).to(DEVICE)
     assert_like_eager(normfuse.fuse(copy.deepcopy(stock)), stock, randn(2, 5, 16))
     assert launches[-1].argument("ACTIVATION") == "coarse_gelu"
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("middle", ["one channel", "one pixel"])
+def test_a_sum_has_eagers_strides_after_a_tensor_that_is_in_both_formats(middle, order, trains):
+    def wiring(m, x):
+        small = m.down(x) if middle == "one channel" else F.avg_pool2d(x, 4)
+        return torch.add(*[m.bn2(x), m.bn(m.up(small.relu()))][::order])
+
+    stock = Model(wiring)
+    stock.down = nn.Conv2d(4, 1, 1)
+    stock.up = nn.Conv2d(1, 4, 1) if middle == "one channel" else nn.ConvTranspose2d(4, 4, 4)
+    x = channels_last(randn(2, 4, 4, 4))
+    with torch.set_grad_enabled(trains):
+        ours, theirs = (one(x) for one in (normfuse.fuse(copy.deepcopy(stock.to(DEVICE).train(trains))), stock))
+    torch.testing.assert_close(ours, theirs, check_stride=True, rtol=1e-4, atol=1e-4)
 
 
 def test_epilogues_write_into_a_concatenation(monkeypatch, launches):

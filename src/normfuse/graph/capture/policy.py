@@ -193,7 +193,7 @@ class Policy:
         for name, value in variables.items():
             items = enumerate(value) if type(value) is tuple else value.items() if type(value) is dict else ()
             named |= {f"L[{name!r}]": value} | {f"L[{name!r}][{key!r}]": item for key, item in items}
-        sizes = {source: value.shape[2:] for source, value in named.items() if isinstance(value, torch.Tensor)}
+        sizes = {name: v.shape[2:] for name, v in named.items() if isinstance(v, torch.Tensor) and not v.is_nested}
         return tuple(source for source, size in sizes.items() if self._shapes.setdefault((place, source), size) != size)
 
     def was_traced(self, place: dynamo.Place, failure: Exception | None, is_first: bool) -> Any:

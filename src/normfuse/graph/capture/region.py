@@ -131,6 +131,8 @@ class Region:
             return backend.DISABLED
         if observed():
             return _WATCHED
+        if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
+            return "gradients are switched on under inference_mode"
         if names.missing:  # The checks below may need one.
             return self._why_unsupported()
         if has_global_hooks():  # Dynamo does not notice when they change.

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normfuse.graph.capture import carriers, graphs
 from normfuse.graph.capture.graphs import FusedGraph, Ran
@@ -52,6 +52,8 @@ class Runner:
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         was_replayed = REPLAYED in self._thread.latest.outcomes
         ran = self._thread.latest = Ran(self._replayed_form)
+        if _holds_nested(args) or (kwargs and _holds_nested(kwargs)):
+            return self._in_eager("it was given a nested tensor", model, args, kwargs)
         # Under a checkpoint, the policy must hear of the call.
         way = None if has_saved_tensor_hooks() else self._shortcut.take(self._plain, model, args, kwargs, was_replayed)
         if way is None:
@@ -154,3 +156,14 @@ class Runner:
         if not ran.outcomes:
             return self.policy.will_try_again or _SETS_UP in (ran.why_not_traced or ""), False
         return any(WARMING_UP in outcome for outcome in ran.outcomes), REPLAYED in ran.outcomes
+
+
+def _holds_nested(values: Any, depth: int = 3) -> bool:
+    """Dynamo's guards would ask a nested tensor for its sizes, which ends the process."""
+    for value in values.values() if isinstance(values, dict) else values:
+        if type(value) is Tensor:
+            if value.is_nested:
+                return True
+        elif depth and type(value) in (tuple, list, dict) and _holds_nested(value, depth - 1):
+            return True
+    return False

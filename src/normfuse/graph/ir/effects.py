@@ -15,6 +15,8 @@ from normfuse.graph.ir.operators import PRODUCTS, Is, targets, those
 from normfuse.runtime.compat.fx import example_value, is_higher_order, is_wrapped_number
 from normfuse.runtime.python import closure
 
+UNSURE_STRIDES = "its example may have other strides than it"
+"""A key of a node's `meta`."""
 _FRESH, _IN_PLACE, _READ_ONLY = those(Is.FRESH), those(Is.IN_PLACE), those(Is.ALIASING)
 _EMBEDDING = targets("embedding")
 _INPLACE_POSITIONS: dict[Any, int] = {
@@ -74,7 +76,8 @@ def lie_alike(one: Node, other: Node) -> bool:
         pairs = zip(tensor.shape, tensor.stride(), strict=True)
         return [step for size, step in pairs if not statically_known_true(size == 1)]
 
-    return may_be_equal(strides(example_value(one)), strides(example_value(other)))
+    is_unsure = one.meta.get(UNSURE_STRIDES) or other.meta.get(UNSURE_STRIDES)
+    return not is_unsure and may_be_equal(strides(example_value(one)), strides(example_value(other)))
 
 
 def overwritten(node: Node) -> Node | None:

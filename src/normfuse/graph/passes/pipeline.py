@@ -39,6 +39,7 @@ def _lower(graph: Graph, options: Options) -> None:
 
 PASSES = (
     _pass(canonicalize.name_each_value, is_required=True),
+    _pass(canonicalize.mark_unsure_strides, is_required=True),
     _pass(canonicalize.find_norms),
     _pass(frozen.find_frozen_norms, before_a_compiler=False),
     _pass(spellings.respell),

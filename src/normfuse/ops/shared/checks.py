@@ -55,6 +55,8 @@ def number(name: str, value: Any) -> None:
 
 def saveable(input: Tensor | None, residual: Tensor | None) -> None:
     """Autograd would refuse these only after the forward pass had moved the buffers."""
+    if torch.is_inference_mode_enabled():
+        return
     if (input is not None and input.is_inference()) or (residual is not None and residual.is_inference()):
         name = "input" if input is not None and input.is_inference() else "residual"
         raise RuntimeError(f"Inference tensors cannot be saved for backward: {name} is one, and needs a clone")

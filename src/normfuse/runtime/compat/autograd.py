@@ -144,5 +144,10 @@ def needs_reference_backward(plan: Any, *grads: torch.Tensor | None) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python prologue, which serves torch.func alone."""
-    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    """`function.apply` without its Python prologue, which serves torch.func alone.
+
+    Like PyTorch's operators, it records nothing under `inference_mode`, even inside `enable_grad`.
+    """
+    apply = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    unrecorded = torch.no_grad()(apply)
+    return lambda *arguments: (unrecorded if torch.is_inference_mode_enabled() else apply)(*arguments)

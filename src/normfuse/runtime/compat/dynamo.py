@@ -154,6 +154,8 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
             args = map_aggregate(args, _example)
             kwargs = {name: _example(value) for name, value in kwargs.items()}
         result = run_node(tracer, node, args, kwargs, module)
+        if getattr(node.target, "__name__", None) == "_native_multi_head_attention" and result[1].dim() == 1:
+            return result[0], None  # As the real one, where it gives no weights.
         return result.to(interpolated_dtype(*args, **kwargs)) if node.target in _UPSAMPLING else result
 
     def with_fixed_offset(shapes: Any, sizes: Any, strides: Any, offset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -258,6 +258,10 @@ class Watch:
             owner is not None and _method_name(callee) in rules.SEARCHES
         ):
             self._identify([*args[:1], *[owner] * (owner is not None)])
+        if name in (answers := rules.FAST_PATHS.get(frame.f_globals.get("__name__"), {})):
+            if answers[name] is None or frame.parent is None:  # A frame of its own would resume after the break.
+                _refuse("PyTorch's transformer encoder may make a nested tensor")
+            return frame.push(ConstantVariable.create(answers[name]))
         if not _is_users(frame):
             return call(frame, callee, args, kwargs)
         if self._logs_nothing(callee, args, kwargs):

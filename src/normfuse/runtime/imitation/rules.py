@@ -59,6 +59,19 @@ _TORCH_QUERIES = {
 """Of PyTorch's functions that neither take nor return a tensor, those whose answers are checked or fixed."""
 LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 COMPILER_QUERIES = {"is_compiling", "is_dynamo_compiling"}
+FAST_PATHS: dict[str, dict[str, bool | None]] = {
+    "torch.nn.modules.activation": {"_is_make_fx_tracing": False},
+    "torch.nn.modules.transformer": {
+        "is_compiling": False,
+        "_nested_tensor_from_mask_left_aligned": True,
+        "_nested_tensor_from_mask": None,
+    },
+}
+"""In inference, PyTorch's attention and encoder have fast paths with other results at padded positions, and leave them
+when they see a compiler. These are the answers that their modules get, by function. None is a graph break.
+
+Whether a mask is left-aligned matters only if the encoder goes on to make a nested tensor, so the break can wait.
+"""
 CONTEXTS = (
     *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.autocast),
     *(contextlib.nullcontext, torch.profiler.record_function),

@@ -7,12 +7,15 @@ from torch.fx import Graph, Node, map_arg
 
 from normfuse.graph.ir import effects
 from normfuse.graph.ir.fusion import Fusion
+from normfuse.graph.ir.operators import Is, those
+from normfuse.graph.passes.layout import examples
 from normfuse.ops.chain.norms import NORMS
 from normfuse.ops.chain.operands import Operands
 from normfuse.ops.chain.spec import ChainSpec, from_literal
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.fx import example_value, is_usage_log
 
+_ENLARGING = those(Is.PRODUCT, Is.UPSAMPLING)
 _SPELLINGS = {f: read for row in NORMS.values() if not row.is_trailing for f, read in row.spellings.items()}
 
 
@@ -25,6 +28,22 @@ def name_each_value(graph: Graph) -> None:
         elif base is not None and base.op != "placeholder":
             for user in [user for user in base.users if user > node]:
                 user.replace_input_with(base, node)
+
+
+def mark_unsure_strides(graph: Graph) -> None:
+    """One channel or pixel is in both formats, and an example may be in another than the real tensor.
+
+    A convolution or an upsampling that gives it more then has the wrong example, and so has all that follows.
+    """
+    for node in graph.nodes:
+        x: Any = node.all_input_nodes[0] if node.target in _ENLARGING and effects.is_tensor(node) else None
+        is_both = x and x.op != "placeholder" and examples.has_channels_inside(x) and not _has_two_layouts(x)
+        follows = any(value.meta.get(effects.UNSURE_STRIDES) for value in node.all_input_nodes)
+        node.meta[effects.UNSURE_STRIDES] = follows or bool(is_both and _has_two_layouts(node))
+
+
+def _has_two_layouts(node: Node) -> bool:
+    return len(sizes := examples.shape(node)) > 2 and examples.has_two_layouts(sizes)
 
 
 def find_norms(graph: Graph) -> None:

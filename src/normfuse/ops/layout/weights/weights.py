@@ -41,7 +41,8 @@ def prepare(groups: tuple[tuple[Form, ...], ...], *weights: Tensor) -> list[Grou
 def attach(prepared: list[Group], number: int, *weights: Tensor) -> list[Tensor]:
     """The tensors of one group, whose gradients go to `weights`."""
     tensors, gradients = list(prepared[number].tensors), _Gradients(prepared[number].backward)
-    trained = [index for index, weight in enumerate(weights) if weight.requires_grad] * torch.is_grad_enabled()
+    records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    trained = [index for index, weight in enumerate(weights) if weight.requires_grad] * records
     for index in trained:
         tensors[index] = _apply((tensors, index, gradients), weights[index])
     for index in trained * (len(trained) > 1):
