@@ -23,7 +23,11 @@ def test_a_script_and_a_model_are_timed_both_ways_and_compared_with_eager(tmp_pa
     result = json.loads(path.read_text())
     assert (result["format"], result["environment"]["device"]) == (1, "cpu")
     for row in result["rows"]:
-        assert row["equal"] and row["fuse"]["speedup"] > 0 and len(row["fuse"]["rounds_ms"]) == 5
+        assert (
+            row["equal"]
+            and row["fuse"]["speedup"] > 0
+            and len(row["fuse"]["rounds_ms"]) == (3 if "dtype" in row else 5)
+        )
         assert "NORMFUSE_BACKEND is torch" in str(row["fuse"]["status"]) and row["model"] in done.stdout
     # Both runs used PyTorch's operators on the same weights, and the nudged ones had others.
     assert all(error == 0 < noise for error, noise in result["rows"][0]["errors"].values())
