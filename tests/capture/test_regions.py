@@ -231,18 +231,20 @@ def timed(monkeypatch, launches):
 
     recorder = replay_support.StandIn()
     recorder.stopwatch = Watch
-    monkeypatch.setattr(Runner, "unreplayed_on", lambda self: None if self.prospects()[1] else recorder)
+    monkeypatch.setattr(
+        Runner, "unreplayed_on", lambda self: recorder if self.ran.graphs and not self.prospects()[1] else None
+    )
     monkeypatch.setattr(trial, "backend", types.SimpleNamespace(**vars(trial.backend) | {"backend": lambda: "auto"}))
     for name, value in {"PATIENCE": 2, "BLOCK": 4, "FIRST_PAUSE": 6}.items():
         monkeypatch.setattr(trial, name, value)
     monkeypatch.setattr(threading, "main_thread", threading.current_thread)
 
-    def run(eager_cost, sizes):
-        (fused, stock), history = pair(Model(two_blocks)), ""
+    def run(eager_cost, sizes, model=None):
+        (fused, stock), history = pair(model or Model(two_blocks)), ""
         for size in sizes:
             assert_same_step(fused, stock, batch(size))
             history += "e" if called(fused)[""].startswith("eager") else "f"
-            now[0] += eager_cost if history[-1] == "e" else 1
+            now[0] += eager_cost if any(way.startswith("eager") for way in called(fused).values()) else 1
         return history, called(fused)[""]
 
     return run
@@ -268,6 +270,21 @@ def test_shapes_that_come_again_are_replayed_although_eager_wins_on_new_ones(mon
     monkeypatch.setattr(trial, "FIRST_PAUSE", 100)
     history, _ = timed(0.5, [*range(2, 11), 10, 10, 10, 11, 10])
     assert history.endswith("eeeffef") and len(replays) == 2
+
+
+class Reading(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x / x.std().item())
+
+
+@pytest.mark.parametrize(("eager_cost", "ending"), [(0.5, "feeefeeeff"), (2.0, "fffffffff")])
+def test_plain_python_seldom_asks_its_parts_about_new_shapes_once_all_chose_eager(
+    monkeypatch, timed, eager_cost, ending
+):
+    monkeypatch.setattr(trial, "FIRST_PAUSE", 100)
+    monkeypatch.setattr(trial, "REST", 3)
+    history, _ = timed(eager_cost, [*range(2, 17), 16, 16], Reading(Model(two_blocks), Model(two_blocks)))
+    assert history.endswith(ending)
 
 
 @pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 600, False), (False, 0, False)])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.graph.capture.trial import Trial
+from normfuse.graph.capture.trial import Trial, stepped_aside
 from normfuse.graph.options import Options
 from normfuse.runtime import backend
 from normfuse.runtime.compat import names
@@ -93,7 +93,7 @@ class Region:
             record.latest = reason
             with whole_in_eager():
                 return call_unfused(module, args, kwargs)
-        others, clock.seconds = clock.seconds, 0.0
+        others, clock.seconds, before = clock.seconds, 0.0, stepped_aside[0]
         try:
             runner = self.runner or self._make_runner(module)
             if has_hooks(module):  # Its own stay outside Dynamo.
@@ -106,6 +106,9 @@ class Region:
         record.traces += ran.traces
         if trial is not None:
             trial.end_call(runner.unreplayed_on(), *runner.prospects())
+            aside = stepped_aside[0] - before
+            if aside and not ran.graphs and aside == next(_serial_numbers) - record.began - 1:
+                trial.rest()
         return result
 
     def forward(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[..., None]) -> Any:

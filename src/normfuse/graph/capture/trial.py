@@ -22,8 +22,14 @@ FIRST_PAUSE = 1000
 """Calls for which a verdict stands. Each later one stands twice as long."""
 HOPES = 8
 """Calls with the same shapes that run fused in any case, while they may lead to a replay."""
+REST = 15
+"""Calls with new shapes that a region of plain Python runs whole in eager, once all regions in it have chosen eager.
+Asking each of those would cost a small model a tenth of its time."""
 _MOST_SHAPES = 64
 _TIMED = "it is being timed both ways"
+_RESTS = "eager is faster for all of its parts"
+stepped_aside = [0]
+"""The calls that a verdict has left to eager, of all regions."""
 
 
 class Trial:
@@ -36,6 +42,7 @@ class Trial:
         self._name = name
         self._calls, self._until, self._pause = 0, 0, FIRST_PAUSE
         self._verdict: str | None = None
+        self._rest = 0
         self._recorder: Any = None
         self._hopes: dict[tuple, tuple[int, int]] = {}
         """For the latest shapes: their calls, and how many more run fused in any case."""
@@ -52,10 +59,16 @@ class Trial:
             return None
         if running is not None:
             running.stop()
-        if self._may_be_replayed(args, kwargs) or self._recorder is None:
+        is_hopeful = self._may_be_replayed(args, kwargs)
+        if self._rest and self._hopes[self._shapes][0] == 1:
+            self._rest -= 1
+            return _RESTS
+        self._rest = 0
+        if is_hopeful or self._recorder is None:
             return None
         self._calls += 1
         if self._calls < self._until:
+            stepped_aside[0] += self._verdict is not None
             return self._verdict
         if len(self._before) < PATIENCE:
             return self._timed(self._before, None)
@@ -76,6 +89,9 @@ class Trial:
             self._hopes[self._shapes] = 2, HOPES * was_replayed
         if recorder is None and self._running is not None:
             self._forget()
+
+    def rest(self) -> None:
+        self._rest = REST
 
     def _may_be_replayed(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         """A trial is for the shapes that never come again, and for those that cannot be replayed."""
