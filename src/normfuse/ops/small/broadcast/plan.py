@@ -22,8 +22,8 @@ class Summing(NamedTuple):
     """With one, ptxas waits for each load before it issues the next."""
 
 
-MEANS = Summing(2, 4)
-PRODUCTS = Summing(8, 3)
+MEANS = Summing(1, 4)
+PRODUCTS = Summing(8, 1)
 
 
 class Plan:
