@@ -23,15 +23,6 @@ ZOO = {
     "retinanet": "RetinaNet with its loss, batch 8",
     "deeplabv3": "DeepLabV3, batch 12",
     "ddpm_unet": "Diffusion U-Net, batch 16",
-}
-HELD_OUT = {
-    "googlenet": "GoogLeNet, batch 256",
-    "shufflenet_v2": "ShuffleNetV2 1.5x, batch 256",
-    "repvgg_a2": "RepVGG-A2, batch 256",
-    "resnest26d": "ResNeSt-26, batch 128",
-    "fpn_resnet18": "FPN on ResNet-18, batch 32",
-}
-NARROW = {
     "unet_resnet34": "U-Net on ResNet-34, batch 24",
     "segresnet": "SegResNet (3-D), batch 2",
     "dynunet": "DynUNet (3-D), batch 2",
@@ -39,11 +30,17 @@ NARROW = {
     "edsr_baseline": "EDSR, batch 32",
     "regnetx_032": "RegNetX-3.2GF, batch 256",
     "densenet121": "DenseNet-121, batch 96",
+    "basic_unet": "MONAI's BasicUNet (3-D), batch 2",
 }
-HELD_OUT_NARROW = {
+HELD_OUT = {
+    "googlenet": "GoogLeNet, batch 256",
+    "shufflenet_v2": "ShuffleNetV2 1.5x, batch 256",
+    "repvgg_a2": "RepVGG-A2, batch 256",
+    "resnest26d": "ResNeSt-26, batch 128",
+    "fpn_resnet18": "FPN on ResNet-18, batch 32",
     "hrnet_w18_small": "HRNet-W18 small, batch 256",
     "linknet_resnet18": "LinkNet on ResNet-18, batch 32",
-    "basic_unet": "MONAI's BasicUNet (3-D), batch 2",
+    "attention_unet": "Attention U-Net (3-D), batch 2",
 }
 TRANSFORMERS = {
     "vit_b": "ViT-B/16, batch 96",
@@ -53,6 +50,12 @@ TRANSFORMERS = {
     "convnext_tiny": "ConvNeXt-T, batch 128",
     "bert_base": "BERT-base, 64 x 256 tokens",
     "llama": "Llama with 12 layers and its loss, 16 x 1,024 tokens",
+    "mixer_b16": "MLP-Mixer-B/16, batch 96",
+    "beit_b": "BEiT-B, batch 96",
+    "pvt_v2_b2": "PVTv2-B2, batch 96",
+    "t5_small": "T5-small with its loss, 48 x 256 tokens",
+    "whisper_encoder": "Whisper-base's encoder, batch 24",
+    "gpt_neox": "GPT-NeoX with 12 layers and its loss, 16 x 1,024 tokens",
 }
 HELD_OUT_TRANSFORMERS = {
     "caformer_s18": "CAFormer-S18, batch 96",
@@ -61,14 +64,6 @@ HELD_OUT_TRANSFORMERS = {
     "clip_vision": "CLIP's image encoder, batch 96",
     "eva02_small": "EVA-02-S, batch 128",
     "twins_svt_small": "Twins-SVT-S, batch 128",
-}
-MORE_TRANSFORMERS = {
-    "mixer_b16": "MLP-Mixer-B/16, batch 96",
-    "beit_b": "BEiT-B, batch 96",
-    "pvt_v2_b2": "PVTv2-B2, batch 96",
-    "t5_small": "T5-small with its loss, 48 x 256 tokens",
-    "whisper_encoder": "Whisper-base's encoder, batch 24",
-    "gpt_neox": "GPT-NeoX with 12 layers and its loss, 16 x 1,024 tokens",
 }
 COMPILED = {
     "resnet50": "ResNet-50",
@@ -132,69 +127,47 @@ def load(name):
     return report.read_json(ROOT / "benchmarks" / f"{name}.json")
 
 
-def zoo_rows(labels, name="zoo"):
+def zoo_rows(labels, names=("zoo", "transformers", "inference", "earlier")):
     for model, label in labels.items():
-        for row in (row for row in load(name)["rows"] if row["model"] == model):
-            yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
+        for name, row in ((one, row) for one in names for row in load(one)["rows"] if row["model"] == model):
+            yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}") + " †" * (name == "earlier"), row
 
 
-def models(labels, names=("zoo",), memory="gib", digits=1):
+def models(labels, digits=1):
     yield "Model", "Eager ms", "torch.compile ms", "`fuse` ms", "vs eager", "vs torch.compile", "Eager GiB", "Fused GiB"
     ratios = []
-    rows = {}
-    for label, row in (pair for name in names for pair in zoo_rows(labels, name)):
-        rows.setdefault(label, row)  # From the first run that has it.
-    for label, row in rows.items():
-        eager, compiled, fused = (row.get(peer, {}).get("ms") for peer in ("eager", "compile", "fuse"))
-        ratios += [compiled / fused] if compiled and row["dtype"] == "bfloat16" else []
-        times = (f"{ms:.{digits}f}" if ms else "" for ms in (eager, compiled, fused))
-        speedups = (f"{ms / fused:.2f}" if ms else "" for ms in (eager, compiled))
-        yield label, *times, *speedups, *(f"{row[peer][memory]:.1f}" for peer in ("eager", "fuse"))
+    for label, row in zoo_rows(labels):
+        eager, compiled, fused = times = [row[peer]["ms"] for peer in ("eager", "compile", "fuse")]
+        ratios += [compiled / fused] if row["dtype"] == "bfloat16" else []
+        memory = (f"{gib:.1f}" if (gib := row[peer].get("reserved_gib")) else "" for peer in ("eager", "fuse"))
+        yield label, *(f"{ms:.{digits}f}" for ms in times), f"{eager / fused:.2f}", f"{compiled / fused:.2f}", *memory
     yield "Geometric mean in bfloat16", "", "", "", "", f"**{statistics.geometric_mean(ratios):.2f}**", "", ""
 
 
-def zoo():
-    return models(ZOO)
+zoo = functools.partial(models, ZOO)
+held_out = functools.partial(models, HELD_OUT)
+transformers = functools.partial(models, TRANSFORMERS)
+held_out_transformers = functools.partial(models, HELD_OUT_TRANSFORMERS)
+inference = functools.partial(models, INFERENCE, digits=2)
+held_out_inference = functools.partial(models, HELD_OUT_INFERENCE, digits=2)
 
 
-def held_out():
-    return models(HELD_OUT)
+def headline():
+    def mean(table):
+        _, *rows, last = table()
+        return f"**{last[5].strip('*')} times** ({sum('float' not in row[0] for row in rows)} models)"
+
+    yield "", "Models that normfuse was tuned on", "Other models"
+    yield "Training convolutional networks", mean(zoo), mean(held_out)
+    yield "Training models with layer norm", mean(transformers), mean(held_out_transformers)
+    yield "Inference", mean(inference), mean(held_out_inference)
 
 
-def transformers():
-    return models(TRANSFORMERS, ["transformers"], "reserved_gib")
-
-
-def held_out_transformers():
-    return models(HELD_OUT_TRANSFORMERS, ["narrow_and_held_out"], "reserved_gib")
-
-
-def more_transformers():
-    yield "Model", "GPU", "torch.compile ms", "`fuse` ms", "vs torch.compile"
-    for name in ("transformers", "more_transformers"):
-        for label, row in zoo_rows(MORE_TRANSFORMERS, name):
-            compiled, fused, card = (
-                row["compile"]["ms"],
-                row["fuse"]["ms"],
-                load(name)["environment"]["device"].split()[1],
-            )
-            yield label, card, f"{compiled:.1f}", f"{fused:.1f}", f"{compiled / fused:.2f}"
-
-
-def narrow_models():
-    return models(NARROW, ["narrow_and_held_out"], "reserved_gib")
-
-
-def held_out_narrow():
-    return models(HELD_OUT_NARROW, ["narrow_and_held_out"], "reserved_gib")
-
-
-def inference():
-    return models(INFERENCE, ["inference", "more_inference"], "reserved_gib", 2)
-
-
-def held_out_inference():
-    return models(HELD_OUT_INFERENCE, ["inference"], "reserved_gib", 2)
+def dtypes():
+    yield "Against torch.compile", "bfloat16", "float16", "float32"
+    for model in ("resnet50", "mobilenet_v2"):
+        rows = (row for _, row in zoo_rows({model: ""}))
+        yield ZOO[model].partition(",")[0], *(f"{row['compile']['ms'] / row['fuse']['ms']:.2f}" for row in rows)
 
 
 def narrow_convolutions():
@@ -218,25 +191,22 @@ def narrow_convolutions():
 
 def first_steps():
     yield "Model", "`fuse`, cold", "torch.compile, cold", "`fuse`, warm", "torch.compile, warm"
-    for label, row in zoo_rows(ZOO):
-        if "warm_first_step_s" in row.get("compile", {}) and row["dtype"] == "bfloat16":
-            times = (
-                row[peer].get(key) for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile")
-            )
-            yield label, *(f"{seconds:.1f}" if seconds else "" for seconds in times)
+    for label, row in zoo_rows(ZOO, ["first_steps"]):
+        times = (row[peer][key] for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile"))
+        yield label, *(f"{seconds:.1f}" for seconds in times)
 
 
 def verification():
     yield "Model", "Seconds", "GiB"
-    rows = {row["model"]: row for row in load("verify")["rows"] if row["dtype"] == "bfloat16" and row.get("equal")}
-    for model, label in (ZOO | NARROW | HELD_OUT | TRANSFORMERS).items():
-        if model in rows:
-            yield label, f"{rows[model]['verify_s']:.0f}", f"{rows[model]['verify_gib']:.1f}"
+    chosen = ("resnet50", "pointnet", "yolo11s", "deeplabv3", "ddpm_unet", "dynunet", "densenet121", "vit_b")
+    for label, row in zoo_rows({model: (ZOO | TRANSFORMERS)[model] for model in chosen}):
+        if row["dtype"] == "bfloat16":
+            yield label, f"{row['verify_s']:.0f}", f"{row['verify_gib']:.1f}"
 
 
 def draw_chart():
     device = load("zoo")["environment"]["device"]
-    rows = [*zoo_rows(ZOO), *zoo_rows(NARROW, "narrow_and_held_out")]
+    rows = (pair for pair in zoo_rows(ZOO) if pair[1]["dtype"] == "bfloat16")
     chart.plot([chart.suite_bar(label, device, row) for label, row in rows], ROOT / "docs/speedup.svg")
 
 
@@ -279,12 +249,12 @@ def jobs():
 
 
 def other_jobs():
-    return with_memory("other_jobs", OTHERS)
+    return with_memory("jobs", OTHERS)
 
 
 def unreplayed():
     labels = {"unreplayed_resnet50": "ResNet-50", "unreplayed_mobilenet_v3": "MobileNetV3"}
-    return with_memory("other_jobs", labels)
+    return with_memory("jobs", labels)
 
 
 def ratio(times, peer):

@@ -128,7 +128,7 @@ def test_large_products(any_product, launches, shape, n, gated):
 
 
 @pytest.mark.parametrize("k", [24, 264])
-def test_a_gate_whose_tiles_each_lie_in_one_sample(launches, k):
+def test_a_gate_whose_tiles_each_lie_in_one_sample(any_product, launches, k):
     compare(launches, "product_kernel", (3, k, 8, 16), 16, 1, gated=True)
     assert launches[-1].argument("ONE_SAMPLE")
 
