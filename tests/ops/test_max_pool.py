@@ -61,7 +61,7 @@ def test_second_derivatives():
     x, found = channels_last(randn(2, 3, 5, 6, dtype=torch.float64)).requires_grad_(), []
     for pool in (max_pool, F.max_pool2d):
         [dx] = torch.autograd.grad(pool(x, 3, 2, 1).sin().sum(), x, create_graph=True)
-        found.append(torch.autograd.grad(dx.square().sum(), x))
+        found.append([dx, dx.stride(), *torch.autograd.grad(dx.square().sum(), x)])
     torch.testing.assert_close(*found)
 
 

@@ -128,7 +128,7 @@ def test_gelu_between_two_linears_is_ours(monkeypatch, launches):
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("middle", ["one channel", "one pixel"])
+@pytest.mark.parametrize("middle", ["one channel", "one pixel", "shuffled pixel"])
 def test_a_sum_has_eagers_strides_after_a_tensor_that_is_in_both_formats(middle, order, trains):
     def wiring(m, x):
         small = m.down(x) if middle == "one channel" else F.avg_pool2d(x, 4)
@@ -137,6 +137,7 @@ def test_a_sum_has_eagers_strides_after_a_tensor_that_is_in_both_formats(middle,
     stock = Model(wiring)
     stock.down = nn.Conv2d(4, 1, 1)
     stock.up = nn.Conv2d(1, 4, 1) if middle == "one channel" else nn.ConvTranspose2d(4, 4, 4)
+    stock.up = nn.Sequential(nn.Conv2d(4, 64, 1), nn.PixelShuffle(4)) if middle == "shuffled pixel" else stock.up
     x = channels_last(randn(2, 4, 4, 4))
     with torch.set_grad_enabled(trains):
         ours, theirs = (one(x) for one in (normfuse.fuse(copy.deepcopy(stock.to(DEVICE).train(trains))), stock))

@@ -52,8 +52,6 @@ class Runner:
     def run(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], refresh: Callable[[], None]) -> Any:
         was_replayed = REPLAYED in self._thread.latest.outcomes
         ran = self._thread.latest = Ran(self._replayed_form)
-        if _holds_nested(args) or (kwargs and _holds_nested(kwargs)):
-            return self._in_eager("it was given a nested tensor", model, args, kwargs)
         # Under a checkpoint, the policy must hear of the call.
         way = None if has_saved_tensor_hooks() else self._shortcut.take(self._plain, model, args, kwargs, was_replayed)
         if way is None:
@@ -73,7 +71,12 @@ class Runner:
     ) -> Any:
         if dynamo.is_replaced():
             return self._in_eager("torch.compiler.set_stance has chosen another compiler", model, args, kwargs)
-        carrier = carriers.find((*args, *kwargs.values()))
+        values = *args, *kwargs.values()
+        if any(
+            type(value) is Tensor and value.is_nested for value in values
+        ):  # A trace would fail for later calls too.
+            return self._in_eager("it was given a nested tensor", model, args, kwargs)
+        carrier = carriers.find(values)
         if isinstance(carrier, carriers.Carrier) and carrier.key not in self._tracers and len(self._tracers) >= _MOST:
             carrier = "its tensors have too many kinds of metadata"
         if isinstance(carrier, str):
@@ -156,14 +159,3 @@ class Runner:
         if not ran.outcomes:
             return self.policy.will_try_again or _SETS_UP in (ran.why_not_traced or ""), False
         return any(WARMING_UP in outcome for outcome in ran.outcomes), REPLAYED in ran.outcomes
-
-
-def _holds_nested(values: Any, depth: int = 3) -> bool:
-    """Dynamo's guards would ask a nested tensor for its sizes, which ends the process."""
-    for value in values.values() if isinstance(values, dict) else values:
-        if type(value) is Tensor:
-            if value.is_nested:
-                return True
-        elif depth and type(value) in (tuple, list, dict) and _holds_nested(value, depth - 1):
-            return True
-    return False

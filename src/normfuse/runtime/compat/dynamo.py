@@ -150,6 +150,8 @@ def _tracing(how: Trace, substitute: Substitute, watch: Watch) -> Iterator[None]
         return inline(self, translator, args, kwargs)
 
     def run_on_examples(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        if node.target is F.dropout and args and _drops_nothing(*args, **kwargs):
+            return args[0]  # As the real one, and `is` can tell. Dynamo 2.11 would make a copy.
         if node.target in _ANY_NUMBER:
             args = map_aggregate(args, _example)
             kwargs = {name: _example(value) for name, value in kwargs.items()}
@@ -194,6 +196,10 @@ def interpolated_dtype(
     """Of `F.interpolate` in eager. Dynamo's examples come from decompositions, which autocast leaves in half."""
     with no_python_dispatcher():
         return F.interpolate(input.new_empty((1,) * input.dim()), 1, mode=mode).dtype
+
+
+def _drops_nothing(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
+    return type(p) in (int, float) and 0 <= p <= 1 and (training is False or p == 0)
 
 
 def _example(value: Any) -> Any:

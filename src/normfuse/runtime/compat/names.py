@@ -31,7 +31,7 @@ USED_LATER = {
     ),
     "torch._dynamo.guards": (
         "GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT GuardBuilder.add_python_lambda_leaf_guard_to_root _get_closure_vars "
-        "install_guard"
+        "install_guard GuardBuilder.TENSOR_MATCH GuardBuilder.get_guard_manager"
     ),
     "torch._dynamo.output_graph": "OutputGraph.current_tx OutputGraph.install_global_by_id",
     "torch._dynamo.polyfills": "mapping_get",

@@ -36,6 +36,7 @@ from normfuse.runtime.python import first_line
 _SCRIPTED_ISINSTANCE = getattr(torch.jit, "isinstance", object())
 """Dynamo does not trace it. For a plain class it is the builtin."""
 _ARGUMENT = re.compile(r"L\['(kw)?args'\](\[[^]]*\])?$")
+_STATE = re.compile(r"\._(parameters|buffers)\[")
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}
 _ITERATING = {"GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"}
 _IDENTIFYING = {"IS_OP", "CONTAINS_OP", "COMPARE_OP", "BINARY_SUBSCR", "SET_ADD", "MAP_ADD", "BUILD_SET", "SET_UPDATE"}
@@ -51,6 +52,17 @@ _SEQUENCE_LOOP = Sequence.__iter__.__code__
 def _needs_no_guards(is_stdlib: Callable[[Any], bool], module: Any) -> bool:
     """Dynamo checks none of the standard library's globals, not even the `environ` that `os.getenv` reads."""
     return is_stdlib(module) and module.__name__ in rules.STATELESS_MODULES
+
+
+def _guard_tensor(add: Callable[..., None], builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo's own guard would ask a nested tensor for its strides, which ends the process."""
+    if not _STATE.search(guard.name):
+        builder.get_guard_manager(guard).add_lambda_guard(_has_strides, [f"not {guard.name}.is_nested"], None)
+    add(builder, guard, *args, **kwargs)
+
+
+def _has_strides(value: Any) -> bool:
+    return not (isinstance(value, torch.Tensor) and value.is_nested and value.layout == torch.strided)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -112,6 +124,7 @@ class Watch:
             (SideEffects, "check_allowed_side_effect", self._write),
             (exc.Unsupported, "__init__", self._break),
             (GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", self._guard_hooks),
+            (GuardBuilder, "TENSOR_MATCH", _guard_tensor),
             (symbolic_convert, "is_stdlib", _needs_no_guards),
             *[(PyCodegen, "__call__", self._hand_over)] * (self._carried is not None),
         )
@@ -258,10 +271,8 @@ class Watch:
             owner is not None and _method_name(callee) in rules.SEARCHES
         ):
             self._identify([*args[:1], *[owner] * (owner is not None)])
-        if name in (answers := rules.FAST_PATHS.get(frame.f_globals.get("__name__"), {})):
-            if answers[name] is None or frame.parent is None:  # A frame of its own would resume after the break.
-                _refuse("PyTorch's transformer encoder may make a nested tensor")
-            return frame.push(ConstantVariable.create(answers[name]))
+        if (answer := self._for_fast_path(frame, name)) is not None:
+            return frame.push(ConstantVariable.create(answer))
         if not _is_users(frame):
             return call(frame, callee, args, kwargs)
         if self._logs_nothing(callee, args, kwargs):
@@ -299,6 +310,17 @@ class Watch:
         uses_tensors = self._operators > operators or any(value.is_tensor() for value in given if is_torchs)
         if is_torchs and not uses_tensors and not rules.is_imitated_query(function):
             _refuse(f"a call of torch's {name}")
+
+    def _for_fast_path(self, frame: Any, name: str) -> bool | None:
+        """Eager's answer, if one of PyTorch's modules calls this function to choose its path."""
+        answers = rules.FAST_PATHS.get(frame.f_globals.get("__name__"), {})
+        if answers and name == "_has_torch_function":
+            if self._carried is not None:
+                _refuse("attention in inference, on a tensor that may be of a subclass")
+            return frame.symbolic_torch_function_state.in_torch_function_mode() or None  # Dynamo 2.11 overlooks a mode.
+        if name in answers and (answers[name] is None or frame.parent is None):  # Its own frame would resume.
+            _refuse("PyTorch's transformer encoder may make a nested tensor")
+        return answers.get(name)
 
     def _logs_nothing(self, callee: Any, args: Any, kwargs: Any) -> bool:
         """Whether it is a logger's method whose level is off, or that logs each message only once."""

@@ -15,7 +15,7 @@ from normfuse.ops.chain.spec import ChainSpec, from_literal
 from normfuse.runtime import tracing
 from normfuse.runtime.compat.fx import example_value, is_usage_log
 
-_ENLARGING = those(Is.PRODUCT, Is.UPSAMPLING)
+_BROADCASTING = those(Is.ELEMENTWISE, Is.ALIASING)
 _SPELLINGS = {f: read for row in NORMS.values() if not row.is_trailing for f, read in row.spellings.items()}
 
 
@@ -33,13 +33,17 @@ def name_each_value(graph: Graph) -> None:
 def mark_unsure_strides(graph: Graph) -> None:
     """One channel or pixel is in both formats, and an example may be in another than the real tensor.
 
-    A convolution or an upsampling that gives it more then has the wrong example, and so has all that follows.
+    An operator that gives it more, such as a convolution, then has the wrong example, and so has all that follows.
     """
     for node in graph.nodes:
-        x: Any = node.all_input_nodes[0] if node.target in _ENLARGING and effects.is_tensor(node) else None
-        is_both = x and x.op != "placeholder" and examples.has_channels_inside(x) and not _has_two_layouts(x)
-        follows = any(value.meta.get(effects.UNSURE_STRIDES) for value in node.all_input_nodes)
-        node.meta[effects.UNSURE_STRIDES] = follows or bool(is_both and _has_two_layouts(node))
+        inputs = node.all_input_nodes
+        enlarges = effects.is_tensor(node) and node.target not in _BROADCASTING and _has_two_layouts(node)
+        follows = any(value.meta.get(effects.UNSURE_STRIDES) for value in inputs)
+        node.meta[effects.UNSURE_STRIDES] = follows or (enlarges and any(map(_is_in_both_formats, inputs)))
+
+
+def _is_in_both_formats(node: Node) -> bool:
+    return node.op != "placeholder" and examples.has_channels_inside(node) and not _has_two_layouts(node)
 
 
 def _has_two_layouts(node: Node) -> bool:

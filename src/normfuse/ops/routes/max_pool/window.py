@@ -97,6 +97,7 @@ class Pooling:
         line = lines[:, None] * step_down - top + choices // size
         column = columns * step_across - left + choices % size
         images, channels, height, width = self.input_shape
-        places = (line * width + column).reshape(images, channels, -1)
-        spread = grad.new_zeros(images, channels, height * width).scatter_add(2, places, grad.reshape(places.shape))
-        return spread.view(self.input_shape)
+        places = (line * width + column).movedim(1, -1).reshape(images, -1, channels)
+        spread = grad.new_zeros(images, height * width, channels)
+        spread = spread.scatter_add(1, places, grad.movedim(1, -1).reshape(places.shape))
+        return spread.view(images, height, width, channels).movedim(-1, 1)
