@@ -44,6 +44,17 @@ def test_any_operator_that_stays_on_the_device_is_replayed(replays, ending):
     assert len(replays) == 2
 
 
+def has_cudnns_attention(stock):
+    try:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            stock(randn(4, 128, 128, dtype=torch.float16))
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+        return False
+    return True
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 @both_ways
@@ -51,6 +62,8 @@ def test_attention_with_dropout_is_replayed_with_eagers_numbers(replays, kernel)
     layer = nn.TransformerEncoderLayer(128, 2, 256, 0.3, batch_first=True)
     stock = nn.Sequential(layer, copy.deepcopy(layer)).to(DEVICE, torch.float16)
     fused = normfuse.fuse(copy.deepcopy(stock), inductor=False)
+    if kernel == "CUDNN_ATTENTION" and not has_cudnns_attention(stock):
+        pytest.skip("eager has no such kernel with this cuDNN")
     for seed, length in enumerate((128, 128, 128, 64, 64, 128, 64)):
         x, found = randn(4, length, 128, dtype=torch.float16), []
         for model in (fused, stock):
