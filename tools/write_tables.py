@@ -68,7 +68,6 @@ HELD_OUT_TRANSFORMERS = {
 COMPILED = {
     "resnet50": "ResNet-50",
     "resnet50_batch32": 'ResNet-50, batch 32, `mode="reduce-overhead"`',
-    "mobilenet_v2": "MobileNetV2",
 }
 INFERENCE = {
     "infer_resnet50_1": "ResNet-50, batch 1",
@@ -127,10 +126,10 @@ def load(name):
     return report.read_json(ROOT / "benchmarks" / f"{name}.json")
 
 
-def zoo_rows(labels, names=("zoo", "transformers", "inference", "earlier")):
+def zoo_rows(labels, names=("zoo", "transformers", "inference")):
     for model, label in labels.items():
-        for name, row in ((one, row) for one in names for row in load(one)["rows"] if row["model"] == model):
-            yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}") + " †" * (name == "earlier"), row
+        for row in (row for name in names for row in load(name)["rows"] if row["model"] == model):
+            yield label + ("" if row["dtype"] == "bfloat16" else f", {row['dtype']}"), row
 
 
 def models(labels, digits=1):
@@ -139,7 +138,7 @@ def models(labels, digits=1):
     for label, row in zoo_rows(labels):
         eager, compiled, fused = times = [row[peer]["ms"] for peer in ("eager", "compile", "fuse")]
         ratios += [compiled / fused] if row["dtype"] == "bfloat16" else []
-        memory = (f"{gib:.1f}" if (gib := row[peer].get("reserved_gib")) else "" for peer in ("eager", "fuse"))
+        memory = (f"{row[peer]['reserved_gib']:.1f}" for peer in ("eager", "fuse"))
         yield label, *(f"{ms:.{digits}f}" for ms in times), f"{eager / fused:.2f}", f"{compiled / fused:.2f}", *memory
     yield "Geometric mean in bfloat16", "", "", "", "", f"**{statistics.geometric_mean(ratios):.2f}**", "", ""
 
@@ -192,8 +191,8 @@ def narrow_convolutions():
 def first_steps():
     yield "Model", "`fuse`, cold", "torch.compile, cold", "`fuse`, warm", "torch.compile, warm"
     for label, row in zoo_rows(ZOO, ["first_steps"]):
-        times = (row[peer][key] for key in ("first_step_s", "warm_first_step_s") for peer in ("fuse", "compile"))
-        yield label, *(f"{seconds:.1f}" for seconds in times)
+        cells = itertools.product(("first_step_s", "warm_first_step_s"), ("fuse", "compile"))
+        yield label, *(f"{row[peer][key]:.1f}" if peer in row else "" for key, peer in cells)
 
 
 def verification():
@@ -214,7 +213,7 @@ def compiled():
     yield "Model", "torch.compile", "`fuse`", "The backend"
     for name, label in COMPILED.items():
         peers = load(name)["peers"]
-        yield label, *(f"{peers[p]['speedup']:.2f}" if p in peers else "" for p in ("compile", "normfuse", "backend"))
+        yield label, *(f"{peers[peer]['speedup']:.2f}" for peer in ("compile", "normfuse", "backend"))
 
 
 def script_rows(name, labels):
@@ -289,7 +288,7 @@ def others():
 
 
 def along_rows():
-    result = load("row_operators")
+    result = load("operators")
     yield "Case", "µs", "Of copy", "vs eager", "vs compile", "vs Liger", "Forward vs Liger"
     for row in (row for row in result["cases"] if "liger" in row["device_us"]):
         both = row["device_us"]
