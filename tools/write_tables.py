@@ -192,7 +192,7 @@ def first_steps():
     yield "Model", "`fuse`, cold", "torch.compile, cold", "`fuse`, warm", "torch.compile, warm"
     for label, row in zoo_rows(ZOO, ["first_steps"]):
         cells = itertools.product(("first_step_s", "warm_first_step_s"), ("fuse", "compile"))
-        yield label, *(f"{row[peer][key]:.1f}" if peer in row else "" for key, peer in cells)
+        yield label, *(f"{row[peer][key]:.1f}" for key, peer in cells)
 
 
 def verification():
